@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.18)
+project(matmill LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(OpenMP)
+
+# The core knows nothing of Python, and needs neither torch nor a CUDA toolkit.
+file(GLOB core_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/cpu/*.cpp)
+add_library(core STATIC ${core_sources})
+target_include_directories(core PUBLIC native)
+target_compile_options(core PRIVATE -Wall -Wextra)
+target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
+if(OpenMP_CXX_FOUND)
+  # Linked by name, so that the copy which PyTorch has loaded serves both: two thread pools would fight.
+  target_link_libraries(core PUBLIC OpenMP::OpenMP_CXX)
+endif()
+
+nanobind_add_module(_native NOMINSIZE native/python/module.cpp native/python/arrays.cpp)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION matmill)

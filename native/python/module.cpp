@@ -1,0 +1,196 @@
+// matmill._native. Its functions are documented in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/multiply.h"
+#include "python/arrays.h"
+#include "runtime/error.h"
+#include "runtime/program_cache.h"
+
+namespace nb = nanobind;
+
+namespace matmill::python {
+namespace {
+
+ProgramCache programs;
+
+// Python functions, held for the life of the process.
+nb::handle find_program, cpu_threads;
+
+struct ProgramHandle {
+  ProgramCache::Entry program;
+};
+
+// A checked Call, read from the tuple that _calls.py makes.
+struct ParsedCall : Call {
+  Array arrays[OPERANDS], result;
+
+  explicit ParsedCall(const nb::tuple& fields) {
+    linear = nb::cast<bool>(fields[9]);
+    a = read_array(fields[0], linear ? "x" : "a", arrays[A]);
+    b = read_array(fields[1], linear ? "weight" : "b", arrays[B]);
+    c = read_array(fields[2], "c", arrays[C]);
+    bias = read_array(fields[3], "bias", arrays[BIAS]);
+    out = read_array(fields[4], "out", arrays[OUT]);
+    if (!fields[5].is_none()) out_dtype = DType(nb::cast<int>(fields[5]));
+    alpha = nb::cast<double>(fields[6]);
+    beta = nb::cast<double>(fields[7]);
+    activation = Activation(nb::cast<int>(fields[8]));
+    check(*this, result);
+  }
+
+  Problem problem() const { return canonical(*this, out && !out_clobbers_input(*this) ? *out : result); }
+};
+
+nb::tuple to_python(const Signature& signature) {
+  const DType a = signature.layouts[A].dtype;
+  nb::list layouts;
+  for (const auto& [dtype, order, aligned, repeats] : signature.layouts) {
+    const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned,
+                                             nb::make_tuple(repeats[0], repeats[1], repeats[2], repeats[3]));
+    layouts.append(order == Order::absent ? nb::none() : layout);
+  }
+  return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
+                        signature.n, signature.k, layouts, ACTIVATIONS[int(signature.activation)],
+                        name_of(sum_dtype(a)), name_of(epilogue_dtype(a, signature.layouts[OUT].dtype)));
+}
+
+nb::object shape_of(const Array& array) {
+  nb::object shape = nb::steal(PyTuple_New(array.rank));
+  for (int d = 0; d < array.rank; ++d) PyTuple_SET_ITEM(shape.ptr(), d, PyLong_FromLongLong(array.shape[d]));
+  return shape;
+}
+
+ProgramCache::Entry program_for(const Problem& problem) {
+  const Signature signature = signature_of(problem);
+  ProgramCache::Entry program = programs.find(signature);
+  if (!program) {
+    program = nb::cast<ProgramHandle>(find_program(to_python(signature))).program;
+    programs.insert(signature, program);
+  }
+  return program;
+}
+
+// `allocate(shape, dtype code)` gives a new array beside `like`, and the object that read_array() reads it from.
+struct Allocator {
+  nb::handle function, like;
+
+  nb::object operator()(Array& array) const {
+    const auto made = nb::cast<nb::tuple>(function(like, shape_of(array), int(array.dtype)));
+    read_array(made[1], "the result", array);
+    return made[0];
+  }
+};
+
+void run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
+  if (problem.device == CPU) {
+    const int threads = nb::cast<int>(cpu_threads());
+    const nb::gil_scoped_release unlocked;
+    return cpu::multiply(problem, threads);
+  }
+  const ProgramCache::Entry program = forced ? forced->program : program_for(problem);
+  Array workspace;
+  workspace.data = nullptr;
+  workspace.dtype = DType::float32;
+  workspace.rank = 1;
+  workspace.shape[0] = ceil_div(program->workspace_bytes(problem), bytes_of(workspace.dtype));
+  // Released on return: torch's allocator hands it out again only to later work on the same stream.
+  const nb::object owner = workspace.empty() ? nb::object() : allocate(workspace);
+  const driver::Stream stream = current_stream(problem.device);
+  const nb::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
+  program->launch(problem, workspace.data, stream);
+}
+
+nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
+  ParsedCall call(fields);
+  const Allocator allocate{allocator, fields[0]};
+  const bool in_place = call.out && !out_clobbers_input(call);
+  const nb::object made = in_place ? nb::none() : allocate(call.result);
+  if (!call.result.empty()) run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
+  return made;
+}
+
+using OperationFields = std::tuple<int, i64, i64>;
+using StepFields = std::tuple<std::uintptr_t, std::array<Slot, 3>, std::array<unsigned, 2>, unsigned, unsigned,
+                              std::vector<std::pair<int, std::vector<Slot>>>>;
+
+void make_program(ProgramHandle* self, const std::vector<OperationFields>& operation_fields,
+                  const std::vector<StepFields>& step_fields, Slot workspace_bytes) {
+  std::vector<Operation> operations;
+  for (const auto& [kind, x, y] : operation_fields) operations.push_back({Operation::Kind(kind), x, y});
+  std::vector<Step> steps;
+  for (const auto& [function, grid, cluster, threads, shared_bytes, arguments] : step_fields) {
+    steps.push_back({reinterpret_cast<driver::Function>(function), grid, cluster, threads, shared_bytes, {}});
+    for (const auto& [kind, slots] : arguments) steps.back().arguments.push_back({Argument::Kind(kind), slots});
+  }
+  new (self) ProgramHandle{std::make_shared<Program>(std::move(operations), std::move(steps), workspace_bytes)};
+}
+
+template <std::size_t COUNT>
+nb::tuple names(const char* const (&table)[COUNT]) {
+  return nb::tuple(nb::cast(std::vector<std::string>(table, table + COUNT)));
+}
+
+void translate(const std::exception_ptr& exception, void*) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  }
+}
+
+void define(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  nb::set_leak_warnings(false);
+
+  nb::dict dtypes;
+  for (const auto& dtype : DTYPES) dtypes[dtype.name] = dtype.bytes;
+  module.attr("DTYPES") = dtypes;
+  module.attr("ACTIVATIONS") = names(ACTIVATIONS);
+  module.attr("OPERATIONS") = names(OPERATIONS);
+  module.attr("ARGUMENTS") = names(ARGUMENTS);
+  module.attr("INPUT_SLOTS") = INPUT_SLOTS;
+  module.attr("CPU") = CPU;
+
+  nb::class_<ProgramHandle>(module, "Program")
+      .def("__init__", make_program)
+      .def("evaluate", [](const ProgramHandle& self, nb::tuple fields, std::uintptr_t workspace) {
+        const Problem problem = ParsedCall(fields).problem();
+        return self.program->evaluate(problem, problem.matrices, reinterpret_cast<void*>(workspace));
+      });
+
+  module.def("connect", [](nb::capsule exchange_api, nb::object planner, nb::object threads) {
+    use_exchange_api(exchange_api);
+    find_program = planner.release();
+    cpu_threads = threads.release();
+  });
+  module.def("multiply", multiply, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("signature", [](nb::tuple fields) {
+    const ParsedCall call(fields);
+    return nb::make_tuple(to_python(signature_of(call.problem())), call.result.empty());
+  });
+  module.def("top_of_range", top_of_range);
+  module.def("forget_programs", [] { programs.clear(); });
+  module.def("cached_programs", [] { return programs.size(); });
+  module.def("gpu_properties", [](Device device) {
+    const auto [name, capability, multiprocessors, l2_bytes, bandwidth] = driver::properties(device);
+    return std::tuple(name, capability, multiprocessors, l2_bytes, bandwidth);
+  });
+  module.def("load_kernel", [](Device device, nb::bytes cubin, const char* name) {
+    const void* image = cubin.c_str();
+    const nb::gil_scoped_release unlocked;
+    return reinterpret_cast<std::uintptr_t>(driver::DeviceScope(device).load(image, name));
+  });
+}
+
+}  // namespace
+}  // namespace matmill::python
+
+NB_MODULE(_native, module) { matmill::python::define(module); }

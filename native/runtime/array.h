@@ -1,0 +1,54 @@
+// A view of somebody else's memory, of any rank.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace matmill {
+
+using i64 = std::int64_t;
+
+constexpr i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
+constexpr i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
+
+enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int8, int32, float8_e4m3fn, float8_e5m2 };
+constexpr struct {
+  const char* name;
+  int bytes;
+} DTYPES[] = {{"float16", 2}, {"bfloat16", 2}, {"float32", 4},       {"float64", 8},
+              {"int8", 1},    {"int32", 4},    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
+
+inline std::string name_of(DType dtype) { return DTYPES[int(dtype)].name; }
+constexpr int bytes_of(DType dtype) { return DTYPES[int(dtype)].bytes; }
+constexpr bool is_integer(DType dtype) { return dtype == DType::int8 || dtype == DType::int32; }
+constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
+
+using Device = int;  // the index of a CUDA device, or CPU
+constexpr Device CPU = -1;
+
+constexpr int MAX_RANK = 64;
+
+struct Array {
+  char* data;
+  DType dtype;
+  Device device;
+  int rank;
+  i64 shape[MAX_RANK];
+  i64 strides[MAX_RANK];  // in elements; may be zero or negative
+
+  bool empty() const;
+  void make_contiguous();
+  std::string shape_text() const;
+  std::string device_text() const;
+};
+
+// Whether the address ranges meet. Arrays that interleave without sharing an element count too.
+bool may_overlap(const Array& x, const Array& y);
+
+// Whether two indices lead to one element.
+bool overlaps_itself(const Array& x);
+
+// Whether each index leads to the same element in both.
+bool same_view(const Array& x, const Array& y);
+
+}  // namespace matmill

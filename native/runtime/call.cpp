@@ -1,0 +1,121 @@
+#include "runtime/call.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "runtime/error.h"
+
+namespace matmill {
+namespace {
+
+struct Named {
+  const char* name;
+  const Array* array;
+
+  const Array* operator->() const { return array; }
+  std::string has_shape() const { return std::string(name) + " has shape " + array->shape_text(); }
+  std::string has_dtype() const { return std::string(name) + " has dtype " + name_of(array->dtype); }
+  std::string is_on() const { return std::string(name) + " is on " + array->device_text(); }
+};
+
+DType result_dtype(const Call& call, Named a, Named b) {
+  if (a->dtype != b->dtype && !(is_float8(a->dtype) && is_float8(b->dtype)))
+    throw TypeError(a.has_dtype() + " and " + b.has_dtype() + "; convert one, so that both have the same dtype");
+  const Named out{"out", call.out};
+  if (call.out && call.out_dtype && out->dtype != *call.out_dtype)
+    throw TypeError(out.has_dtype() + ", but out_dtype is " + name_of(*call.out_dtype) +
+                    "; pass only one of them, or make them agree");
+  if (!call.out && !call.out_dtype)
+    return is_float8(a->dtype) ? DType::bfloat16 : is_integer(a->dtype) ? DType::int32 : a->dtype;
+  const DType asked = call.out ? out->dtype : *call.out_dtype;
+  if (is_float8(asked) || (is_integer(asked) && !is_integer(a->dtype)))
+    throw TypeError((call.out ? out.has_dtype() : "out_dtype is " + name_of(asked)) + ", but a product of " +
+                    name_of(a->dtype) + " must give float16, bfloat16, float32" +
+                    (is_integer(a->dtype) ? ", float64, int8 or int32" : " or float64"));
+  return asked;
+}
+
+// An int32 result is computed in integers from end to end.
+void check_integer_epilogue(const Call& call) {
+  for (const auto& [name, value] : {std::pair("alpha", call.alpha), std::pair("beta", call.c ? call.beta : 0)})
+    if (!(std::abs(value) <= 0x1p53) || value != std::trunc(value))
+      throw ValueError(std::string(name) + " is " + std::to_string(value) +
+                       ", but an int32 result needs a whole number within 2^53; ask for a float or int8 out_dtype");
+  if (call.activation != Activation::none && call.activation != Activation::relu)
+    throw ValueError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
+                     "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");
+}
+
+// The size of the batch axis that lies `back` places before the matrix.
+i64 batch_size(Named x, int back) { return x->rank - 2 >= back ? x->shape[x->rank - 2 - back] : 1; }
+
+void find_shape(const Call& call, Named a, Named b, Array& result) {
+  for (Named x : {a, b})
+    if (x->rank == 0) throw ValueError(x.has_shape() + ", but needs at least one dimension");
+  const i64 a_k = a->shape[a->rank - 1], b_k = b->shape[call.b_k_axis()];
+  if (a_k != b_k)
+    throw ValueError(a.has_shape() + " and " + b.has_shape() + ", but the last dimension of " + a.name + " (" +
+                     std::to_string(a_k) + ") must equal the " +
+                     (call.b_k_axis() == b->rank - 1 ? "last" : "second to last") + " of " + b.name + " (" +
+                     std::to_string(b_k) + ")");
+  result.rank = 0;
+  for (int back = std::max(a->rank, b->rank) - 2; back > 0; --back) {
+    const i64 in_a = batch_size(a, back), in_b = batch_size(b, back);
+    if (in_a != in_b && in_a != 1 && in_b != 1)
+      throw ValueError(a.has_shape() + " and " + b.has_shape() + ", whose batch dimensions do not broadcast: " +
+                       std::to_string(in_a) + " and " + std::to_string(in_b) + " must be equal, or one of them 1");
+    result.shape[result.rank++] = in_a == 1 ? in_b : in_a;
+  }
+  if (a->rank > 1) result.shape[result.rank++] = a->shape[a->rank - 2];
+  if (b->rank > 1) result.shape[result.rank++] = b->shape[call.b_n_axis()];
+}
+
+void check_addend(Named x, const Array& result) {
+  const bool or_float32 = result.dtype != DType::int32 && result.dtype != DType::float32;
+  if (x->dtype != result.dtype && !(or_float32 && x->dtype == DType::float32))
+    throw TypeError(x.has_dtype() + ", but must have the result's dtype (" + name_of(result.dtype) + ")" +
+                    (or_float32 ? " or float32" : ""));
+  bool fits = x->rank <= result.rank;
+  for (int d = 0; fits && d < x->rank; ++d)
+    fits = x->shape[d] == 1 || x->shape[d] == result.shape[result.rank - x->rank + d];
+  if (!fits) throw ValueError(x.has_shape() + ", but must broadcast to the result's shape " + result.shape_text());
+}
+
+void check_out(Named out, const Array& result) {
+  if (!std::equal(out->shape, out->shape + out->rank, result.shape, result.shape + result.rank))
+    throw ValueError(out.has_shape() + ", but must have the result's shape " + result.shape_text());
+  if (overlaps_itself(*out.array))
+    throw ValueError(out.has_shape() +
+                     " and strides that make it overlap itself, as expand() does; each element needs its own memory");
+}
+
+}  // namespace
+
+void check(const Call& call, Array& result) {
+  const Named a{call.linear ? "x" : "a", call.a}, b{call.linear ? "weight" : "b", call.b};
+  const Named c{"c", call.c}, bias{"bias", call.bias}, out{"out", call.out};
+  for (Named x : {b, c, bias, out})
+    if (x.array && x->device != a->device)
+      throw ValueError(a.is_on() + " and " + x.is_on() + "; move all the tensors to one device");
+  result.data = nullptr;
+  result.device = a->device;
+  result.dtype = result_dtype(call, a, b);
+  find_shape(call, a, b, result);
+  result.make_contiguous();
+  for (Named x : {c, bias})
+    if (x.array) check_addend(x, result);
+  if (result.dtype == DType::int32) check_integer_epilogue(call);
+  if (call.out) check_out(out, result);
+}
+
+bool out_clobbers_input(const Call& call) {
+  if (!call.out) return false;
+  const Array& out = *call.out;
+  // Every kernel reads an element of c or bias just before it writes that element of out.
+  const auto clobbers = [&](const Array* addend) { return !same_view(out, *addend) && may_overlap(out, *addend); };
+  return may_overlap(out, *call.a) || may_overlap(out, *call.b) || (call.reads_c() && clobbers(call.c)) ||
+         (call.bias && clobbers(call.bias));
+}
+
+}  // namespace matmill

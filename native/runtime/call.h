@@ -1,0 +1,33 @@
+// A product as its caller wrote it, and the checks on its shapes, types and devices.
+#pragma once
+
+#include <optional>
+
+#include "runtime/array.h"
+
+namespace matmill {
+
+enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu };
+constexpr const char* ACTIVATIONS[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
+
+// out = activation(alpha * a @ b + beta * c + bias)
+struct Call {
+  const Array *a, *b;
+  const Array *c, *bias, *out;  // each may be null
+  std::optional<DType> out_dtype;
+  double alpha, beta;
+  Activation activation;
+  bool linear;  // b is a weight, stored as (N, K), and messages call the operands x and weight
+
+  int b_k_axis() const { return b->rank == 1 ? 0 : b->rank - (linear ? 1 : 2); }
+  int b_n_axis() const { return b->rank - (linear ? 2 : 1); }
+  bool reads_c() const { return c && beta != 0; }
+};
+
+// Checks the call, and describes a new, contiguous result for it, with no data yet.
+void check(const Call& call, Array& result);
+
+// Whether writing `out` could change an input that is still to be read.
+bool out_clobbers_input(const Call& call);
+
+}  // namespace matmill

@@ -1,0 +1,186 @@
+#include "runtime/driver.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "runtime/error.h"
+
+namespace matmill::driver {
+
+struct Gpu {
+  void* context;
+  int shared_limit;
+  Properties properties;
+};
+
+namespace {
+
+// Values and layouts of the driver's binary interface.
+enum DeviceAttribute {
+  MULTIPROCESSORS = 16,
+  MEMORY_KHZ = 36,
+  BUS_BITS = 37,
+  L2_BYTES = 38,
+  MAJOR = 75,
+  MINOR = 76,
+  SHARED_LIMIT = 97
+};
+enum FunctionAttribute { STATIC_SHARED = 1, MAX_DYNAMIC_SHARED = 8 };
+enum LaunchAttributeId { CLUSTER_DIMENSION = 4, DEPENDENT_LAUNCH = 6 };
+enum MapOption { UINT16 = 1, UINT32 = 2, NO_INTERLEAVE = 0, SWIZZLE_128B = 3, PROMOTE_128B = 2, FILL_ZEROS = 0 };
+constexpr int CAPTURE_RELAXED = 2;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+void* library() {
+  static void* const handle = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!handle)
+    throw RuntimeError(
+        "the NVIDIA driver (libcuda.so.1) was not found; install a driver for CUDA 12 or later, or in a container, "
+        "start it with access to the GPU");
+  return handle;
+}
+
+// A driver function that throws when it fails.
+template <class... Parameters>
+class Entry {
+ public:
+  explicit Entry(const char* name) : name_(name), function_(reinterpret_cast<Pointer>(dlsym(library(), name))) {
+    if (!function_)
+      throw RuntimeError(std::string("the NVIDIA driver lacks ") + name + "; install a driver for CUDA 12 or later");
+  }
+
+  int status(Parameters... parameters) const { return function_(parameters...); }
+
+  void operator()(Parameters... parameters) const {
+    const int code = status(parameters...);
+    if (code == 0) return;
+    const char* text = nullptr;
+    Entry<int, const char**>("cuGetErrorString").status(code, &text);
+    throw RuntimeError(std::string(name_) + " failed with CUDA error " + std::to_string(code) + ": " +
+                       (text ? text : "unknown error"));
+  }
+
+ private:
+  using Pointer = int (*)(Parameters...);
+  const char* name_;
+  Pointer function_;
+};
+
+struct Api {
+  Entry<unsigned> init{"cuInit"};
+  Entry<int*, int> device{"cuDeviceGet"};
+  Entry<char*, int, int> device_name{"cuDeviceGetName"};
+  Entry<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Entry<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Entry<void**> current_context{"cuCtxGetCurrent"};
+  Entry<void*> push_context{"cuCtxPushCurrent_v2"};
+  Entry<void**> pop_context{"cuCtxPopCurrent_v2"};
+  Entry<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+  Entry<void**, const void*> load_module{"cuModuleLoadData"};
+  Entry<Function*, void*, const char*> module_function{"cuModuleGetFunction"};
+  Entry<int*, int, Function> function_attribute{"cuFuncGetAttribute"};
+  Entry<Function, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
+  Entry<TensorMap*, int, unsigned, i64, const i64*, const i64*, const unsigned*, const unsigned*, int, int, int, int>
+      encode_tiled{"cuTensorMapEncodeTiled"};
+
+  Api() { init(0); }
+};
+
+const Api& api() {
+  static const Api instance;
+  return instance;
+}
+
+Gpu open_gpu(Device index) {
+  int device;
+  api().device(&device, index);
+  const auto attribute = [&](DeviceAttribute which) {
+    int value;
+    api().device_attribute(&value, which, device);
+    return value;
+  };
+  char name[256];
+  api().device_name(name, sizeof name, device);
+  void* context;
+  api().retain_context(&context, device);
+  return {context,
+          attribute(SHARED_LIMIT),
+          {name, 10 * attribute(MAJOR) + attribute(MINOR), attribute(MULTIPROCESSORS), attribute(L2_BYTES),
+           2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
+}
+
+const Gpu& gpu(Device index) {
+  static std::mutex mutex;
+  static std::map<Device, Gpu> opened;
+  const std::lock_guard lock(mutex);
+  const auto found = opened.find(index);
+  return found != opened.end() ? found->second : opened.emplace(index, open_gpu(index)).first->second;
+}
+
+// Loading a module is no part of a graph, so it must not invalidate a capture that is under way.
+struct RelaxedCapture {
+  int mode = CAPTURE_RELAXED;
+  RelaxedCapture() { api().exchange_capture_mode(&mode); }
+  ~RelaxedCapture() { api().exchange_capture_mode.status(&mode); }
+};
+
+}  // namespace
+
+Properties properties(Device device) { return gpu(device).properties; }
+
+void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
+                       const i64 box[2]) {
+  const unsigned box_sizes[4] = {unsigned(box[0]), unsigned(box[1]), 1, 1}, element_steps[4] = {1, 1, 1, 1};
+  api().encode_tiled(&map, element_bytes == 2 ? UINT16 : UINT32, 4, address, sizes, byte_strides, box_sizes,
+                     element_steps, NO_INTERLEAVE, SWIZZLE_128B, PROMOTE_128B, FILL_ZEROS);
+}
+
+DeviceScope::DeviceScope(Device device) : gpu_(gpu(device)) {
+  void* current;
+  api().current_context(&current);
+  pushed_ = current != gpu_.context;
+  if (pushed_) api().push_context(gpu_.context);
+}
+
+DeviceScope::~DeviceScope() {
+  void* popped;
+  if (pushed_) api().pop_context.status(&popped);
+}
+
+Function DeviceScope::load(const void* cubin, const char* name) const {
+  const RelaxedCapture relaxed;
+  void* module;
+  Function function;
+  int static_shared;
+  api().load_module(&module, cubin);
+  api().module_function(&function, module, name);
+  api().function_attribute(&static_shared, STATIC_SHARED, function);
+  api().set_function_attribute(function, MAX_DYNAMIC_SHARED, gpu_.shared_limit - static_shared);
+  return function;
+}
+
+void DeviceScope::launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster,
+                         unsigned threads, unsigned shared_bytes, Stream stream, void** parameters) const {
+  LaunchAttribute attributes[2];
+  LaunchConfig config{{grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, attributes, 0};
+  if (gpu_.properties.capability >= 90) attributes[config.attribute_count++] = {DEPENDENT_LAUNCH, {1}};
+  if (cluster[0] * cluster[1] > 1)
+    attributes[config.attribute_count++] = {CLUSTER_DIMENSION, {cluster[0], cluster[1], 1}};
+  api().launch(&config, function, parameters, nullptr);
+}
+
+}  // namespace matmill::driver

@@ -1,0 +1,55 @@
+// The few calls that we make to the CUDA driver. It is opened at first use, so the build needs no toolkit and the
+// library loads without a GPU. Every function throws RuntimeError on failure.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "runtime/array.h"
+
+namespace matmill::driver {
+
+using Function = void*;
+using Stream = void*;
+
+struct alignas(64) TensorMap {
+  std::uint64_t opaque[16];
+};
+
+struct Properties {
+  std::string name;
+  int capability;  // 90 for Hopper
+  int multiprocessors;
+  int l2_bytes;
+  double bandwidth;  // of its memory, in bytes a second, by the clock and the width of the bus
+};
+
+Properties properties(Device device);
+
+// Describes a tensor of four dimensions that is copied in two-dimensional boxes, with the 128-byte swizzle.
+// Loads beyond its sizes give zeros, and stores there are dropped.
+void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
+                       const i64 box[2]);
+
+// Makes a device's primary context, which is the one PyTorch uses, current on this thread for its own lifetime.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+  // The module is never unloaded, as captured graphs hold its function.
+  Function load(const void* cubin, const char* name) const;
+
+  // From Hopper on, a launch is a programmatic dependent one: the kernel may start before its predecessor on the
+  // stream has finished, and must wait for it before it touches memory.
+  void launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster, unsigned threads,
+              unsigned shared_bytes, Stream stream, void** parameters) const;
+
+ private:
+  const struct Gpu& gpu_;
+  bool pushed_;
+};
+
+}  // namespace matmill::driver

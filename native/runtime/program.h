@@ -1,0 +1,56 @@
+// A plan in the form that the runtime launches: kernels whose grids and arguments are worked out from a live Problem.
+#pragma once
+
+#include "runtime/driver.h"
+#include "runtime/problem.h"
+
+namespace matmill {
+
+// Every number in a program is a slot: an index into one array of 64-bit values. The live inputs come first, in this
+// order, and each Operation appends one more value.
+//   for a, b, c, bias and out: data, batch[0], batch[1], row, column
+//   batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, the workspace's address
+using Slot = int;
+constexpr int INPUT_SLOTS = 5 * OPERANDS + 8;
+
+struct Operation {
+  enum Kind { constant, add, multiply, divide, minimum, reciprocal, KINDS } kind;
+  i64 x, y;  // two earlier slots; for a constant, x is the value
+};
+constexpr const char* OPERATIONS[] = {"constant", "add", "multiply", "divide", "minimum", "reciprocal"};
+
+// One kernel parameter: a struct of 32-bit or of 64-bit words, or a tensor map.
+struct Argument {
+  enum Kind { words32, words64, tensor_map, KINDS } kind;
+  // For a tensor map: bytes per element, address, 4 sizes, 3 strides in bytes, and the box's 2 sizes; innermost first.
+  std::vector<Slot> slots;
+};
+constexpr const char* ARGUMENTS[] = {"words32", "words64", "tensor_map"};
+
+struct Step {
+  driver::Function function;
+  std::array<Slot, 3> grid;
+  std::array<unsigned, 2> cluster;
+  unsigned threads, shared_bytes;
+  std::vector<Argument> arguments;
+};
+
+class Program {
+ public:
+  // Throws ValueError if a slot is out of range or a step has more arguments than a launch can hold.
+  Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes);
+
+  std::vector<i64> evaluate(const Problem& problem, const std::array<Matrix, OPERANDS>& matrices,
+                            void* workspace) const;
+  i64 workspace_bytes(const Problem& problem) const;
+
+  // Only enqueues: it neither allocates device memory nor synchronises, so a graph can capture it.
+  void launch(const Problem& problem, void* workspace, driver::Stream stream) const;
+
+ private:
+  std::vector<Operation> operations_;
+  std::vector<Step> steps_;
+  Slot workspace_bytes_;
+};
+
+}  // namespace matmill

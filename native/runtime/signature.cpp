@@ -1,0 +1,65 @@
+#include "runtime/signature.h"
+
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+
+namespace matmill {
+namespace {
+
+static_assert(std::has_unique_object_representations_v<Signature>);
+
+i64 round_to_bits(i64 size, int significant_bits) {
+  i64 step = 1;
+  while ((step << significant_bits) < size) step *= 2;
+  return round_up(size, step);
+}
+
+Layout layout_of(const Problem& problem, int operand) {
+  const Matrix& x = problem.matrices[operand];
+  Layout layout{};
+  if (!x.present) return layout;
+  const i64 rows = problem.rows(operand), columns = problem.columns(operand);
+  layout.dtype = x.dtype;
+  layout.order = x.column == 1 ? Order::row_major : x.row == 1 ? Order::column_major : Order::strided;
+
+  const auto addressable = [&](i64 stride) {
+    return stride >= 0 && stride < (i64(1) << 40) / bytes_of(x.dtype) && stride * bytes_of(x.dtype) % 16 == 0;
+  };
+  const i64 pitch = x.column == 1 ? x.row : x.column, line = x.column == 1 ? columns : rows;
+  layout.aligned = layout.order != Order::strided && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 &&
+                   pitch >= line && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
+  // The copy engine stores whole 16 bytes, so it would write past the end of a shorter line.
+  if (operand == OUT) layout.aligned &= line * bytes_of(x.dtype) % 16 == 0;
+  for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bytes_of(x.dtype) % 16 == 0;
+
+  for (int d = 0; d < 2; ++d) layout.repeats[d] = problem.batch[d] > 1 && x.batch[d] == 0;
+  layout.repeats[2] = rows > 1 && x.row == 0;
+  layout.repeats[3] = columns > 1 && x.column == 0;
+  return layout;
+}
+
+}  // namespace
+
+// Steps of 8 and 64 follow the kernels' tiles, so the sizes in one range need the same number of them.
+i64 top_of_range(i64 size) { return size <= 8 ? size : round_to_bits(round_up(size, size <= 64 ? 8 : 64), 9); }
+
+Signature signature_of(const Problem& problem) {
+  Signature signature{};
+  for (int d = 0; d < 2; ++d) signature.batch[d] = round_to_bits(problem.batch[d], 7);
+  signature.m = top_of_range(problem.m);
+  signature.n = top_of_range(problem.n);
+  signature.k = top_of_range(problem.k);
+  signature.device = problem.device;
+  for (int x = 0; x < OPERANDS; ++x) signature.layouts[x] = layout_of(problem, x);
+  signature.activation = problem.activation;
+  return signature;
+}
+
+bool Signature::operator==(const Signature& other) const { return std::memcmp(this, &other, sizeof other) == 0; }
+
+std::size_t Signature::Hash::operator()(const Signature& signature) const {
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&signature), sizeof signature});
+}
+
+}  // namespace matmill

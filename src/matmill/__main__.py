@@ -1,0 +1,3 @@
+from matmill._cli import main
+
+main()

@@ -1,0 +1,139 @@
+"""The two kinds of array that we take, and how each is handed to the native runtime."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from matmill import _native
+
+DTYPE_NAMES = tuple(_native.DTYPES)
+TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
+_TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def _refuse_dtype(subject: str, dtype: object) -> NoReturn:
+    raise TypeError(f"{subject} {dtype}, but must be one of {', '.join(DTYPE_NAMES)}")
+
+
+def _refuse_kind(name: str, x: object, wanted: str) -> NoReturn:
+    raise TypeError(f"{name} is a {type(x).__name__}, but must be {wanted}; the arrays of one call are of one kind")
+
+
+class Tensors:
+    """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
+
+    @staticmethod
+    def check_context() -> None:
+        """Refuses the modes that would record or change a product, as they cannot see ours."""
+        if (
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+        ):  # type: ignore[attr-defined]
+            raise NotImplementedError(
+                "matmill cannot run under torch.export, torch.jit.trace, a torch.func transform or a dispatch mode, "
+                "which would miss its product; use torch.matmul there"
+            )
+
+    @staticmethod
+    def view(name: str, x: Any) -> Any:
+        if type(x) not in _PLAIN_TENSORS:
+            if isinstance(x, torch.Tensor):
+                raise TypeError(f"{name} is a {type(x).__name__}, but must be a plain torch.Tensor or Parameter")
+            _refuse_kind(name, x, "a torch.Tensor")
+        if x.dtype not in _TORCH_CODES:
+            _refuse_dtype(f"{name} has dtype", x.dtype)
+        if (x.requires_grad and torch.is_grad_enabled()) or (
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+        ):
+            raise NotImplementedError(
+                f"{name} needs a gradient, which matmill does not compute; call it under torch.no_grad(), "
+                f"or pass {name}.detach()"
+            )
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            raise NotImplementedError(
+                f"matmill does not follow autocast; convert {name} yourself, and call it under "
+                f"torch.autocast({x.device.type!r}, enabled=False)"
+            )
+        if x.is_neg():
+            if name == "out":
+                raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")
+            return x.resolve_neg()
+        return x
+
+    @staticmethod
+    def dtype_code(dtype: Any) -> int:
+        if not isinstance(dtype, torch.dtype) or dtype not in _TORCH_CODES:
+            raise TypeError(f"out_dtype is {dtype!r}, but must be one of {', '.join(map(str, TORCH_DTYPES))}")
+        return _TORCH_CODES[dtype]
+
+    @staticmethod
+    def allocate(like: torch.Tensor, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
+        made = torch.empty(size=shape, dtype=TORCH_DTYPES[code], device=like.device)
+        return made, made
+
+    @staticmethod
+    def deliver(out: torch.Tensor, elsewhere: torch.Tensor | None) -> None:
+        if elsewhere is not None:
+            out.detach().copy_(elsewhere)
+        torch.autograd.graph.increment_version(out)
+
+
+def _numpy_dtype(code: int) -> np.dtype[Any]:
+    if DTYPE_NAMES[code] != "bfloat16":  # float8 is never a result
+        return np.dtype(DTYPE_NAMES[code])
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("a bfloat16 result in NumPy needs the package ml_dtypes; install it") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+class NumpyArrays:
+    """NumPy arrays, which the runtime reads as tuples of their address, dtype, device, shape and strides."""
+
+    @staticmethod
+    def check_context() -> None:
+        """No mode of torch concerns them."""
+
+    @staticmethod
+    def view(name: str, x: Any) -> Any:
+        if not isinstance(x, np.ndarray) or hasattr(x, "mask"):
+            _refuse_kind(name, x, "a plain numpy.ndarray")
+        if x.dtype.name not in DTYPE_NAMES:
+            _refuse_dtype(f"{name} has dtype", x.dtype)
+        address, read_only = x.__array_interface__["data"]
+        strides = [stride if size > 1 else 0 for size, stride in zip(x.shape, x.strides, strict=True)]
+        if not x.dtype.isnative or any(step % x.itemsize for step in (address, *strides)):
+            raise ValueError(
+                f"{name} is byte-swapped, or its elements are not aligned to their size; "
+                f"pass {name}.astype({x.dtype.name!r})"
+            )
+        if read_only and name == "out":
+            raise ValueError("out is read-only; pass a writeable array")
+        return address, DTYPE_NAMES.index(x.dtype.name), _native.CPU, x.shape, tuple(s // x.itemsize for s in strides)
+
+    @staticmethod
+    def dtype_code(dtype: Any) -> int:
+        try:
+            return DTYPE_NAMES.index(
+                str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else np.dtype(dtype).name
+            )
+        except (TypeError, ValueError):
+            _refuse_dtype("out_dtype is", repr(dtype))
+
+    @staticmethod
+    def allocate(like: object, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
+        made = np.empty(shape, _numpy_dtype(code))
+        return made, NumpyArrays.view("the result", made)
+
+    @staticmethod
+    def deliver(out: np.ndarray[Any, Any], elsewhere: np.ndarray[Any, Any] | None) -> None:
+        if elsewhere is not None:
+            out[...] = elsewhere
+
+
+Kind = type[Tensors] | type[NumpyArrays]

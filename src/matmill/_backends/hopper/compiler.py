@@ -1,0 +1,97 @@
+"""Turns the sources in kernels/ into binaries, with NVRTC. It needs no GPU and no CUDA toolkit."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matmill import _cache
+
+_SOURCES = Path(__file__).parent / "kernels"
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call opens the library
+    except (ImportError, RuntimeError, OSError) as error:
+        raise RuntimeError(
+            "matmill compiles its GPU kernels with NVRTC, which it cannot load; install a CUDA build of PyTorch, "
+            f"or run: pip install cuda-bindings nvidia-cuda-nvrtc ({error})"
+        ) from error
+    return nvrtc
+
+
+def nvrtc_version() -> str:
+    """Raises RuntimeError, with what to install, if there is no NVRTC."""
+    _status, major, minor = _nvrtc().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*.cu*"))}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The function `name` of kernels/`name`.cu, specialised by generated headers."""
+
+    name: str
+    capability: int
+    headers: tuple[tuple[str, str], ...]
+
+    def _inputs(self) -> tuple[str, dict[str, str], list[str]]:
+        shared = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
+        target = f"-arch=sm_{self.capability}{'a' if self.capability == 90 else ''}"
+        flags = [target, "-std=c++17", "-default-device", "--ptxas-options=-v"]
+        return _sources()[f"{self.name}.cu"], shared | dict(self.headers), flags
+
+    def compile(self) -> tuple[bytes, str]:
+        """The cubin, and the compiler's report on registers and spills."""
+        nvrtc, (source, headers, flags) = _nvrtc(), self._inputs()
+        texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{self.name}.cu".encode(), len(headers), texts, names)
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            report = log.decode(errors="replace").rstrip("\0")
+            if status != 0:
+                raise RuntimeError(f"NVRTC {nvrtc_version()} could not compile {self.name}.cu ({flags[0]}):\n{report}")
+            cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, cubin)
+            return bytes(cubin), report
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def binary(self) -> bytes:
+        return _cache.cached_binary(self.name, (nvrtc_version(), self._inputs()), lambda: self.compile()[0])
+
+
+def constants(**values: int | str) -> tuple[str, str]:
+    """The header constants.h. A name in capitals is a value, and any other a type."""
+    lines = [
+        f"constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};"
+        if name.isupper()
+        else f"using {name} = {value};"
+        for name, value in values.items()
+    ]
+    return "constants.h", "\n".join(lines) + "\n"
+
+
+def wgmma(dtype: str, n: int, a_k_major: bool, b_k_major: bool) -> tuple[str, str]:
+    """The header wgmma.h: sums += a @ b, or sums = a @ b, for 64 x `n` x 16, from two shared-memory descriptors."""
+    count, kind = n // 2, {"float16": "f16", "bfloat16": "bf16"}[dtype]
+    registers = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    text = f"""DEVICE void wgmma(float (&sums)[{count}], u64 a, u64 b, int accumulate) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{registers}}}, %{count}, %{count + 1},"
+               "p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
+               : {outputs} : "l"(a), "l"(b), "r"(accumulate));
+}}
+"""
+    return "wgmma.h", text

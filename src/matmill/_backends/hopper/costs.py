@@ -1,0 +1,210 @@
+"""The cost model: about how many microseconds a configuration takes, with its operands outside the L2 cache.
+
+Each formula is the time of the busiest multiprocessor or of the memory, whichever is longer, plus latencies. Only the
+order of the candidates matters. tools/calibrate.py fits `FITTED` to measurements on random problems.
+"""
+
+from dataclasses import dataclass
+
+from matmill._backends.hopper import plain, stream, tile
+from matmill._backends.hopper.steps import Slices
+from matmill._problem import Layout, Machine, Problem, ceil_div
+
+Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
+
+
+@dataclass(frozen=True)
+class Constants:
+    """In microseconds, unless a comment says otherwise."""
+
+    efficiency: float = 0.94  # the share of the nominal bandwidth that can be had
+    sharpness: float = 6.0  # the norm that stands in for the longer of two times
+    copy_launch: float = 2.0
+    copy_strided: float = 3.0  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 1.5
+    reduce_each: float = 0.03
+
+    mma: float = 0.6  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.25  # how much longer that takes at the power limit
+    feed: float = 0.0014  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.7  # what a multicast line counts for
+    l2_feed: float = 0.0018  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    least_step: float = 0.14
+    reread: float = 0.5  # the share of a wave's operands that is read again from memory
+
+    persistent_launch: float = 2.0
+    pair_launch: float = 0.4
+    persistent_tile: float = 0.2
+    store: float = 0.5  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 1.0  # and what each of these adds to it
+    store_addend: float = 0.5
+    store_activation: float = 0.7
+    store_exposed: float = 0.4  # the share of `store` that a deferred epilogue does not hide
+
+    split_launch: float = 1.5
+    split_wave: float = 1.0
+    split_cluster: float = 0.3
+    split_peer: float = 0.05
+    split_chunk: float = 0.08
+    split_scattered: float = 1.0  # 1 MB of results, stored from registers
+    cluster_loss: float = 0.03  # the share of multiprocessors that each block of a cluster beyond two strands
+
+    stream_launch: float = 1.2
+    stream_trip: float = 0.7  # to memory and back
+    stream_block: float = 0.8
+    stream_cluster: float = 0.8
+    stream_issue: float = 0.000006  # one instruction of one thread
+    stream_setup: float = 300.0  # instructions
+    stream_narrow: float = 1.3  # how many times slower memory is without 16-byte loads
+    stream_across: float = 1.05  # and with threads along N
+    stream_row: float = 0.015  # and for each row of a
+
+    plain_launch: float = 2.0
+    plain_trip: float = 1.0
+    plain_step: float = 0.3
+
+
+FITTED = Constants()
+
+
+def _longer(x: float, y: float, fit: Constants) -> float:
+    return float((x**fit.sharpness + y**fit.sharpness) ** (1 / fit.sharpness))
+
+
+def _moving(size: float, machine: Machine, fit: Constants) -> float:
+    return size / (machine.bandwidth * fit.efficiency) * 1e6
+
+
+def _bytes_of(problem: Problem, x: Layout, length: int) -> int:
+    return problem.distinct(x) * length * problem.k * x.itemsize
+
+
+def _traffic(problem: Problem) -> int:
+    """The least that must pass through memory."""
+    results = problem.batches * problem.m * problem.n * problem.out.itemsize * (2 if problem.c else 1)
+    return _bytes_of(problem, problem.a, problem.m) + _bytes_of(problem, problem.b, problem.n) + results
+
+
+def _copy(problem: Problem, x: Layout, length: int, contiguous: bool, machine: Machine, fit: Constants) -> float:
+    size = 2 * _bytes_of(problem, x, length) * (1 if contiguous else fit.copy_strided)
+    return fit.copy_launch + _moving(size, machine, fit)
+
+
+def _tile_copies(problem: Problem, tile_m: int, tile_n: int, machine: Machine, fit: Constants) -> float:
+    return sum(
+        _copy(problem, x, length, (x.order == "row_major") == tile.is_k_major(x, size), machine, fit)
+        for x, length, size in ((problem.a, problem.m, tile_m), (problem.b.transposed(), problem.n, tile_n))
+        if tile.needs_copy(x, size)
+    )
+
+
+def _reduce(problem: Problem, slices: Slices, machine: Machine, fit: Constants) -> float:
+    if slices.clusters == 1:
+        return 0
+    size = 8 * problem.batches * problem.m * problem.n * slices.clusters
+    return fit.reduce_launch + fit.reduce_each * slices.clusters + _moving(size, machine, fit)
+
+
+def _step(area: int, lines: int, l2_lines: float, fill: float, fit: Constants) -> float:
+    """One step along K of a tile, when a share `fill` of the multiprocessors is at work."""
+    mma = fit.mma * area / (128 * 256) * (1 + fit.throttle * fill)
+    return _longer(mma, max(fit.feed * lines, fit.l2_feed * l2_lines * fill), fit)
+
+
+def _tile_memory(problem: Problem, tile_m: int, tile_n: int, machine: Machine, fit: Constants) -> float:
+    """Each wave covers a square of the result, and reads its operands again unless the L2 cache holds them."""
+    side = (machine.multiprocessors * tile_m * tile_n) ** 0.5
+    waves = problem.m * problem.n / side**2
+    operand_bytes = 2 * (problem.m + problem.n) * problem.k
+    again = 0.0
+    if min(problem.m, problem.n) > side and operand_bytes > machine.l2_bytes / 2:
+        again = problem.batches * max(0, waves * 4 * side * problem.k - operand_bytes)
+    return _moving(_traffic(problem) + fit.reread * again, machine, fit)
+
+
+def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
+    tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
+    waves = ceil_div(tiles, machine.multiprocessors)
+    l2_lines = plan.tile_m + plan.tile_n * (1 if plan.sharers == 1 else fit.shared_feed)
+    step = _step(area, plan.tile_m + plan.tile_n, l2_lines, tiles / (waves * machine.multiprocessors), fit)
+    loop = ceil_div(problem.k, tile.TILE_K) * step + fit.persistent_tile
+
+    share = area / (64 * 128) / (1 if plan.pingpong else 2)
+    store = share * (fit.store + fit.store_direct * (not tile.stores_by_tma(problem))) * problem.out.itemsize / 2
+    finish = share * fit.store_addend * (problem.c is not None)
+    finish += share * fit.store_activation * (problem.activation not in ("none", "relu"))
+    each = max(loop, (loop + store + finish) / 2) if plan.pingpong else loop + fit.store_exposed * store + finish
+    busy = (waves - 1) * each + loop
+    return (
+        _longer(busy, _tile_memory(problem, plan.tile_m, plan.tile_n, machine, fit), fit)
+        + fit.persistent_launch
+        + fit.pair_launch * (plan.sharers > 1)
+        + store
+        + finish
+        + _tile_copies(problem, plan.tile_m, plan.tile_n, machine, fit)
+    )
+
+
+def _usable(machine: Machine, cluster: int, fit: Constants) -> float:
+    """The multiprocessors that clusters can fill, as a cluster cannot span two groups of 16 or 18."""
+    return machine.multiprocessors * (1 - min(0.2, fit.cluster_loss * max(0, cluster - 2)))
+
+
+def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants) -> float:
+    blocks, resident, cluster = plan.blocks(problem), plan.resident(problem, machine), plan.slices.cluster
+    usable = _usable(machine, cluster, fit)
+    each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
+    lines = min(plan.used_m, problem.m) + min(plan.tile_n, problem.n)
+    step = _step(plan.tile_m * plan.tile_n, lines, lines, blocks / (each * machine.multiprocessors), fit)
+    steps = ceil_div(ceil_div(problem.k, tile.TILE_K), plan.slices.count)
+    chunks = ceil_div(plan.tile_n, 8 * cluster)
+    finish = chunks * fit.split_chunk + (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
+    busy = steps * max(each * step, waves * fit.least_step) + (waves - 1) * (fit.split_wave + finish)
+    return (
+        _longer(busy, _tile_memory(problem, plan.used_m, plan.tile_n, machine, fit), fit)
+        + fit.split_launch
+        + finish
+        + fit.split_scattered * problem.batches * problem.m * problem.n * 2 / 2**20
+        + _tile_copies(problem, plan.tile_m, plan.tile_n, machine, fit)
+        + _reduce(problem, plan.slices, machine, fit)
+    )
+
+
+def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Constants) -> float:
+    b, columns, vector = problem.b, stream.columns_of(problem.b), stream.vector_of(problem.b)
+    blocks = problem.batches * ceil_div(problem.n, columns) * plan.slices.count
+    lines = columns if stream.is_k_major(b) else 1  # that each thread reads
+    passes = ceil_div(ceil_div(problem.k, plan.slices.count) * columns, vector * lines * plan.threads)
+    resident = (1024 if plan.rows == 1 else 512 if plan.rows <= 4 else 256) // plan.threads  # by their registers
+    usable = _usable(machine, plan.slices.cluster, fit)
+    trips = sum(divmod(passes, stream.unroll_of(b)))
+    life = trips * fit.stream_trip + fit.stream_block + fit.stream_cluster * (plan.slices.cluster > 1)
+    waiting = (max(1, blocks / (usable * resident)) - 1) * life + trips * fit.stream_trip
+    instructions = passes * (lines + plan.rows) * (vector + 4) + passes * lines * plan.rows * vector + fit.stream_setup
+    issuing = -(-blocks // usable) * plan.threads * instructions * fit.stream_issue
+    memory = _moving(_traffic(problem), machine, fit) * (1 + fit.stream_row * (plan.rows - 1))
+    memory *= (1 if b.aligned else fit.stream_narrow) * (1 if stream.is_k_major(b) else fit.stream_across)
+    return (
+        _longer(_longer(waiting, issuing, fit), memory, fit)
+        + fit.stream_launch
+        + fit.stream_cluster * (plan.slices.cluster > 1)
+        + (_copy(problem, problem.a, problem.m, False, machine, fit) if stream.copies_a(problem) else 0)
+        + _reduce(problem, plan.slices, machine, fit)
+    )
+
+
+def _plain(problem: Problem, machine: Machine, fit: Constants) -> float:
+    blocks = problem.batches * ceil_div(problem.m, plain.TILE) * ceil_div(problem.n, plain.TILE)
+    step = max(fit.plain_trip, ceil_div(blocks, machine.multiprocessors) * fit.plain_step)
+    return fit.plain_launch + (ceil_div(problem.k, plain.TILE) + 0.5) * step
+
+
+def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: Constants = FITTED) -> float:
+    """`problem` is already transposed, if the plan swaps."""
+    if isinstance(plan, tile.Persistent):
+        return _persistent(plan, problem, machine, fit)
+    if isinstance(plan, tile.Split):
+        return _split(plan, problem, machine, fit)
+    if isinstance(plan, stream.Stream):
+        return _stream(plan, problem, machine, fit)
+    return _plain(problem, machine, fit)

@@ -1,0 +1,52 @@
+// The plain kernel: any type, any strides and any sizes, on any NVIDIA GPU, with no tensor cores.
+// A block computes 32 x 32 results at a time, and each of its 256 threads four of them.
+#include "epilogue.cuh"
+
+constexpr int TILE = 32, THREADS = 256, PER_THREAD = TILE * TILE / THREADS;
+
+using Panel = Sum[TILE][TILE + 1];
+
+// Reads TILE x TILE elements from (row, column) on, with neighbouring threads along the smaller stride.
+template <class T>
+DEVICE void load_panel(Panel& panel, const Matrix<const T>& x, BatchOf<u64> batch, i64 row, i64 column, i64 rows,
+                       i64 columns) {
+  const bool along_rows = abs(x.column) <= abs(x.row);
+#pragma unroll
+  for (int part = 0; part < PER_THREAD; ++part) {
+    const int e = part * THREADS + threadIdx.x;
+    const int i = along_rows ? e / TILE : e % TILE, j = along_rows ? e % TILE : e / TILE;
+    panel[i][j] = row + i < rows && column + j < columns ? widen(*x.at(batch, row + i, column + j)) : 0;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    plain(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result) {
+  __shared__ Panel a_panel, b_panel;
+  const Sizes& sizes = result.sizes;
+  const u64 tiles_m = (sizes.m + TILE - 1) / TILE, tiles_n = (sizes.n + TILE - 1) / TILE;
+  const int i = threadIdx.x / TILE * PER_THREAD, j = threadIdx.x % TILE;
+  wait_for_predecessor();
+  admit_successor();
+
+  for (u64 index = blockIdx.x; index < sizes.outer * sizes.inner * tiles_m * tiles_n; index += gridDim.x) {
+    const auto batch = sizes.batch(index / tiles_n / tiles_m);
+    const i64 row = index / tiles_n % tiles_m * TILE, column = index % tiles_n * TILE;
+    Sum sums[PER_THREAD] = {};
+    for (i64 k = 0; k < sizes.k; k += TILE) {
+      load_panel(a_panel, a, batch, row, k, sizes.m, sizes.k);
+      load_panel(b_panel, b, batch, k, column, sizes.k, sizes.n);
+      __syncthreads();
+      Sum parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
+#pragma unroll
+      for (int e = 0; e < TILE * PER_THREAD; ++e)
+        parts[e % PER_THREAD] += a_panel[i + e % PER_THREAD][e / PER_THREAD] * b_panel[e / PER_THREAD][j];
+#pragma unroll
+      for (int e = 0; e < PER_THREAD; ++e) sums[e] += parts[e];
+      __syncthreads();
+    }
+#pragma unroll
+    for (int e = 0; e < PER_THREAD; ++e)
+      if (row + i + e < sizes.m && column + j < sizes.n)
+        *result.out.at(batch, row + i + e, column + j) = result.finish(sums[e], batch, row + i + e, column + j);
+  }
+}

@@ -1,0 +1,213 @@
+// Hopper's clusters, barriers, copy engine (TMA) and tensor cores (wgmma), an instruction or two to a wrapper.
+// Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "prelude.cuh"
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Clusters. A launch without them has clusters of one block.
+
+#define SPECIAL_REGISTER(name, special)            \
+  DEVICE u32 name() {                              \
+    u32 value;                                     \
+    asm("mov.u32 %0, " special ";" : "=r"(value)); \
+    return value;                                  \
+  }
+SPECIAL_REGISTER(cluster_size, "%%cluster_nctarank")
+SPECIAL_REGISTER(cluster_rank, "%%cluster_ctarank")
+SPECIAL_REGISTER(cluster_index_x, "%%clusterid.x")
+SPECIAL_REGISTER(cluster_index_y, "%%clusterid.y")
+SPECIAL_REGISTER(cluster_count_x, "%%nclusterid.x")
+
+// The two halves of a barrier over the cluster. They order no writes.
+DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Waits for the whole cluster, and sees what it wrote to shared memory.
+DEVICE void sync_cluster_or_block(int blocks) {
+  if (blocks == 1) return __syncthreads();
+#if __CUDACC_VER_MAJOR__ >= 13  // spares the fence over all of global memory that a plain arrival brings
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+  wait_for_cluster();
+}
+
+// A block must not exit while another may still reach into its shared memory.
+DEVICE void outlive_cluster() { arrive_at_cluster(), wait_for_cluster(); }
+
+// The same place in the shared memory of another block of the cluster.
+DEVICE u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+DEVICE void load_from_cluster(float& x, u32 address) {
+  asm volatile("ld.shared::cluster.f32 %0, [%1];" : "=f"(x) : "r"(address));
+}
+DEVICE void load_from_cluster(int32& x, u32 address) {
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(x) : "r"(address));
+}
+DEVICE void load_from_cluster(double& x, u32 address) {
+  asm volatile("ld.shared::cluster.f64 %0, [%1];" : "=d"(x) : "r"(address));
+}
+
+// True in one lane of a whole warp. The compiler knows that, and issues the copy engine's instructions directly.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// Barriers
+
+DEVICE void sync_threads(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+DEVICE void signal_threads(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+struct Barrier {
+  u32 address;
+
+  DEVICE void init(u32 arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+  static DEVICE void publish_inits() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+  DEVICE void arrive_expecting(u32 bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+  DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+  DEVICE void arrive_in_block(u32 rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  }
+  // Writes four values to `target` in another block, and counts their bytes on its copy of this barrier.
+  DEVICE void send(u32 rank, u32 target, const float* x) const {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+                 :
+                 : "r"(in_block(target, rank)), "r"(in_block(address, rank)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "memory");
+  }
+  DEVICE void wait(u32 parity) const {
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 :
+                 : "r"(address), "r"(parity)
+                 : "memory");
+  }
+};
+
+// The copy engine. A box has lines of 128 bytes, in which 16-byte chunks are swizzled by the line's number.
+
+struct Box {
+  int along, line;  // the first element and the first line
+  Batch batch;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+  DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+  DEVICE void prefetch_to_l2(Box box, u64 policy) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
+                 :
+                 : "l"(this), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer), "l"(policy));
+  }
+  DEVICE void load(u32 target, Barrier landed, Box box, u64 policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+        :
+        : "r"(target), "l"(this), "r"(landed.address), "r"(box.along), "r"(box.line), "r"(box.batch.inner),
+          "r"(box.batch.outer), "l"(policy)
+        : "memory");
+  }
+  // Writes to `target`, and signals `landed`, in each of the cluster's `blocks` blocks.
+  DEVICE void load_for_cluster(u32 target, Barrier landed, Box box, int blocks, u64 policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
+        :
+        : "r"(target), "l"(this), "r"(landed.address), "r"(box.along), "r"(box.line), "r"(box.batch.inner),
+          "r"(box.batch.outer), "h"(u16((1 << blocks) - 1)), "l"(policy)
+        : "memory");
+  }
+  DEVICE void store(u32 source, Box box) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; "
+        "cp.async.bulk.commit_group;"
+        :
+        : "l"(this), "r"(source), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer)
+        : "memory");
+  }
+};
+
+// Both the address and `bytes` are multiples of 16.
+DEVICE void prefetch_bytes_to_l2(const void* address, u32 bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(policy));
+}
+
+// The L2 cache's eviction policies, as createpolicy encodes them.
+constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
+
+DEVICE u32 swizzled(u32 box, u32 line, u32 byte) { return box + line * 128 + (byte ^ (line % 8 * 16)); }
+
+// Waits until at most PENDING of this thread's stores still have to read their source.
+template <int PENDING>
+DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine.
+DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Copies the first `bytes` of 16, and fills the rest with zeros.
+DEVICE void copy_async(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
+}
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Shared memory
+
+// Four 8x8 matrices of 16-bit elements, in the layout of an accumulator. Each lane gives the address of one row.
+DEVICE void store_matrices(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+DEVICE void load_matrices(u32 row, u32* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row)
+               : "memory");
+}
+template <class T>
+DEVICE T& shared_at(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// The tensor cores. wgmma() itself is generated, as it names every register of its accumulator.
+
+// An operand with the 128-byte swizzle: groups of 8 lines lie 1024 bytes apart, and boxes `box_bytes` apart.
+DEVICE u64 descriptor(u32 address, u32 box_bytes) {
+  return (address & 0x3FFFF) >> 4 | u64(box_bytes >> 4) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
+}
+DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+DEVICE void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving a read of an accumulator above the wait for it.
+DEVICE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+
+template <int REGISTERS>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}

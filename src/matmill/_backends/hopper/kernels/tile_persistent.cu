@@ -1,0 +1,98 @@
+// The tile kernel for large products: one block to a multiprocessor, each working through many tiles.
+//
+// The tensor cores stay busy during the epilogue in one of two ways. Ping-pong consumers take turns, ordered by a named
+// barrier each. Consumers that share a tile keep the finished result in registers, if it fits, and send it out while
+// they multiply the next one.
+#include "tile_store.cuh"
+
+constexpr int TURN = 1, CONSUMER_THREADS = 256;  // barrier TURN + g completes when it is the turn of warpgroup g
+// A long epilogue loops over the pieces. Unrolled it would be 8% faster on short sums, but spill, and take twice as
+// long to compile.
+constexpr bool ROLLED =
+    ACTIVATION == GELU || C_READ == READ_STRIDED || BIAS_READ == READ_STRIDED || (HAS_C && ACTIVATION > RELU);
+// Holding the result back is 6% faster at 8192x8192x1024 in bfloat16 on an H100.
+constexpr bool DEFER = !PINGPONG && !ROLLED && !(HAS_C && HAS_BIAS) && SLABS * TILE_N / 2 + 16 * PIECES <= 192;
+static_assert(CONSUMERS == 2);
+
+extern "C" __global__ void __launch_bounds__(384, 1)
+    tile_persistent(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+                    const __grid_constant__ TensorMap out, const __grid_constant__ Result result,
+                    const __grid_constant__ Schedule schedule) {
+  extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the barriers, the ring
+  const u32 buffers = shared_address(shared);
+  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + 1024, schedule.stages};
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = cluster_size(), rank = cluster_rank();
+  const u32 first = cluster_index_x(), stride = cluster_count_x();
+  const Producer producer{a, b, schedule, sharers, rank};
+  const auto locate = [&](u32 index) { return schedule.locate(index, sharers, rank); };
+
+  ring.init(warp, sharers);
+  if (warp == PRODUCER_WARP && elect_one()) a.prefetch_descriptor(), b.prefetch_descriptor();
+  sync_cluster_or_block(sharers);
+
+  if (warp >= PRODUCER_WARP) {
+    give_up_registers<40>();
+    if (warp == PRODUCER_WARP && elect_one()) {
+      Tile tile = locate(first);
+      producer.prefetch(tile, 0, schedule.k_steps);
+      wait_for_predecessor();
+      for (u32 index = first; index < schedule.tiles; tile = locate(index += stride))
+        producer.load(ring, tile, 0, schedule.k_steps);
+      admit_successor();
+    }
+    __syncwarp();
+  } else {
+    take_registers<232>();
+    if (TMA_STORE && warp == 0 && elect_one()) out.prefetch_descriptor();
+    wait_for_predecessor();
+    const int group = warp / 4, own_row = (PINGPONG ? 0 : group * GROUP_M) + warp % 4 * 16;
+    Writer writer{result, out, buffers + 2 * warp * PIECE_BYTES, buffers + (2 * warp + 1) * PIECE_BYTES};
+    Accumulators sums;
+    Piece held[DEFER ? PIECES : 1];
+    int sent = PIECES;
+    const auto send_held = [&] {
+      if (!DEFER || sent == PIECES) return;
+      writer.wait_for_buffer();
+#pragma unroll
+      for (int piece = 0; piece < PIECES; ++piece)
+        if (piece == sent) writer.put(held[DEFER ? piece : 0]);
+      writer.send(sent++);
+    };
+    const auto pass_turn = [&] {
+      if (!PINGPONG) return;
+      signal_threads(TURN + 1 - group, CONSUMER_THREADS);
+      ring.skip(schedule.k_steps);
+    };
+    if (group == 1) pass_turn();
+
+    for (u32 index = first + (PINGPONG ? group * stride : 0); index < schedule.tiles;
+         index += PINGPONG ? 2 * stride : stride) {
+      const Tile tile = locate(index);
+      writer.prefetch<C_READ>(result.c, tile.batch, tile.m + own_row, tile.n);
+      writer.prefetch<BIAS_READ>(result.bias, tile.batch, tile.m + own_row, tile.n);
+      if (PINGPONG) sync_threads(TURN + group, CONSUMER_THREADS);
+      RowAddends row_addends;
+      multiply_tile(sums, ring, schedule.k_steps, group, sharers, send_held, [&] {
+        pass_turn();
+        row_addends.c.load(result.c, result.sizes, tile);
+        row_addends.bias.load(result.bias, result.sizes, tile);
+      });
+      while (sent < PIECES) send_held();
+
+      writer.batch = tile.batch, writer.warp_row = tile.m + own_row, writer.tile_column = tile.n;
+      const bool hold = DEFER && index + stride < schedule.tiles;
+#pragma unroll(ROLLED ? 1 : PIECES)
+      for (int piece = 0; piece < PIECES; ++piece) {
+        Piece& words = held[DEFER ? piece : 0] = writer.finish(sums, row_addends, piece);
+        if (hold) continue;
+        writer.wait_for_buffer();
+        writer.put(words);
+        writer.send(piece);
+      }
+      if (hold) sent = 0;
+    }
+    if (TMA_STORE && lane() == 0) wait_for_stores<0>();
+    __syncwarp();
+  }
+  if (sharers > 1) outlive_cluster();
+}

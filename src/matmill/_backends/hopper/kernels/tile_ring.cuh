@@ -1,0 +1,202 @@
+// The tile kernel's main loop: one producer thread fills a ring of shared-memory stages by TMA, and consumer
+// warpgroups multiply them with wgmma. A stage holds 64 steps along K of both operands.
+//
+//   barrier    completes when        arrivals                                            waited on by
+//   full[s]    stage s has landed    the producer, and the stage's bytes                 consumers
+//   empty[s]   stage s is reusable   each warp that read it, in each block that shares   the producer
+//
+// Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
+// tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K.
+#pragma once
+#include "epilogue.cuh"
+#include "ptx.cuh"
+#include "wgmma.h"
+
+constexpr int TILE_K = 64;
+constexpr int GROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
+constexpr int SLABS = GROUP_M / 64;                              // one wgmma covers a slab of 64 rows
+constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
+constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64
+constexpr int PRODUCER_WARP = 4 * CONSUMERS;
+constexpr int MOST_STAGES = 227 * 1024 / STAGE_BYTES;
+static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0);
+
+// at[slab][4j + 2h + e] is row 64 slab + 16 (warp % 4) + 8h + lane / 4, column 8j + 2 (lane % 4) + e.
+struct Accumulators {
+  float at[SLABS][TILE_N / 2];
+};
+
+struct Tile {
+  Batch batch;
+  int m, n;
+};
+
+// A division would take a hundred cycles, on the way to a block's first load, so the host sends a reciprocal.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  // Returns the quotient, and leaves the remainder in `x`.
+  DEVICE u32 divide(u32& x) const {
+    const u32 quotient = u64(x) * multiplier >> shift;
+    x -= quotient * value;
+    return quotient;
+  }
+};
+
+// Tiles are walked a band of rows at a time, back and forth along N, so that the operands of one wave stay in the L2
+// cache. Blocks that share b count as one, with a taller tile.
+struct Schedule {
+  u32 tiles;
+  Divisor inner, per_matrix, per_band, band_rows, last_band_rows;
+  u32 last_band, last_column;
+  int used_m, used_n;  // of TILE_M and TILE_N: a narrower tile may fill the GPU more evenly
+  int k_steps, stages;
+  int streams_a, streams_b;  // whether each element is read just once, so that it need not stay in L2
+  int prefetch_steps;        // of a streamed operand
+  int burst;                 // the producer waits for room for this many steps, so that memory sees longer runs
+  Batch last_a, last_b;      // 0 where the operand is broadcast
+
+  DEVICE Tile locate(u32 index, u32 sharers, u32 rank) const {
+    Tile tile;
+    tile.batch.inner = per_matrix.divide(index);
+    tile.batch.outer = inner.divide(tile.batch.inner);
+    const u32 band = per_band.divide(index);
+    const u32 column = band == last_band ? last_band_rows.divide(index) : band_rows.divide(index);
+    tile.m = ((band * band_rows.value + index) * sharers + rank) * used_m;
+    tile.n = (band % 2 ? last_column - column : column) * used_n;
+    return tile;
+  }
+};
+
+// A position in the ring. The barriers lie before `base`, where the planner leaves 1024 bytes for them.
+struct Ring {
+  u32 base;
+  int stages, stage = 0;
+  u32 lap = 0;
+
+  DEVICE u32 a() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 b() const { return a() + A_BYTES; }
+  DEVICE Barrier full(int s) const { return {base - 1024 + 8 * s}; }
+  DEVICE Barrier empty(int s) const { return {base - 512 + 8 * s}; }
+
+  // The consumer warps share this, and set up every barrier that there could be: in a loop, each takes 30 ns.
+  DEVICE void init(int warp, int sharers) const {
+    if (warp >= PRODUCER_WARP || !elect_one()) return;
+#pragma unroll
+    for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
+      full(s + warp).init(1);
+      empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * sharers);
+    }
+    Barrier::publish_inits();
+  }
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, lap ^= 1;
+  }
+  DEVICE void skip(int steps) {
+    lap ^= (stage + steps) / stages & 1;
+    stage = (stage + steps) % stages;
+  }
+};
+
+// The blocks of a cluster along M share b: each loads its part of every box for all of them.
+struct Producer {
+  const TensorMap &a, &b;
+  const Schedule& schedule;
+  int sharers, rank;
+
+  // Calls visit(is b, offset in the stage, box) for the boxes that this block fetches for one step.
+  template <class Visit>
+  DEVICE void for_each_box(Tile tile, int step, Visit&& visit) const {
+    const int k = step * TILE_K, shift = sharers - 1;
+    const auto box = [&](Batch last, int along, int line) {
+      return Box{along, line, {min(tile.batch.outer, last.outer), min(tile.batch.inner, last.inner)}};
+    };
+    if constexpr (A_K_MAJOR) {
+      visit(false, 0, box(schedule.last_a, k, tile.m));
+    } else {
+#pragma unroll
+      for (int i = 0; i < TILE_M / 64; ++i) visit(false, i * SQUARE_BYTES, box(schedule.last_a, tile.m + 64 * i, k));
+    }
+    const int line = rank * (B_K_MAJOR ? TILE_N : TILE_K) >> shift;
+    if constexpr (B_K_MAJOR) {
+      visit(true, A_BYTES + line * 128, box(schedule.last_b, k, tile.n + line));
+    } else {
+#pragma unroll
+      for (int j = 0; j < TILE_N / 64; ++j)
+        visit(true, A_BYTES + j * SQUARE_BYTES + line * 128, box(schedule.last_b, tile.n + 64 * j, k + line));
+    }
+  }
+
+  // Keeps the memory busy while the predecessor drains.
+  DEVICE void prefetch(Tile tile, int begin, int end) const {
+#pragma unroll 1
+    for (int step = begin; step < min(end, begin + schedule.prefetch_steps); ++step)
+      for_each_box(tile, step, [&](bool is_b, u32, Box box) {
+        if (is_b ? schedule.streams_b : schedule.streams_a) (is_b ? b : a).prefetch_to_l2(box, EVICT_FIRST);
+      });
+  }
+
+  DEVICE void load(Ring& ring, Tile tile, int begin, int end) const {
+    const u64 policy_a = schedule.streams_a ? EVICT_FIRST : EVICT_NORMAL;
+    const u64 policy_b = schedule.streams_b ? EVICT_FIRST : EVICT_NORMAL;
+#pragma unroll 1
+    for (int step = begin; step < end; ++step, ring.advance()) {
+      const Barrier landed = ring.full(ring.stage);
+      if (schedule.burst > 1 && (step & (schedule.burst - 1)) == 0) {
+        const int ahead = ring.stage + schedule.burst - 1, wraps = ahead >= ring.stages;
+        ring.empty(ahead - (wraps ? ring.stages : 0)).wait(ring.lap ^ 1 ^ wraps);
+      }
+      ring.empty(ring.stage).wait(ring.lap ^ 1);
+      landed.arrive_expecting((schedule.used_m + schedule.used_n) * 128);
+      for_each_box(tile, step, [&](bool is_b, u32 offset, Box box) {
+        if (is_b && sharers > 1) {
+          b.load_for_cluster(ring.a() + offset, landed, box, sharers, policy_b);
+        } else {
+          (is_b ? b : a).load(ring.a() + offset, landed, box, is_b ? policy_b : policy_a);
+        }
+      });
+    }
+  }
+};
+
+// Multiplies `steps` stages into `sums`. While the tensor cores work on a stage, meanwhile() runs; once the last is
+// under way, last_issued() does.
+template <class Meanwhile, class LastIssued>
+DEVICE void multiply_tile(Accumulators& sums, Ring& ring, int steps, int group, int sharers, Meanwhile&& meanwhile,
+                          LastIssued&& last_issued) {
+  const u32 lane = threadIdx.x % 32, own_rows = PINGPONG ? 0 : group * GROUP_M * 128;
+  const auto operand = [](bool k_major, u32 start, int sixteenth) {
+    return k_major ? descriptor(start, 16) + sixteenth * (32 >> 4)
+                   : descriptor(start, SQUARE_BYTES) + sixteenth * (16 * 128 >> 4);
+  };
+  const auto release = [&](int stage) {
+    if (sharers == 1) {
+      if (lane == 0) ring.empty(stage).arrive();
+    } else if (lane < sharers) {
+      ring.empty(stage).arrive_in_block(lane);
+    }
+  };
+
+  int previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.full(ring.stage).wait(ring.lap);
+    begin_wgmmas();
+#pragma unroll
+    for (int k = 0; k < TILE_K / 16; ++k)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab)
+        wgmma(sums.at[slab], operand(A_K_MAJOR, ring.a() + own_rows + slab * SQUARE_BYTES, k),
+              operand(B_K_MAJOR, ring.b(), k), step > 0 || k > 0);
+    commit_wgmmas();
+    wait_for_wgmmas<1>();
+    if (step > 0) release(previous);
+    previous = ring.stage;
+    meanwhile();
+  }
+  last_issued();
+  wait_for_wgmmas<0>();
+  release(previous);
+#pragma unroll
+  for (int i = 0; i < SLABS * TILE_N / 2; ++i) pin(sums.at[i / (TILE_N / 2)][i % (TILE_N / 2)]);
+}

@@ -1,0 +1,105 @@
+// The tile kernel for products with few tiles: each block multiplies one slice of K for one tile.
+//
+// The blocks of a cluster then deal out their sums in chunks, of four registers from every consumer thread. Chunk c
+// goes to the inbox of block c % peers, which adds up what it gets and finishes it.
+//
+//   barrier     completes when                      arrivals                           waited on by
+//   cluster     every block's barriers are set up   all threads                        all threads
+//   delivered   this block's inbox is full          one thread, and the chunks' bytes  consumers
+#include "split.cuh"
+#include "tile_ring.cuh"
+
+constexpr int CONSUMER_THREADS = 128 * CONSUMERS, CHUNKS = TILE_N / 8, CHUNK_BYTES = 16 * CONSUMER_THREADS;
+static_assert(!PINGPONG && SLABS == 1);
+
+// Slot c / peers * peers + r holds chunk c from block r.
+struct Inbox {
+  u32 address;  // of this thread's part of slot 0
+  Barrier delivered;
+  int peers, rank;
+
+  DEVICE void deal(const Accumulators& sums) const {
+    if (peers == 1) {
+      sync_threads(1, CONSUMER_THREADS);  // the inbox of a lone block lies in its ring
+#pragma unroll
+      for (int c = 0; c < CHUNKS; ++c) {
+        const float* x = sums.at[0] + 4 * c;
+        shared_at<float4>(address + c * CHUNK_BYTES) = {x[0], x[1], x[2], x[3]};
+      }
+      return;
+    }
+    u32 target = address + rank * CHUNK_BYTES;
+    int owner = 0;
+#pragma unroll
+    for (int c = 0; c < CHUNKS; ++c) {
+      delivered.send(owner, target, sums.at[0] + 4 * c);
+      if (++owner == peers) owner = 0, target += peers * CHUNK_BYTES;
+    }
+    if (rank < CHUNKS) delivered.wait(0);
+  }
+
+  // `destination` is at this thread's first sum of the block's first chunk, which has `rows` and `columns` before the
+  // end.
+  DEVICE void finish(Destination& destination, int rows, int columns) const {
+    u32 slot = address;
+#pragma unroll 1
+    for (int c = rank; c < CHUNKS; c += peers, columns -= 8 * peers, slot += peers * CHUNK_BYTES) {
+      auto total = shared_at<Pack<float, 4>>(slot);
+#pragma unroll 1
+      for (int peer = 1; peer < peers; ++peer) {
+        const auto part = shared_at<Pack<float, 4>>(slot + peer * CHUNK_BYTES);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) total.at[e] += part.at[e];
+      }
+      destination.store(total.at, {rows > 0 && columns > 0, rows > 0 && columns > 1, rows > 8 && columns > 0,
+                                   rows > 8 && columns > 1});
+      destination.move_right(8 * peers);
+    }
+  }
+};
+
+// Shared memory holds the barriers, the ring, and the inbox `inbox_offset` bytes after the ring's start.
+extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE_N <= 4096 ? 2 : 1)
+    tile_split(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+               const __grid_constant__ Result result, const __grid_constant__ Schedule schedule,
+               const Slicing<u32> slicing, int inbox_offset, const Partials partials) {
+  extern __shared__ __align__(1024) char shared[];
+  Ring ring{shared_address(shared) + 1024, schedule.stages};
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), peers = cluster_size(), rank = cluster_rank();
+  const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, peers, rank};
+
+  if (warp == PRODUCER_WARP && elect_one()) a.prefetch_descriptor(), b.prefetch_descriptor();
+  if (warp == 0 && peers > 1 && elect_one()) inbox.delivered.init(1);
+  ring.init(warp, 1);
+  const Tile tile = schedule.locate(blockIdx.x, 1, 0);
+  const Slice<u32> slice = slicing.own();
+  __syncthreads();
+  if (peers > 1) arrive_at_cluster();
+
+  if (warp == PRODUCER_WARP) {
+    if (elect_one()) {
+      const Producer producer{a, b, schedule, 1, 0};
+      producer.prefetch(tile, slice.begin, slice.end);
+      wait_for_predecessor();
+      producer.load(ring, tile, slice.begin, slice.end);
+      admit_successor();  // no sooner: the successor's prefetch should fill the gap between the two kernels
+    }
+    __syncwarp();
+    if (peers > 1) wait_for_cluster();
+  } else {
+    if (peers > 1) {
+      if (threadIdx.x == 0) inbox.delivered.arrive_expecting((CHUNKS - 1 - rank + peers) / peers * peers * CHUNK_BYTES);
+      wait_for_cluster();
+    }
+    const int row = warp * 16 + threadIdx.x % 32 / 4, column = 8 * rank + threadIdx.x % 4 * 2;
+    const int rows = min(schedule.used_m, int(result.sizes.m) - tile.m) - row;
+    const int columns = min(schedule.used_n, int(result.sizes.n) - tile.n) - column;
+    Destination destination(result, partials, tile.batch, tile.m + row, tile.n + column, 8);
+    destination.pin();
+    wait_for_predecessor();
+    Accumulators sums;
+    multiply_tile(sums, ring, slice.end - slice.begin, warp / 4, 1, [] {}, [] {});
+    inbox.deal(sums);
+    inbox.finish(destination, rows, columns);
+  }
+}

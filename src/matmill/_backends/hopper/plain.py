@@ -1,0 +1,24 @@
+"""Plans for the plain kernel, which takes every product."""
+
+from dataclasses import dataclass
+
+from matmill._backends.hopper.steps import MOST_GRID_X, Builder
+from matmill._plan import Step
+from matmill._slots import INNER, OUTER, M, N, count_of, minimum
+
+TILE = 32
+
+
+@dataclass(frozen=True)
+class Plain:
+    """plain.cu."""
+
+    swap = False
+
+    def __str__(self) -> str:
+        return "plain"
+
+    def add_steps(self, builder: Builder) -> None:
+        grid = (minimum(count_of(M, TILE) * count_of(N, TILE) * OUTER * INNER, MOST_GRID_X), 1, 1)
+        arguments = (builder.a.argument(), builder.b.argument(), builder.result)
+        builder.steps.append(Step("multiply without tensor cores", builder.kernel("plain"), grid, 256, arguments))

@@ -1,0 +1,32 @@
+"""Lists the legal plans of a problem, prices them, and picks. All of it is arithmetic that needs no GPU."""
+
+from matmill._backends.hopper import costs, stream, tile
+from matmill._backends.hopper.costs import Configuration
+from matmill._backends.hopper.plain import Plain
+from matmill._backends.hopper.steps import Builder
+from matmill._plan import Plan
+from matmill._problem import Machine, Problem
+
+CAPABILITY = 90
+
+
+def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
+    """Each has its own `str()`, which is the name that tuning files store."""
+    found: list[Configuration] = [Plain()]
+    if machine.capability == CAPABILITY and problem.k > 0:
+        for swap, oriented in ((False, problem), (True, problem.transposed())):
+            found += stream.candidates(oriented, machine, swap)
+            found += tile.candidates(oriented, machine, swap)
+    return found
+
+
+def ranked(problem: Problem, machine: Machine) -> list[Configuration]:
+    """The candidates, cheapest first."""
+    sides = (problem, problem.transposed())
+    return sorted(candidates(problem, machine), key=lambda each: costs.microseconds(each, sides[each.swap], machine))
+
+
+def build(configuration: Configuration, problem: Problem, machine: Machine) -> Plan:
+    builder = Builder(problem, machine, configuration.swap)
+    configuration.add_steps(builder)
+    return Plan("hopper", f"sizes up to {problem}", str(configuration), tuple(builder.steps), builder.workspace_bytes)

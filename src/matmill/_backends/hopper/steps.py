@@ -1,0 +1,157 @@
+"""What the kernel families share in building a plan: operands, the workspace, padding copies and split-K."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from matmill import _native
+from matmill._backends.hopper.compiler import Kernel, constants
+from matmill._plan import Argument, Step, words32, words64
+from matmill._problem import Layout, Machine, Problem
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M, N, Value, count_of, minimum
+
+MOST_GRID_X = 2**31 - 1
+MOST_GRID_YZ = 65535
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A batch of matrices at launch time. Strides count elements."""
+
+    name: str
+    layout: Layout
+    rows: Value
+    columns: Value
+    data: Value
+    outer: Value
+    inner: Value
+    row: Value
+    column: Value
+
+    def transposed(self) -> Self:
+        swapped = replace(self, rows=self.columns, columns=self.rows, row=self.column, column=self.row)
+        return replace(swapped, layout=self.layout.transposed())
+
+    @property
+    def batch(self) -> tuple[Value, Value]:
+        """The batch sizes, with 1 where the operand is broadcast."""
+        return 1 if self.layout.repeats[0] else OUTER, 1 if self.layout.repeats[1] else INNER
+
+    def argument(self) -> Argument:
+        """A `Matrix` of prelude.cuh."""
+        return words64(self.data, self.outer, self.inner, self.row, self.column)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """How K is split: among the blocks of a cluster, and then among clusters, through the workspace."""
+
+    cluster: int = 1
+    clusters: int = 1
+
+    @property
+    def count(self) -> int:
+        return self.cluster * self.clusters
+
+    def of(self, steps: Value) -> tuple[Value, Value]:
+        """A `Slicing` of split.cuh."""
+        each = steps // self.count
+        return each, steps - each * self.count
+
+    def __str__(self) -> str:
+        return "" if self.count == 1 else f"-split{self.cluster}" + (f"x{self.clusters}" if self.clusters > 1 else "")
+
+
+def ways_to_slice(tiles: int, most_slices: int, most_blocks: int) -> Iterator[Slices]:
+    """Clusters of up to 8 blocks, and several clusters only where those would leave most of the GPU idle."""
+    yield Slices()
+    most = min(most_slices, most_blocks // tiles)
+    yield from (Slices(cluster) for cluster in (2, 3, 4, 6, 8) if cluster <= most)
+    yield from (Slices(2, clusters) for clusters in (4, 8, 16, 32, 64, 128, 256) if 2 * clusters <= most)
+
+
+class Builder:
+    """Collects the steps of one plan, and the workspace that they need. With `swap`, all is transposed."""
+
+    def __init__(self, problem: Problem, machine: Machine, swap: bool) -> None:
+        self.problem, self.machine = problem.transposed() if swap else problem, machine
+        self.steps: list[Step] = []
+        self.workspace_bytes: Value = 0
+        a = Operand("a", problem.a, M, K, *MATRICES["a"])
+        b = Operand("b", problem.b, K, N, *MATRICES["b"])
+        c, bias, out = (Operand(name, problem.out, M, N, *MATRICES[name]) for name in ("c", "bias", "out"))
+        if swap:
+            a, b, c, bias, out = (x.transposed() for x in (b, a, c, bias, out))
+        self.a, self.b, self.out = a, b, out
+        matrices = (word for x in (c, bias, out) for word in x.argument().values)
+        self.result = words64(OUTER, INNER, out.rows, out.columns, K, *matrices, ALPHA, BETA)  # of epilogue.cuh
+
+    def kernel(self, name: str, *headers: tuple[str, str], **choices: int | str) -> Kernel:
+        """A kernel with the problem's types and epilogue."""
+        problem = self.problem
+        header = constants(
+            In=problem.a.dtype,
+            InB=problem.b.dtype,
+            Sum=problem.sum_dtype,
+            Real=problem.epilogue_dtype,
+            Out=problem.out.dtype,
+            CElement=(problem.c or problem.out).dtype,
+            BiasElement=(problem.bias or problem.out).dtype,
+            HAS_C=problem.c is not None,
+            HAS_BIAS=problem.bias is not None,
+            ACTIVATION=problem.activation.upper(),
+            **choices,
+        )
+        return Kernel(name, self.machine.capability, (header, *headers))
+
+    def reserve(self, size: Value) -> Value:
+        """The address of `size` more bytes of workspace."""
+        address = WORKSPACE + self.workspace_bytes
+        self.workspace_bytes += count_of(size, 256) * 256
+        return address
+
+    def padded(self, x: Operand, length: int) -> Operand:
+        """Adds a step that copies `x`, whose rows have up to `length` elements, into aligned rows."""
+        itemsize, (outer, inner) = x.layout.itemsize, x.batch
+        vector = 16 // itemsize
+        unit = 8 * vector if length >= 32 * vector else vector  # the copy engine is fastest on whole cache lines
+        pitch = count_of(x.columns, unit) * unit
+        matrix = x.rows * pitch
+        outer_repeats, inner_repeats = x.layout.repeats[:2]
+        copy = replace(
+            x,
+            layout=Layout(x.layout.dtype, "row_major", True, (outer_repeats, inner_repeats, False, False)),
+            data=self.reserve(matrix * inner * outer * itemsize),
+            outer=0 if outer_repeats else matrix * inner,
+            inner=0 if inner_repeats else matrix,
+            row=pitch,
+            column=1,
+        )
+        # A warp lies along a row if that is contiguous, and across rows if the copy transposes.
+        lanes_log2 = 1 if x.layout.order == "column_major" else min(7, ((length - 1) // vector).bit_length())
+        grid = (
+            count_of(x.rows, 4 * (256 >> lanes_log2)),
+            minimum(count_of(x.columns, vector << lanes_log2), MOST_GRID_YZ),
+            minimum(outer * inner, MOST_GRID_YZ),
+        )
+        kernel = Kernel("pad", self.machine.capability, (constants(In=x.layout.dtype),))
+        arguments = (x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0), words32(lanes_log2))
+        self.steps.append(Step(f"copy {x.name} to aligned memory", kernel, grid, 256, arguments))
+        return copy
+
+    def add_sliced(self, step: Step, slices: Slices) -> None:
+        """Adds a step that slices K, with the `Partials` of split.cuh as its last argument, and what must follow."""
+        if slices.count > 1:
+            step = replace(
+                step, purpose=f"{step.purpose}, with K in {slices.count} slices", cluster=(1, slices.cluster)
+            )
+        if slices.clusters == 1:
+            self.steps.append(replace(step, arguments=(*step.arguments, words64(*[0] * 6))))
+            return
+        elements = OUTER * INNER * M * N
+        data = self.reserve(elements * (slices.clusters * _native.DTYPES[self.problem.sum_dtype]))
+        partials = words64(data, INNER * M * N, M * N, self.out.columns, 1, elements)
+        self.steps.append(replace(step, arguments=(*step.arguments, partials)))
+        arguments = (words64(data), self.result, words32(slices.clusters))
+        purpose = f"add up {slices.clusters} partial sums"
+        self.steps.append(Step(purpose, self.kernel("reduce"), (count_of(elements, 128), 1, 1), 128, arguments))

@@ -1,0 +1,241 @@
+"""Plans for the tile kernel: TMA and wgmma, for 16-bit operands."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from matmill._backends.hopper.compiler import Kernel, wgmma
+from matmill._backends.hopper.steps import Builder, Operand, Slices, ways_to_slice
+from matmill._plan import Argument, Step, words32
+from matmill._problem import Layout, Machine, Problem, ceil_div
+from matmill._slots import INNER, OUTER, K, Value, count_of, divisor, minimum
+
+TILE_K = 64
+LINE_BYTES = 128  # of a stage, for each row of a and each column of b
+SHARED_BYTES = 233472  # of a multiprocessor
+BLOCK_OVERHEAD_BYTES = 1024  # what the system takes of them for each block
+BARRIER_BYTES = 1024
+STORE_BUFFER_BYTES = 32768
+PREFETCH_BYTES = 7 << 20  # over the whole GPU: 6% faster at 16x4096x4096 on an H100, and twice as much is slower
+
+
+def is_k_major(layout: Layout, tile: int) -> bool:
+    """Whether the kernel reads an operand, given with K as its columns, along K. The other way takes boxes of 64."""
+    return layout.order != "column_major" or tile % 64 != 0
+
+
+def needs_copy(layout: Layout, tile: int) -> bool:
+    return not layout.aligned or is_k_major(layout, tile) != (layout.order == "row_major")
+
+
+def stores_by_tma(problem: Problem) -> bool:
+    return problem.out.aligned and problem.out.order == "row_major"
+
+
+def _tensor_map(x: Operand, problem: Problem, box_rows: int) -> Argument:
+    """Describes aligned, contiguous rows to the copy engine, in boxes of `box_rows` lines."""
+    itemsize, (outer, inner) = x.layout.itemsize, x.batch
+    pitch = x.row * itemsize
+    outer_stride, inner_stride = (
+        pitch if size == 1 or repeats else stride * itemsize
+        for size, repeats, stride in zip(problem.batch, x.layout.repeats[:2], (x.outer, x.inner), strict=True)
+    )
+    sizes, box = (x.columns, x.rows, inner, outer), (LINE_BYTES // itemsize, box_rows)
+    return Argument("tensor_map", (itemsize, x.data, *sizes, pitch, inner_stride, outer_stride, *box))
+
+
+class _Mainloop:
+    """The arguments and constants of tile_ring.cuh. Making one adds any padding copies to the plan."""
+
+    def __init__(self, builder: Builder, tile: tuple[int, int], used: tuple[int, int], sharers: int) -> None:
+        self._builder, self._tile, self._used, self._sharers = builder, tile, used, sharers
+        problem = builder.problem
+        self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
+        self._k_major = [is_k_major(x.layout, size) for x, size in zip(self._operands, tile, strict=True)]
+        self.maps = []
+        for side, (x, k_major) in enumerate(zip(self._operands, self._k_major, strict=True)):
+            lines = x if k_major else x.transposed()
+            if needs_copy(x.layout, tile[side]):
+                lines = builder.padded(lines, problem.k if k_major else (problem.m, problem.n)[side])
+            self.maps.append(_tensor_map(lines, problem, (used[side] if k_major else TILE_K) // (1, sharers)[side]))
+        self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
+        self._tiles_n = count_of(builder.out.columns, used[1])
+        self.tiles: Value = self._tiles_m * self._tiles_n * OUTER * INNER
+
+    def kernel(self, name: str, consumers: int, pingpong: bool, **choices: int | str) -> Kernel:
+        (tile_m, tile_n), (a_k_major, b_k_major) = self._tile, self._k_major
+        return self._builder.kernel(
+            name,
+            wgmma(self._builder.problem.a.dtype, tile_n, a_k_major, b_k_major),
+            TILE_M=tile_m,
+            TILE_N=tile_n,
+            CONSUMERS=consumers,
+            PINGPONG=pingpong,
+            A_K_MAJOR=a_k_major,
+            B_K_MAJOR=b_k_major,
+            **choices,
+        )
+
+    def schedule(self, stages: int, running_blocks: int) -> Argument:
+        """A `Schedule`."""
+        problem, (used_m, used_n) = self._builder.problem, self._used
+        height = used_m * self._sharers
+        band = max(1, round(math.sqrt(running_blocks * used_m * used_n) / height))  # a wave covers a square
+        last_band = (self._tiles_m - 1) // band
+        divisors = (INNER, self._tiles_m * self._tiles_n, self._tiles_n * band, band, self._tiles_m - last_band * band)
+        streams_a = problem.n <= used_n and problem.distinct(problem.a) == problem.batches
+        streams_b = problem.m <= height and problem.distinct(problem.b) == problem.batches
+        streamed_bytes = running_blocks * (streams_a * used_m + streams_b * used_n // self._sharers) * LINE_BYTES
+        return words32(
+            self.tiles,
+            *(word for value in divisors for word in divisor(value)),
+            last_band,
+            self._tiles_n - 1,
+            used_m,
+            used_n,
+            count_of(K, TILE_K),
+            stages,
+            int(streams_a),
+            int(streams_b),
+            min(8, stages, PREFETCH_BYTES // streamed_bytes) if streamed_bytes else 0,
+            4 if streamed_bytes and stages > 10 else 1,  # 1% faster at 16x28672x4096; it starves a shorter ring
+            *(size - 1 for x in self._operands for size in x.batch),
+        )
+
+
+def read_of(addend: Layout | None, out: Layout) -> str:
+    """A `Read` of prelude.cuh."""
+    if addend is None:
+        return "READ_NOTHING"
+    if addend.order == "row_major" and addend.repeats[2]:
+        return "READ_SAME_ROWS"
+    if addend.order == "row_major" and addend.aligned and addend.itemsize == out.itemsize:
+        return "READ_STAGED"
+    return "READ_STRIDED"
+
+
+@dataclass(frozen=True)
+class Persistent:
+    """tile_persistent.cu. `sharers` blocks form a cluster along M, and load each tile of b once for all."""
+
+    tile_m: int
+    tile_n: int
+    pingpong: bool
+    sharers: int
+    swap = False
+
+    def __str__(self) -> str:
+        return f"persistent-{self.tile_m}x{self.tile_n}{'-pingpong' * self.pingpong}{'-pairs' * (self.sharers > 1)}"
+
+    def tiles(self, problem: Problem) -> int:
+        """Counting those that only fill a cluster."""
+        tiles_m = ceil_div(problem.m, self.tile_m * self.sharers) * self.sharers
+        return problem.batches * tiles_m * ceil_div(problem.n, self.tile_n)
+
+    def add_steps(self, builder: Builder) -> None:
+        problem, tile, multiprocessors = builder.problem, (self.tile_m, self.tile_n), builder.machine.multiprocessors
+        mainloop = _Mainloop(builder, tile, tile, self.sharers)
+        stage_bytes, fixed_bytes = sum(tile) * LINE_BYTES, BARRIER_BYTES + STORE_BUFFER_BYTES
+        stages = (SHARED_BYTES - BLOCK_OVERHEAD_BYTES - fixed_bytes) // stage_bytes
+        by_tma = stores_by_tma(problem)
+        reads = {"C_READ": read_of(problem.c, problem.out), "BIAS_READ": read_of(problem.bias, problem.out)}
+        out_map = _tensor_map(builder.out, problem, 16) if by_tma else mainloop.maps[0]
+        schedule = mainloop.schedule(stages, min(self.tiles(problem), multiprocessors))
+        builder.steps.append(
+            Step(
+                f"multiply {self.tile_m}x{self.tile_n} tiles, and store them {'by TMA' if by_tma else 'directly'}",
+                mainloop.kernel("tile_persistent", 2, self.pingpong, TMA_STORE=by_tma, **reads),
+                (minimum(mainloop.tiles, multiprocessors // self.sharers) * self.sharers, 1, 1),
+                384,
+                (*mainloop.maps, out_map, builder.result, schedule),
+                (self.sharers, 1),
+                fixed_bytes + stages * stage_bytes,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Split:
+    """tile_split.cu. A block uses only `used_m` rows of its tile, where that fills the GPU more evenly."""
+
+    tile_m: int
+    tile_n: int
+    used_m: int
+    swap: bool
+    slices: Slices
+
+    def __str__(self) -> str:
+        used = f"-use{self.used_m}" * (self.used_m < self.tile_m)
+        return f"tile-{self.tile_m}x{self.tile_n}{used}{'-swap' * self.swap}{self.slices}"
+
+    def blocks(self, problem: Problem) -> int:
+        tiles = problem.batches * ceil_div(problem.m, self.used_m) * ceil_div(problem.n, self.tile_n)
+        return tiles * self.slices.count
+
+    def resident(self, problem: Problem, machine: Machine) -> int:
+        """Blocks to a multiprocessor. Given room for two, the GPU may pair blocks up and leave others idle."""
+        return 2 if self.tile_m * self.tile_n <= 64 * 64 and self.blocks(problem) > machine.multiprocessors else 1
+
+    def add_steps(self, builder: Builder) -> None:
+        problem, machine, cluster = builder.problem, builder.machine, self.slices.cluster
+        mainloop = _Mainloop(builder, (self.tile_m, self.tile_n), (self.used_m, self.tile_n), 1)
+        resident, consumers = self.resident(problem, machine), self.tile_m // 64
+        stage_bytes = (self.tile_m + self.tile_n) * LINE_BYTES
+        inbox_bytes = ceil_div(self.tile_n, 8 * cluster) * 8 * cluster * self.tile_m * 4
+        room = SHARED_BYTES // resident - BLOCK_OVERHEAD_BYTES - BARRIER_BYTES
+        steps = ceil_div(ceil_div(problem.k, TILE_K), self.slices.count)
+        stages = max(2, min(steps, (room - inbox_bytes * (cluster > 1)) // stage_bytes))
+        inbox_offset = stages * stage_bytes * (cluster > 1)
+        used_bytes = max(stages * stage_bytes, inbox_offset + inbox_bytes)
+        schedule = mainloop.schedule(stages, min(self.blocks(problem), resident * machine.multiprocessors))
+        slicing = words32(*self.slices.of(count_of(K, TILE_K)))
+        step = Step(
+            f"multiply {self.used_m}x{self.tile_n} tiles{' of the transposed product' * self.swap}",
+            mainloop.kernel("tile_split", consumers, False),
+            (mainloop.tiles, self.slices.count, 1),
+            128 * consumers + 32,
+            (*mainloop.maps, builder.result, schedule, slicing, words32(inbox_offset)),
+            shared_bytes=BARRIER_BYTES + (room if resident == 1 else used_bytes),
+        )
+        builder.add_sliced(step, self.slices)
+
+
+def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
+    shapes = [(128, 64, False), (128, 128, True), (128, 256, False)]
+    plain_bias = not problem.bias or (read_of(problem.bias, problem.out) == "READ_SAME_ROWS" and stores_by_tma(problem))
+    if not problem.c and plain_bias and problem.activation == "none" and (problem.bias or problem.a).itemsize == 2:
+        shapes.append((128, 192, True))  # its 192 accumulators leave no registers for a longer epilogue
+    for tile_m, tile_n, pingpong in shapes:
+        if tile_n < 2 * max(problem.n, 64):
+            for sharers in (1, 2) if problem.m > tile_m and tile_n > 64 else (1,):
+                yield Persistent(tile_m, tile_n, pingpong, sharers)
+
+
+def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Split]:
+    narrowest = 16 if problem.n <= 16 else 32 if problem.n <= 32 else 64
+    shapes = {(64, narrowest)} if problem.n <= 128 or not swap else set()
+    if problem.m > 64 and problem.n > 32 and not swap:
+        shapes.add((128, 64))
+    if needs_copy(problem.b.transposed(), narrowest) and not needs_copy(problem.b.transposed(), 64):
+        shapes.add((64, 64))
+    for tile_m, tile_n in sorted(shapes):
+        across = problem.batches * ceil_div(problem.n, tile_n)
+        tiles = across * ceil_div(problem.m, tile_m)
+        for slices in ways_to_slice(tiles, ceil_div(problem.k, TILE_K) // 2, 3 * machine.multiprocessors):
+            yield Split(tile_m, tile_n, tile_m, swap, slices)
+            # As many tiles as fit the same number of waves.
+            waves = ceil_div(tiles * slices.count, machine.multiprocessors)
+            room = waves * machine.multiprocessors // (across * slices.count)
+            used_m = ceil_div(problem.m, 8 * room) * 8
+            if tile_m // 2 <= used_m < tile_m and tile_m == 64 and is_k_major(problem.a, tile_m):
+                yield Split(tile_m, tile_n, used_m, swap, slices)
+
+
+def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Persistent | Split]:
+    """`problem` is already transposed, if `swap`."""
+    most_tiles = problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16)
+    if problem.a.itemsize != 2 or max(problem.m, problem.n, problem.k, most_tiles) > 2**31 - 1024:
+        return
+    yield from _split_candidates(problem, machine, swap)
+    if not swap and problem.out.itemsize <= 4:
+        yield from _persistent_candidates(problem)

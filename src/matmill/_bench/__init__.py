@@ -1,0 +1,1 @@
+"""`matmill bench`: workloads, peers, measurement and reports."""

@@ -1,0 +1,142 @@
+"""The products that the benchmark measures."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from matmill import _native
+
+LAYOUTS = ("NN", "NT", "TN", "TT")
+
+
+class Inputs(NamedTuple):
+    a: torch.Tensor
+    b: torch.Tensor
+    keywords: dict[str, Any]  # of matmill.matmul
+
+
+@dataclass(frozen=True)
+class Case:
+    """M x N x K. In `layout`, T means that the operand is stored transposed: NT has `b` as (N, K), like a weight."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bfloat16"
+    layout: str = "NT"
+    batch: int = 1
+    fused: bool = False  # with a bias and gelu_tanh
+    factors: tuple[float, float] | None = None  # alpha and beta of c = alpha * a @ b + beta * c, in place
+    pitch: int | None = None  # the row stride of all three, if it is not their length
+    allow_tf32: bool = False
+    backend: str | None = None
+
+    def __str__(self) -> str:
+        alpha, beta = self.factors or (1, 0)
+        notes = {
+            "+bias+gelu": self.fused,
+            f"alpha={alpha:g}": alpha != 1,
+            f"beta={beta:g}": beta,
+            f"stride {self.pitch}": self.pitch,
+            "TF32": self.allow_tf32,
+        }
+        words = [f"{self.batch} of"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
+        return " ".join(words + [note for note, applies in notes.items() if applies])
+
+    @property
+    def out_dtype(self) -> str:
+        return "int32" if self.dtype == "int8" else "bfloat16" if self.dtype.startswith("float8") else self.dtype
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def input_bytes(self) -> int:
+        return self.batch * (self.m + self.n) * self.k * _native.DTYPES[self.dtype]
+
+    @property
+    def bytes(self) -> int:
+        passes = 2 if self.factors and self.factors[1] else 1
+        return self.input_bytes + passes * self.batch * self.m * self.n * _native.DTYPES[self.out_dtype]
+
+    def _matrix(self, rows: int, columns: int, letter: str, dtype: str, device: torch.device) -> torch.Tensor:
+        if letter == "T":
+            return self._matrix(columns, rows, "N", dtype, device).mT
+        shape, wanted = (*(self.batch,) * (self.batch > 1), rows, self.pitch or columns), getattr(torch, dtype)
+        if dtype.startswith("int"):
+            return torch.randint(-20, 20, shape, dtype=wanted, device=device)[..., :columns]
+        drawn = torch.float16 if dtype.startswith("float8") else wanted
+        return torch.randn(shape, dtype=drawn, device=device).to(wanted)[..., :columns]
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        """Standard normal values, or integers from -20 to 19. In a fused case the sums lie where gelu bends."""
+        a = self._matrix(self.m, self.k, self.layout[0], self.dtype, device)
+        b = self._matrix(self.k, self.n, self.layout[1], self.dtype, device)
+        if self.fused:
+            bias = torch.randn(self.n, dtype=a.dtype, device=device)
+            return Inputs(a, b.mul_(self.k**-0.5), {"bias": bias, "activation": "gelu_tanh"})
+        if self.factors:
+            c = self._matrix(self.m, self.n, "N", self.out_dtype, device)
+            return Inputs(a, b, {"c": c, "out": c, "alpha": self.factors[0], "beta": self.factors[1]})
+        return Inputs(a, b, {})
+
+
+def _strided(dtype: str) -> list[Case]:
+    return [
+        Case(1, 2048, 2048, dtype, "NN", factors=(1, 0)),
+        Case(1, 2048, 2048, dtype, "NN", factors=(1, 0), pitch=4096),
+        Case(4, 2048, 2048, dtype, "NN", batch=2, factors=(1, 0)),
+        Case(6, 2560, 2048, dtype, "NT", factors=(1, 1)),
+        Case(48, 6, 64, dtype, "NN", batch=4, factors=(2 if dtype.startswith("int") else 1 / 8, 0)),
+    ]
+
+
+def _cpu(dtype: str) -> list[Case]:
+    cubes = [Case(size, size, size, dtype, "NN") for size in (256, 1024, 2048)]
+    cases = [*cubes, Case(1, 4096, 4096, dtype), Case(16, 4096, 4096, dtype), *_strided(dtype)]
+    return [replace(case, backend="cpu") for case in cases]
+
+
+SUITES = {
+    "dense": [
+        Case(1024, 1024, 1024, "float16", "NN"),
+        *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "NT", "TN")),
+        Case(2048, 2048, 2048),
+        Case(8192, 8192, 8192),
+        Case(4096, 14336, 4096),
+        Case(4096, 4096, 14336),
+        Case(8192, 8192, 1024),
+        Case(512, 4096, 4096),
+    ],
+    "gemv": [
+        Case(1, 7168, 16384, "float16"),
+        Case(1, 18432, 7168),
+        Case(7168, 1, 16384, "float16", "NN"),
+        Case(18432, 1, 7168, layout="NN"),
+    ],
+    "decode": [
+        Case(m, n, k)
+        for m in (1, 4, 16, 64, 128)
+        for n, k in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+    ],
+    "odd": [Case(4095, 4095, 4095), Case(4096, 50257, 768)],
+    "fused": [Case(4096, 14336, 4096, fused=True), Case(8192, 3072, 768, fused=True)],
+    "strided": [*_strided("float16"), *_strided("float32")],
+    "wide": [
+        Case(4096, 4096, 4096, "float32", "NN"),
+        Case(4096, 4096, 4096, "float32", "NN", allow_tf32=True),
+        Case(4096, 4096, 4096, "float64", "NN"),
+    ],
+    "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
+}
+
+
+def short_selection(device: torch.device) -> list[Case]:
+    """What runs in well under a minute."""
+    if device.type == "cpu":
+        sizes = ((256, 256, 256), (1024, 1024, 1024), (1, 4096, 4096), (16, 4096, 4096))
+        return [Case(*size, dtype) for dtype in ("float32", "bfloat16") for size in sizes]
+    picks = {"dense": (0, 2, 8), "gemv": (0,), "decode": (1, 9, 19), "odd": (0,), "fused": (1,)}
+    return [SUITES[suite][index] for suite, indices in picks.items() for index in indices]

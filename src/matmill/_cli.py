@@ -1,0 +1,207 @@
+"""The `matmill` command."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import matmill
+from matmill import _cache, _native, _planning, _tuning
+from matmill._backends.hopper import compiler, planner
+from matmill._bench import measure, report
+from matmill._bench.cases import SUITES, Case, short_selection
+from matmill._bench.shapes_file import parse_size, read_shapes
+
+Item = TypeVar("Item")
+
+app = typer.Typer(
+    help="Matrix multiplication for people who train and serve models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_SHAPES_HELP = "A CSV file with the columns m, n, k, and optionally batch, dtype and layout."
+
+
+def _console(stderr: bool = False) -> Console:
+    terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, highlight=False, width=None if terminal else 120)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Ends with a message instead of a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, RuntimeError, MemoryError, measure.WrongResultError) as error:
+        typer.echo(f"matmill: {error}", err=True)
+        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
+
+
+def _with_progress(items: Sequence[Item], labels: Iterable[object]) -> Generator[Item, None, None]:
+    """A bar on a terminal, and a line for each item anywhere else."""
+    console = _console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=len(items))
+        for number, (item, label) in enumerate(zip(items, labels, strict=True)):
+            progress.update(task, description=str(label), completed=number)
+            if not console.is_terminal:
+                console.print(f"[{number + 1}/{len(items)}] {label}")
+            yield item
+
+
+def _best_device() -> torch.device:
+    nvidia = torch.cuda.is_available() and torch.version.hip is None
+    return torch.device("cuda", torch.cuda.current_device()) if nvidia else torch.device("cpu")
+
+
+def _parse_shape(text: str) -> Case:
+    sizes = re.split(r"[xX*\u00d7]", text)
+    if len(sizes) != 3:
+        raise ValueError(f"--shape is {text!r}, but must be MxNxK, such as 4096x4096x1024")
+    m, n, k = (parse_size(f"{name} of --shape {text}", size.strip()) for name, size in zip("MNK", sizes, strict=True))
+    return Case(m, n, k)
+
+
+def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path | None) -> dict[str, list[Case]]:
+    for suite in suites:
+        if suite not in SUITES:
+            raise ValueError(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
+    if batch is not None and not shapes:
+        raise ValueError("--batch applies to --shape; add one, or give a shapes file a batch column")
+    selection = {suite: SUITES[suite] for suite in suites}
+    if own := [replace(_parse_shape(text), batch=batch or 1) for text in shapes] + (read_shapes(file) if file else []):
+        selection["shapes"] = own
+    return selection
+
+
+def _write(results: report.Report, folder: Path, console: Console) -> None:
+    writers = {
+        "results.json": results.write_json,
+        "report.md": results.write_markdown,
+        "speedups.png": results.write_plot,
+    }
+    for name, write in writers.items():
+        try:
+            write(folder / name)
+            console.print(f"Wrote {folder / name}", soft_wrap=True)
+        except ImportError:
+            console.print("The plot needs matplotlib: pip install matplotlib")
+
+
+@app.command()
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help=f"Of: {', '.join(SUITES)}.")] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="MxNxK", help="A bfloat16 NT product. Repeatable.")] = None,
+    batch: Annotated[int | None, typer.Option(metavar="B", min=1, help="The batch size of each --shape.")] = None,
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=_SHAPES_HELP)] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write results.json, report.md and a plot.")
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
+) -> None:
+    """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
+    with _plain_errors():
+        device, console = _best_device(), _console()
+        selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+        work = [(suite, case) for suite, cases in selection.items() for case in cases]
+        cases = [case for _, case in work]
+        with contextlib.closing(_with_progress(work, cases)) as steps:
+            measured = [measure.measure(suite, case, device) for suite, case in steps]
+        results = report.Report(device, measured, measure.host_times(device))
+        results.show(console)
+        if output:
+            _write(results, output, console)
+        if profile:
+            path = (output or Path()) / "trace.json"
+            measure.write_trace(cases, device, path)
+            console.print(f"Wrote {path}", soft_wrap=True)
+
+
+@app.command()
+def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
+    """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
+    with _plain_errors():
+        device, cases = _best_device(), list(dict.fromkeys(read_shapes(shapes)))
+        if device.type == "cpu":
+            typer.echo("There is no GPU here, and the CPU has one plan for each product. Nothing to tune for:")
+            typer.echo("\n".join(f"  {case}" for case in cases))
+            return
+        with contextlib.closing(_with_progress(cases, cases)) as steps:
+            for case in steps:
+                a, b, keywords = case.make_inputs(device)
+                print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
+        typer.echo(f"Stored in {_tuning.path_for(_planning.machine_of(device.index))}")
+
+
+def _hopper_status() -> list[str]:
+    """A line for each GPU. Raises RuntimeError with every reason why the back end cannot work."""
+    reasons = []
+    if torch.version.cuda is None:
+        reasons.append("this PyTorch is not a CUDA build; install one")
+    for requirement in (lambda: _native.gpu_properties(0), compiler.nvrtc_version):
+        try:
+            requirement()
+        except RuntimeError as error:
+            reasons.append(str(error))
+    if not reasons and not torch.cuda.is_available():
+        reasons.append(f"PyTorch cannot use the GPU; install a driver for CUDA {torch.version.cuda}")
+    if reasons:
+        raise RuntimeError("\n  - ".join(["does not work here", *reasons]))
+    lines = [f"works, with NVRTC {compiler.nvrtc_version()}"]
+    for index in range(torch.cuda.device_count()):
+        gpu = _planning.machine_of(index)
+        limit = "" if gpu.capability == planner.CAPABILITY else "; not a Hopper GPU, so only the slow plain kernel runs"
+        lines.append(
+            f"  - cuda:{index} is {gpu.name} (sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors){limit}"
+        )
+    return lines
+
+
+@app.command()
+def info() -> None:
+    """Say which back ends work here, and why the others do not."""
+    typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}")
+    try:
+        typer.echo("hopper: " + "\n".join(_hopper_status()))
+    except RuntimeError as error:
+        typer.echo(f"hopper: {error}")
+    typer.echo(f"cache: {_cache.folder()}")
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False,
+    clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove the tuning results.")] = False,
+) -> None:
+    """Show or clear the cache of compiled kernels and tuning results."""
+    with _plain_errors():
+        for path in _cache.kernel_files() * clear + _tuning.files() * clear_tuning:
+            path.unlink(missing_ok=True)
+        kernels = _cache.kernel_files()
+        typer.echo(f"folder: {_cache.folder()}")
+        typer.echo(f"kernels: {len(kernels)} ({sum(path.stat().st_size for path in kernels) / 1e6:.1f} MB)")
+        for path in _tuning.files():
+            try:
+                typer.echo(f"tuning: {len(_tuning.read(path))} results in {path.name}")
+            except ValueError as error:
+                typer.echo(f"tuning: {error}")
+        if not _tuning.files():
+            typer.echo("tuning: none")
+
+
+def main() -> None:
+    app(prog_name="matmill")

@@ -1,0 +1,39 @@
+"""The native runtime (native/python/module.cpp). A `call` is the tuple that `_calls.parse` makes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+DTYPES: dict[str, int]  # bytes per element by name, in the order of their codes
+ACTIVATIONS: tuple[str, ...]
+OPERATIONS: tuple[str, ...]
+ARGUMENTS: tuple[str, ...]
+INPUT_SLOTS: int
+CPU: int  # the device number of the CPU; a GPU's is its index
+
+class Program:
+    """A plan whose kernels are loaded. See native/runtime/program.h."""
+
+    def __init__(self, operations: Sequence[tuple[int, int, int]], steps: Sequence[Any], workspace: int, /) -> None: ...
+    def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> list[int]:
+        """The value of every slot for this call. Launches nothing, and needs no GPU."""
+
+def connect(
+    exchange_api: object, find_program: Callable[[tuple[Any, ...]], Program], cpu_threads: Callable[[], int], /
+) -> None:
+    """Gives the runtime torch's DLPack functions, the planner to ask on a cache miss, and the thread count."""
+
+def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]], forced: Program | None, /) -> Any:
+    """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it."""
+
+def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
+    """Checks the call. Returns what a planner may know of it, and whether the result is empty."""
+
+def top_of_range(size: int, /) -> int:
+    """The largest M, N or K that shares a plan with `size`."""
+
+def forget_programs() -> None: ...
+def cached_programs() -> int: ...
+def gpu_properties(device: int, /) -> tuple[str, int, int, int, float]:
+    """The name, compute capability, multiprocessors, bytes of L2 cache, and nominal bytes a second."""
+
+def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...

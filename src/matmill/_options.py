@@ -1,0 +1,53 @@
+"""Options, for one thread or for the whole process."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+BACKENDS = ("hopper", "cpu")
+
+
+class _Local(threading.local):
+    # Not a ContextVar, which torch.compile cannot trace.
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+
+
+_local = _Local()
+_defaults: dict[str, Any] = {}
+
+
+def current(name: str) -> Any:
+    """The option's value on this thread, or None if nobody has set it."""
+    return _local.values.get(name, _defaults.get(name))
+
+
+def _checked(backend: str | None, allow_tf32: bool | None) -> dict[str, Any]:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(map(repr, BACKENDS))}")
+    if allow_tf32 is not None and not isinstance(allow_tf32, bool):
+        raise TypeError(f"allow_tf32 is {allow_tf32!r}, but must be True, False or None")
+    return {name: value for name, value in (("backend", backend), ("allow_tf32", allow_tf32)) if value is not None}
+
+
+@contextmanager
+def options(*, backend: str | None = None, allow_tf32: bool | None = None) -> Iterator[None]:
+    """Sets options for this thread, inside a `with` block. None inherits from an outer block, then `set_options`.
+
+    Args:
+        backend: "hopper" or "cpu". A product that this back end cannot take is refused.
+        allow_tf32: whether float32 operands may be rounded to TF32.
+    """
+    outer = _local.values
+    _local.values = outer | _checked(backend, allow_tf32)
+    try:
+        yield
+    finally:
+        _local.values = outer
+
+
+def set_options(*, backend: str | None = None, allow_tf32: bool | None = None) -> None:
+    """Replaces the defaults of the whole process, with the keywords of `options`. `set_options()` clears them."""
+    global _defaults
+    _defaults = _checked(backend, allow_tf32)

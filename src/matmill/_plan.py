@@ -1,0 +1,80 @@
+"""A plan: the kernels that compute a Problem, and how to launch them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from matmill import _native
+from matmill._slots import Encoder, Value
+
+
+class Kernel(Protocol):
+    """A hashable description of one compiled function."""
+
+    @property
+    def name(self) -> str: ...
+
+    def binary(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Argument:
+    kind: str  # one of _native.ARGUMENTS
+    values: tuple[Value, ...]
+
+
+def words32(*values: Value) -> Argument:
+    return Argument("words32", values)
+
+
+def words64(*values: Value) -> Argument:
+    return Argument("words64", values)
+
+
+@dataclass(frozen=True)
+class Step:
+    purpose: str
+    kernel: Kernel
+    grid: tuple[Value, Value, Value]
+    threads: int
+    arguments: tuple[Argument, ...]
+    cluster: tuple[int, int] = (1, 1)
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """How a product is computed. Only `backend` and `str()` are public."""
+
+    backend: str
+    _subject: str
+    _configuration: str
+    _steps: tuple[Step, ...] = ()
+    _workspace_bytes: Value = 0
+    _tuned: bool = False
+
+    def __str__(self) -> str:
+        lines = [f"{self.backend}: {self._configuration}{' (tuned)' * self._tuned}, for {self._subject}"]
+        lines += [f"  {number}. {step.purpose}" for number, step in enumerate(self._steps, 1)]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.backend}: {self._configuration}>"
+
+
+def encode(plan: Plan, functions: Sequence[int], encoder: Encoder) -> _native.Program:
+    """The native form of a plan, given the loaded function of each step."""
+    slot = encoder.slot
+    steps = [
+        (
+            function,
+            [slot(extent) for extent in step.grid],
+            step.cluster,
+            step.threads,
+            step.shared_bytes,
+            [(_native.ARGUMENTS.index(x.kind), [slot(value) for value in x.values]) for x in step.arguments],
+        )
+        for function, step in zip(functions, plan._steps, strict=True)
+    ]
+    workspace = slot(plan._workspace_bytes)
+    return _native.Program(encoder.operations, steps, workspace)

@@ -1,0 +1,92 @@
+"""What a planner knows: the product, and the machine. Both are plain data, so planning needs no GPU."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from matmill import _native
+
+OPERANDS = ("a", "b", "c", "bias", "out")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One batch of matrices. The fields are those of `Layout` in native/runtime/signature.h."""
+
+    dtype: str
+    order: str  # "row_major", "column_major" or "strided"
+    aligned: bool  # the copy engine can address it
+    repeats: tuple[bool, bool, bool, bool]  # it is broadcast along: the outer batch, the inner batch, rows, columns
+
+    @property
+    def itemsize(self) -> int:
+        return _native.DTYPES[self.dtype]
+
+    def transposed(self) -> Self:
+        order = {"row_major": "column_major", "column_major": "row_major"}.get(self.order, self.order)
+        outer, inner, rows, columns = self.repeats
+        return replace(self, order=order, repeats=(outer, inner, columns, rows))
+
+    def __str__(self) -> str:
+        axes = [name for name, on in zip(("outer", "inner", "rows", "columns"), self.repeats, strict=True) if on]
+        notes = ["aligned"] * self.aligned + [f"same_{axis}" for axis in axes]
+        return " ".join([self.dtype, self.order, *notes])
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A canonical product. Each size is the top of a range, and one plan serves the whole range."""
+
+    batch: tuple[int, int]
+    m: int
+    n: int
+    k: int
+    a: Layout
+    b: Layout
+    c: Layout | None
+    bias: Layout | None
+    out: Layout
+    activation: str
+    sum_dtype: str
+    epilogue_dtype: str
+
+    @classmethod
+    def from_signature(cls, signature: tuple[Any, ...]) -> Self:
+        _device, batch, m, n, k, layouts, activation, sum_dtype, epilogue_dtype = signature
+        a, b, c, bias, out = (layout and Layout(*layout) for layout in layouts)
+        return cls(batch, m, n, k, a, b, c, bias, out, activation, sum_dtype, epilogue_dtype)
+
+    @property
+    def batches(self) -> int:
+        return self.batch[0] * self.batch[1]
+
+    def transposed(self) -> Self:
+        """The product of b's transpose and a's."""
+        c, bias = (x and x.transposed() for x in (self.c, self.bias))
+        a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
+        return replace(self, m=self.n, n=self.m, a=a, b=b, c=c, bias=bias, out=out)
+
+    def distinct(self, x: Layout) -> int:
+        """How many different matrices an operand has."""
+        return (1 if x.repeats[0] else self.batch[0]) * (1 if x.repeats[1] else self.batch[1])
+
+    def __str__(self) -> str:
+        batch = f"{self.batches} of " if self.batches > 1 else ""
+        extras = [name for name in ("c", "bias") if getattr(self, name)] + [self.activation] * (
+            self.activation != "none"
+        )
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.a.dtype}" + (f" with {', '.join(extras)}" if extras else "")
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A model of GPU."""
+
+    name: str
+    capability: int
+    multiprocessors: int
+    l2_bytes: int
+    bandwidth: float  # nominal, in bytes a second
+
+
+def ceil_div(x: int, y: int) -> int:
+    return (x + y - 1) // y

@@ -1,0 +1,126 @@
+"""Side-by-side timing, for the tuner and the benchmark. Candidates take turns in shuffled rounds; the median counts."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+Name = TypeVar("Name", bound=Hashable)
+Inputs = TypeVar("Inputs")
+
+_MOST_SETS = 64
+_MOST_CALLS = 256  # in one graph
+
+
+def rotation(input_bytes: int, device: torch.device) -> int:
+    """How many copies of the inputs must take turns for each to have left a GPU's L2 cache before its next use.
+
+    A few times the cache's size is too little: lines that are marked to be evicted first spare the others, which then
+    outlast a whole turn and flatter a memory-bound kernel by up to 5%.
+    """
+    if device.type != "cuda":
+        return 1
+    room = min(32 * torch.cuda.get_device_properties(device).L2_cache_size, torch.cuda.mem_get_info(device)[0] // 4)
+    return max(1, min(_MOST_SETS, int(room) // max(input_bytes, 1)))
+
+
+def _median_of_rounds(samplers: Mapping[Name, Callable[[], float]], rounds: int) -> dict[Name, float]:
+    samples: dict[Name, list[float]] = {name: [] for name in samplers}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(samplers), len(samplers)):
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _graph_sampler(
+    function: Callable[[Inputs], object], sets: Sequence[Inputs], calls: int, pool: Any
+) -> Callable[[], float]:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        for call in range(calls):
+            function(sets[call % len(sets)])
+    finally:
+        graph.capture_end()
+
+    def sample() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # keeps the GPU busy, which hides the launch of the timed replay
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / calls
+
+    return sample
+
+
+_side_streams: dict[int, torch.cuda.Stream] = {}  # one each: cuBLAS keeps a workspace for every stream that it sees
+
+
+def _on_gpu(
+    candidates: Mapping[Name, Callable[[Inputs], object]], sets: Sequence[Inputs], rounds: int, sample_us: float
+) -> dict[Name, float]:
+    stream = _side_streams.setdefault(torch.cuda.current_device(), torch.cuda.Stream())
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for function in candidates.values():
+            function(sets[0])
+        pool = torch.cuda.graph_pool_handle()
+        probe = _graph_sampler(next(iter(candidates.values())), sets, len(sets), pool)
+        calls = len(sets) * max(1, min(_MOST_CALLS, round(sample_us / probe())) // len(sets))
+        samplers = {name: _graph_sampler(function, sets, calls, pool) for name, function in candidates.items()}
+        return _median_of_rounds(samplers, rounds)
+
+
+def _cpu_sampler(function: Callable[[Inputs], object], inputs: Inputs, sample_us: float) -> Callable[[], float]:
+    def sample() -> float:
+        time.sleep(0.05)  # lets the spinning threads of the last library fall asleep
+        function(inputs)
+        calls, start = 0, time.perf_counter()
+        while (elapsed := (time.perf_counter() - start) * 1e6) < sample_us or not calls:
+            function(inputs)
+            calls += 1
+        return elapsed / calls
+
+    return sample
+
+
+def compare(
+    candidates: Mapping[Name, Callable[[Inputs], object]],
+    sets: Sequence[Inputs],
+    device: torch.device,
+    rounds: int = 9,
+    sample_us: float = 3000,
+) -> dict[Name, float]:
+    """Microseconds per call of each candidate. On a GPU, each runs as a CUDA graph of the same number of calls."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            times = _on_gpu(candidates, sets, rounds, sample_us)
+        torch.cuda.empty_cache()  # the graphs are gone, and nothing else can use their pool
+        return times
+    return _median_of_rounds({name: _cpu_sampler(f, sets[0], sample_us) for name, f in candidates.items()}, rounds)
+
+
+def host_times(
+    candidates: Mapping[Name, Callable[[], object]], device: torch.device, calls: int = 200
+) -> dict[Name, float]:
+    """Microseconds that an eager call keeps the host busy. `calls` must fit the GPU's launch queue."""
+
+    def sampler(function: Callable[[], object]) -> Callable[[], float]:
+        def sample() -> float:
+            function()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            start = time.perf_counter()
+            for _ in range(calls):
+                function()
+            return (time.perf_counter() - start) * 1e6 / calls
+
+        return sample
+
+    return _median_of_rounds({name: sampler(function) for name, function in candidates.items()}, 15)

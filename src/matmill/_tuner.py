@@ -1,0 +1,72 @@
+"""Measures the candidate plans of a call on copies of its tensors, and stores the fastest."""
+
+import functools
+from typing import Any
+
+import torch
+
+from matmill import _calls, _native, _planning, _timing, _tuning
+from matmill._arrays import Tensors
+from matmill._backends.hopper import planner
+from matmill._plan import Plan
+from matmill._problem import Problem
+
+_ENTRANTS = 32  # the cheapest by the cost model
+_FINALISTS = 5
+
+
+def _span(x: torch.Tensor) -> int:
+    """The elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+
+
+def _twin(x: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides and alignment, which therefore has the same plans."""
+    offset = x.data_ptr() % 128 // x.element_size()
+    memory = torch.empty(offset + _span(x), dtype=x.dtype, device=x.device)
+    memory[offset:] = x.detach().as_strided((_span(x),), (1,))
+    return memory.as_strided(x.shape, x.stride(), offset)
+
+
+def rehearsals(a: torch.Tensor, b: torch.Tensor, keywords: dict[str, Any]) -> list[_calls.Call]:
+    """Calls like this one that write to scratch memory, on enough copies of the operands to outlast the L2 cache."""
+    signature = _native.signature(_calls.parse(a, b, **keywords)[1])
+    if (out := keywords.get("out")) is not None:
+        keywords = keywords | {"out": _twin(out)}
+        if _native.signature(_calls.parse(a, b, **keywords)[1]) != signature:  # `out` overlaps an input
+            keywords = keywords | {"out": None, "out_dtype": out.dtype}
+    copies = _timing.rotation((_span(a) + _span(b)) * a.element_size(), a.device)
+    operands = [(a, b)] + [(_twin(a), _twin(b)) for _ in range(copies - 1)]
+    return [_calls.parse(x, y, **keywords)[1] for x, y in operands]
+
+
+def _rehearse(program: _native.Program, call: _calls.Call) -> object:
+    return _native.multiply(call, Tensors.allocate, program)
+
+
+def measure(plans: list[Plan], calls: list[_calls.Call], rounds: int, sample_us: float) -> dict[Plan, float]:
+    """The microseconds that each plan takes."""
+    device = calls[0][0].device
+    _planning.load_kernels(plans, device.index)
+    runs = {plan: functools.partial(_rehearse, _planning.load(plan, device.index)) for plan in plans}
+    return _timing.compare(runs, calls, device, rounds, sample_us)
+
+
+def tune(a: Any, b: Any, keywords: dict[str, Any]) -> Plan:
+    call = _calls.parse(a, b, **keywords)[1]
+    signature, empty = _native.signature(call)
+    if empty or signature[0] == _native.CPU:
+        return _planning.explain(call)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("tune() has to synchronise, so it cannot run while a CUDA graph is captured; call it before")
+    problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
+    _tuning.read(_tuning.path_for(machine))  # fails now, if the result could not be stored later
+
+    plans = [planner.build(entrant, problem, machine) for entrant in planner.ranked(problem, machine)[:_ENTRANTS]]
+    calls = rehearsals(a, b, keywords)
+    heats = measure(plans, calls, rounds=3, sample_us=1000)
+    finalists = [plans[0], *sorted(plans[1:], key=heats.__getitem__)[:_FINALISTS]]
+    times = measure(finalists, calls, rounds=9, sample_us=3000)
+    best = min(finalists, key=times.__getitem__)
+    _tuning.store(problem, machine, best._configuration, times[best])
+    return _planning.explain(call)

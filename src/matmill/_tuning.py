@@ -1,0 +1,82 @@
+"""Stored tuning results: one JSON file for each model of GPU. docs/tuning.md describes the format."""
+
+import json
+import re
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matmill import _cache, _native
+from matmill._problem import OPERANDS, Machine, Problem
+
+FORMAT, VERSION = "matmill-tuning", 1
+
+Entry = dict[str, Any]
+
+_loaded: dict[Path, dict[str, Entry]] = {}
+_lock = threading.Lock()
+
+
+def path_for(machine: Machine) -> Path:
+    model = re.sub(r"[^a-z0-9]+", "-", machine.name.lower()).strip("-")
+    return _cache.tuning_folder() / f"{model}-{machine.multiprocessors}sm.json"
+
+
+def files() -> list[Path]:
+    return sorted(_cache.tuning_folder().glob("*sm.json"))
+
+
+def _describe(problem: Problem) -> Entry:
+    layouts = {name: str(layout) for name in OPERANDS if (layout := getattr(problem, name))}
+    sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
+    return sizes | layouts | {"activation": problem.activation}
+
+
+def _key(described: Entry) -> str:
+    """The sizes are rounded again, so that an entry still applies if the ranges change, or somebody typed it."""
+    return json.dumps(described | {size: _native.top_of_range(described[size]) for size in "mnk"}, sort_keys=True)
+
+
+def read(path: Path) -> dict[str, Entry]:
+    """The entries of a file by their key. Raises ValueError if it is not one that this release can read."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError(f"its format is {document['format']!r}")
+        if document["version"] != VERSION:
+            raise ValueError(f"its version is {document['version']!r}, and this matmill reads version {VERSION}")
+        return {_key(entry["problem"]): entry | {"plan": str(entry["plan"])} for entry in document["results"]}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise ValueError(f"cannot read the tuning file {path}: {reason}; repair or remove it") from error
+
+
+def lookup(problem: Problem, machine: Machine) -> str | None:
+    """The name of the stored configuration, if any. A process reads the file once."""
+    path = path_for(machine)
+    if path not in _loaded:
+        try:
+            _loaded[path] = read(path)
+        except ValueError as error:
+            _loaded[path] = {}
+            warnings.warn(f"matmill uses its default plans, as it {error}", stacklevel=1)
+    entry = _loaded[path].get(_key(_describe(problem))) if _loaded[path] else None
+    return None if entry is None else str(entry["plan"])
+
+
+def store(problem: Problem, machine: Machine, configuration: str, microseconds: float) -> None:
+    """Adds a result to those in the file. A file that cannot be read is left alone."""
+    from filelock import FileLock  # slow to import, and a first product does not need it
+
+    path, described = path_for(machine), _describe(problem)
+    _cache.make_folder(path.parent)
+    with _lock, FileLock(path.with_suffix(".lock")):
+        entries = read(path)
+        entries[_key(described)] = {"problem": described, "plan": configuration, "microseconds": round(microseconds, 2)}
+        document = {"format": FORMAT, "version": VERSION, "gpu": machine.name, "results": list(entries.values())}
+        _cache.write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+        _loaded[path] = entries
+    _native.forget_programs()

@@ -1,0 +1,161 @@
+"""Fits the Hopper cost model to measurements, and tells how far its choices are from the best.
+
+    python tools/calibrate.py measure h100.json --seed 1 --count 400    # on the GPU
+    python tools/calibrate.py fit h100.json h200.json                   # anywhere; needs SciPy
+    python tools/calibrate.py compare --seed 2 --count 100              # on the GPU: default against tuned
+
+The problems are random, so no benchmark's shape is favoured. `fit` prints the values for `costs.Constants`.
+"""
+
+import json
+import math
+import os
+import random
+import statistics
+import tempfile
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import typer
+
+import matmill
+from matmill import _calls, _native, _planning, _tuner
+from matmill._backends.hopper import costs, planner
+from matmill._bench.cases import LAYOUTS, SUITES, Case
+from matmill._problem import Machine, Problem
+
+app = typer.Typer(add_completion=False, help=__doc__)
+
+
+def random_case(rng: random.Random) -> Case:
+    """From the ranges that models use: decoding, prefill and training, batches of heads, and long thin sums."""
+
+    def between(low: int, high: int, multiple: int = 1) -> int:
+        return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
+
+    def width(low: int, high: int) -> int:
+        return between(low, high, rng.choices((1, 8, 64, 256, 1024), (1, 1, 3, 6, 5))[0] if low >= 256 else 8)
+
+    kind = rng.choices(("decode", "large", "batch", "thin", "wide type"), (9, 8, 2, 2, 1))[0]
+    layout = rng.choices(LAYOUTS, (3, 8, 1.5, 0.5))[0]
+    if kind == "decode":
+        case = Case(between(1, 256), width(768, 32768), width(512, 16384), layout=layout)
+    elif kind == "large":
+        case = Case(between(128, 8192, rng.choice((1, 8, 256))), width(256, 16384), width(256, 8192), layout=layout)
+    elif kind == "batch":
+        case = Case(between(1, 1024), width(32, 1024), width(32, 1024), layout=layout, batch=between(2, 256))
+    elif kind == "thin":
+        case = Case(between(1, 1024), between(1, 512), width(16, 131072), layout=layout)
+    else:
+        case = Case(
+            between(1, 8),
+            width(256, 8192),
+            width(256, 8192),
+            rng.choice(("float32", "float32", "float64", "int32", "int8")),
+            layout,
+        )
+    if case.operations > 6e11 or case.bytes > 6e8:
+        return random_case(rng)
+    return replace(case, fused=case.batch == 1 and kind != "wide type" and rng.random() < 0.12)
+
+
+def random_cases(seed: int, count: int) -> list[Case]:
+    rng = random.Random(seed)
+    return [random_case(rng) for _ in range(count)]
+
+
+def _prepare(case: Case) -> tuple[list[_calls.Call], tuple[Any, ...]]:
+    calls = _tuner.rehearsals(*case.make_inputs(torch.device("cuda", 0)))
+    return calls, _native.signature(calls[0])[0]
+
+
+@app.command()
+def measure(path: Path, seed: int = 1, count: int = 400) -> None:
+    """Times every candidate that the model puts within three times of its favourite."""
+    machine, records = _planning.machine_of(0), []
+    for case in random_cases(seed, count):
+        calls, signature = _prepare(case)
+        problem = Problem.from_signature(signature)
+        sides, ranked = (problem, problem.transposed()), planner.ranked(problem, machine)[:40]
+        guesses = [costs.microseconds(each, sides[each.swap], machine) for each in ranked]
+        plans = [planner.build(x, problem, machine) for x, t in zip(ranked, guesses, strict=True) if t < 3 * guesses[0]]
+        times = _tuner.measure(plans, calls, rounds=3, sample_us=300)
+        named = {plan._configuration: round(time, 3) for plan, time in times.items()}
+        records.append({"case": str(case), "signature": signature, "times": named})
+        path.write_text(json.dumps({"machine": astuple(machine), "records": records}))
+
+
+class Sample:
+    """One problem's measured candidates."""
+
+    def __init__(self, record: dict[str, Any], machine: Machine) -> None:
+        problem = Problem.from_signature(record["signature"])
+        self.case, self.machine, self.sides = record["case"], machine, (problem, problem.transposed())
+        self.candidates = [each for each in planner.candidates(problem, machine) if str(each) in record["times"]]
+        self.logs = np.log([record["times"][str(each)] for each in self.candidates])
+        self.losses = self.logs - self.logs.min()
+
+    def guesses(self, fit: costs.Constants) -> Any:
+        return np.log([costs.microseconds(x, self.sides[x.swap], self.machine, fit) for x in self.candidates])
+
+    def residuals(self, fit: costs.Constants) -> Any:
+        """Errors of order count for more than errors of scale, and those among the best most of all."""
+        guesses = self.guesses(fit)
+        errors, weights = guesses - self.logs, 1 / (1 + 8 * self.losses)
+        common = np.average(errors, weights=weights)
+        chances = np.exp((guesses.min() - guesses) / 0.02)
+        return np.append((errors - common) * weights, [0.5 * common, 4 * np.average(self.losses, weights=chances)])
+
+
+def load_samples(paths: list[Path]) -> list[Sample]:
+    documents = [json.loads(path.read_text()) for path in paths]
+    return [Sample(record, Machine(*each["machine"])) for each in documents for record in each["records"]]
+
+
+@app.command()
+def fit(paths: list[Path], steps: int = 15) -> None:
+    """Prints fitted constants, and the loss of the model's choices before and after."""
+    from scipy.optimize import least_squares
+
+    samples, start = load_samples(paths), np.log(astuple(costs.FITTED))
+
+    def residuals(logs: Any) -> Any:
+        constants = costs.Constants(*np.exp(logs).tolist())
+        return np.concatenate([*(sample.residuals(constants) for sample in samples), 0.1 * (logs - start)])
+
+    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=steps, diff_step=1e-4)
+    fitted = costs.Constants(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
+    print(json.dumps(asdict(fitted)))
+    for name, constants in (("before", costs.FITTED), ("after", fitted)):
+        losses = [sample.losses[sample.guesses(constants).argmin()] for sample in samples]
+        print(f"{name}: {math.expm1(np.mean(losses)):.2%} slower than the best, in geometric mean")
+
+
+@app.command()
+def compare(seed: int = 2, count: int = 100) -> None:
+    """Tunes the suites and random problems into a scratch cache, then times each default plan beside the tuned one."""
+    groups = {
+        "suites": [case for suite in ("dense", "gemv", "decode", "odd", "fused") for case in SUITES[suite]],
+        "random": random_cases(seed, count),
+    }
+    for name, cases in groups.items():
+        ratios = []
+        for case in cases:
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["MATMILL_CACHE_DIR"] = folder
+                a, b, keywords = case.make_inputs(torch.device("cuda", 0))
+                default, tuned = matmill.explain(a, b, **keywords), matmill.tune(a, b, **keywords)
+                if default._configuration == tuned._configuration:
+                    ratios.append(1.0)
+                    continue
+                times = _tuner.measure([default, tuned], _tuner.rehearsals(a, b, keywords), rounds=9, sample_us=1000)
+            ratios.append(times[default] / times[tuned])
+            print(f"{ratios[-1]:.3f} {case}: {default._configuration} against {tuned._configuration}")
+        print(f"{name}: default over tuned {statistics.geometric_mean(ratios):.3f}, at worst {max(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    app()
