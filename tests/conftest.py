@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import matmill
+from matmill import _native
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -32,19 +35,20 @@ def seeded():
 
 
 @pytest.fixture(params=["cpu", pytest.param("hopper", marks=pytest.mark.gpu)])
-def device(request):
-    """Runs a test on each back end, and gives it that back end's device."""
-    import matmill
-
+def backend(request):
+    """Runs a test on each back end."""
     with matmill.options(backend=request.param):
-        yield torch.device("cpu") if request.param == "cpu" else torch.device("cuda", 0)
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cpu") if backend == "cpu" else torch.device("cuda", 0)
 
 
 @pytest.fixture
 def own_cache(tmp_path, monkeypatch):
     """An empty cache folder, and no plans remembered from another."""
-    from matmill import _native
-
     monkeypatch.setenv("MATMILL_CACHE_DIR", str(tmp_path / "cache"))
     _native.forget_programs()
     yield tmp_path / "cache"

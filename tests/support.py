@@ -100,27 +100,29 @@ def check(a, b, **keywords):
     return result
 
 
-def every_plan(a, b, only=lambda name: True, **keywords):
-    """Yields the name and the result of each candidate plan. The CPU has one."""
-    kind, call = _calls.parse(a, b, **keywords)
-    out = keywords.get("out")
-    signature, empty = _native.signature(call)
-    if empty or signature[0] == _native.CPU:
-        yield "default", _calls.run(kind, call, out)
-        return
+def every_program(call):
+    """Yields the name and the loaded program of each candidate plan of a call on the GPU."""
+    signature = _native.signature(call)[0]
     problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
-    plans = [planner.build(each, problem, machine) for each in planner.candidates(problem, machine) if only(str(each))]
-    assert plans
+    plans = [planner.build(each, problem, machine) for each in planner.candidates(problem, machine)]
     _planning.load_kernels(plans, signature[0])
     for plan in plans:
+        yield plan._configuration, _planning.load(plan, signature[0])
+
+
+def every_plan(a, b, prepare=lambda out: out.fill_(poison(out.dtype)), **keywords):
+    """Yields the name and the result of each candidate plan. `prepare` resets `out` before each."""
+    kind, call = _calls.parse(a, b, **keywords)
+    out = keywords.get("out")
+    for name, program in every_program(call) if a.is_cuda else [("default", None)]:
         if out is not None:
-            out.fill_(poison(out.dtype))
-        yield plan._configuration, _calls.run(kind, call, out, _planning.load(plan, signature[0]))
+            prepare(out)
+        yield name, _calls.run(kind, call, out, program)
 
 
-def check_every_plan(a, b, only=lambda name: True, **keywords):
+def check_every_plan(a, b, **keywords):
     expected = reference(a, b, **keywords)
-    for name, result in every_plan(a, b, only, **keywords):
+    for name, result in every_plan(a, b, **keywords):
         assert_right(result, expected, keywords.get("activation"), name)
         assert "out" not in keywords or surroundings_intact(result), f"{name} wrote outside out"
 

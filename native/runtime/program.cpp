@@ -8,7 +8,7 @@
 namespace matmill {
 namespace {
 
-constexpr std::size_t MAX_ARGUMENTS = 8, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11;
+constexpr std::size_t MAX_ARGUMENTS = 12, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11;
 
 union alignas(64) Parameter {
   std::int32_t words32[MAX_WORDS];

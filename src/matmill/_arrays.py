@@ -32,7 +32,7 @@ class Tensors:
             torch._C._len_torch_dispatch_stack()
             or torch._C._are_functorch_transforms_active()
             or torch._C._is_tracing()
-        ):  # type: ignore[attr-defined]
+        ):
             raise NotImplementedError(
                 "matmill cannot run under torch.export, torch.jit.trace, a torch.func transform or a dispatch mode, "
                 "which would miss its product; use torch.matmul there"
@@ -89,7 +89,7 @@ def _numpy_dtype(code: int) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise TypeError("a bfloat16 result in NumPy needs the package ml_dtypes; install it") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
 
 
 class NumpyArrays:

@@ -19,6 +19,9 @@ class Live:
     def __add__(self, other: Value) -> Live:
         return self if other == 0 else Live("add", self, other)
 
+    def __rsub__(self, other: int) -> Live:
+        return self * -1 + other
+
     def __mul__(self, other: Value) -> Live:
         return self if other == 1 else Live("multiply", self, other)
 

@@ -19,7 +19,10 @@ _COLUMNS = (*_SIZES, "batch", "dtype", "layout")
 _SYNONYMS = {"b": "batch", "batches": "batch", "batchsize": "batch", "datatype": "dtype", "type": "dtype"}
 _DTYPES = {name: name for name in _native.DTYPES} | {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    "bf16": "bfloat16", "i8": "int8", "i32": "int32", "e5m2": "float8_e5m2",
+    "bf16": "bfloat16",
+    "i8": "int8",
+    "i32": "int32",
+    "e5m2": "float8_e5m2",
     **dict.fromkeys(("fp8", "e4m3", "e4m3fn"), "float8_e4m3fn"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
     **dict.fromkeys(("fp64", "f64", "double"), "float64"),

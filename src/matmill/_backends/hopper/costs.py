@@ -18,57 +18,62 @@ class Constants:
     """In microseconds, unless a comment says otherwise."""
 
     efficiency: float = 0.94  # the share of the nominal bandwidth that can be had
-    sharpness: float = 6.0  # the norm that stands in for the longer of two times
-    copy_launch: float = 2.0
-    copy_strided: float = 3.0  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 1.5
-    reduce_each: float = 0.03
+    sharpness: float = 4.0  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 3.0  # in a step of the tile kernel
+    stream_sharpness: float = 2.0  # in the stream kernel
+    idle_memory: float = 0.1  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 2.29
+    copy_strided: float = 16.4  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 1.23
+    reduce_each: float = 0.0165
 
-    mma: float = 0.6  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.25  # how much longer that takes at the power limit
-    feed: float = 0.0014  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.7  # what a multicast line counts for
-    l2_feed: float = 0.0018  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    least_step: float = 0.14
-    reread: float = 0.5  # the share of a wave's operands that is read again from memory
+    mma: float = 0.5  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.154  # how much longer that takes at the power limit
+    feed: float = 0.001  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.767  # what a multicast line counts for
+    l2_feed: float = 0.00124  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    least_step: float = 0.11
+    reread: float = 0.514  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 2.0
-    pair_launch: float = 0.4
-    persistent_tile: float = 0.2
-    store: float = 0.5  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 1.0  # and what each of these adds to it
+    persistent_launch: float = 1.58
+    pair_launch: float = 0.32
+    persistent_tile: float = 0.21
+    store: float = 0.222  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.503  # and what each of these adds to it
     store_addend: float = 0.5
-    store_activation: float = 0.7
-    store_exposed: float = 0.4  # the share of `store` that a deferred epilogue does not hide
+    store_activation: float = 0.692
+    store_exposed: float = 0.797  # the share of `store` that a deferred epilogue does not hide
 
-    split_launch: float = 1.5
-    split_wave: float = 1.0
-    split_cluster: float = 0.3
-    split_peer: float = 0.05
-    split_chunk: float = 0.08
-    split_scattered: float = 1.0  # 1 MB of results, stored from registers
-    cluster_loss: float = 0.03  # the share of multiprocessors that each block of a cluster beyond two strands
+    split_launch: float = 1.25
+    split_wave: float = 0.845
+    split_cluster: float = 0.0957
+    split_peer: float = 0.03
+    split_chunk: float = 0.0975
+    split_scattered: float = 0.658  # 1 MB of results, stored from registers
+    split_finish: float = 0.05  # a chunk's addends and activation
+    split_crowding: float = 0.5  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.2
-    stream_trip: float = 0.7  # to memory and back
-    stream_block: float = 0.8
-    stream_cluster: float = 0.8
-    stream_issue: float = 0.000006  # one instruction of one thread
-    stream_setup: float = 300.0  # instructions
-    stream_narrow: float = 1.3  # how many times slower memory is without 16-byte loads
-    stream_across: float = 1.05  # and with threads along N
-    stream_row: float = 0.015  # and for each row of a
+    stream_launch: float = 1.15
+    stream_trip: float = 0.414  # to memory and back
+    stream_block: float = 0.886
+    stream_cluster: float = 0.928
+    stream_issue: float = 4.51e-06  # one instruction of one thread
+    stream_chain: float = 0.001  # one instruction, as the last thread waits for it
+    stream_setup: float = 63.6  # instructions
+    stream_narrow: float = 1.54  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.987  # and with threads along N
+    stream_row: float = 0.0263  # and for each row of a
 
-    plain_launch: float = 2.0
-    plain_trip: float = 1.0
-    plain_step: float = 0.3
+    plain_launch: float = 1.51
+    plain_trip: float = 1.01
+    plain_step: float = 0.566
 
 
 FITTED = Constants()
 
 
-def _longer(x: float, y: float, fit: Constants) -> float:
-    return float((x**fit.sharpness + y**fit.sharpness) ** (1 / fit.sharpness))
+def _longer(sharpness: float, *times: float) -> float:
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))
 
 
 def _moving(size: float, machine: Machine, fit: Constants) -> float:
@@ -105,13 +110,17 @@ def _reduce(problem: Problem, slices: Slices, machine: Machine, fit: Constants) 
     return fit.reduce_launch + fit.reduce_each * slices.clusters + _moving(size, machine, fit)
 
 
-def _step(area: int, lines: int, l2_lines: float, fill: float, fit: Constants) -> float:
+def _mean_extent(length: int, tile_size: int) -> float:
+    return length / ceil_div(length, tile_size)
+
+
+def _step(area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
     """One step along K of a tile, when a share `fill` of the multiprocessors is at work."""
     mma = fit.mma * area / (128 * 256) * (1 + fit.throttle * fill)
-    return _longer(mma, max(fit.feed * lines, fit.l2_feed * l2_lines * fill), fit)
+    return _longer(fit.step_sharpness, mma, fit.feed * lines, fit.l2_feed * l2_lines * fill)
 
 
-def _tile_memory(problem: Problem, tile_m: int, tile_n: int, machine: Machine, fit: Constants) -> float:
+def _tile_memory(problem: Problem, tile_m: int, tile_n: int, fill: float, machine: Machine, fit: Constants) -> float:
     """Each wave covers a square of the result, and reads its operands again unless the L2 cache holds them."""
     side = (machine.multiprocessors * tile_m * tile_n) ** 0.5
     waves = problem.m * problem.n / side**2
@@ -119,14 +128,16 @@ def _tile_memory(problem: Problem, tile_m: int, tile_n: int, machine: Machine, f
     again = 0.0
     if min(problem.m, problem.n) > side and operand_bytes > machine.l2_bytes / 2:
         again = problem.batches * max(0, waves * 4 * side * problem.k - operand_bytes)
-    return _moving(_traffic(problem) + fit.reread * again, machine, fit)
+    return _moving(_traffic(problem) + fit.reread * again, machine, fit) * (1 + fit.idle_memory * (1 - fill))
 
 
 def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
     tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
     waves = ceil_div(tiles, machine.multiprocessors)
-    l2_lines = plan.tile_m + plan.tile_n * (1 if plan.sharers == 1 else fit.shared_feed)
-    step = _step(area, plan.tile_m + plan.tile_n, l2_lines, tiles / (waves * machine.multiprocessors), fit)
+    fill = tiles / (waves * machine.multiprocessors)
+    rows, columns = _mean_extent(problem.m, plan.tile_m), _mean_extent(problem.n, plan.tile_n)
+    l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
+    step = _step(area, rows + columns, l2_lines, fill, fit)
     loop = ceil_div(problem.k, tile.TILE_K) * step + fit.persistent_tile
 
     share = area / (64 * 128) / (1 if plan.pingpong else 2)
@@ -136,7 +147,7 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     each = max(loop, (loop + store + finish) / 2) if plan.pingpong else loop + fit.store_exposed * store + finish
     busy = (waves - 1) * each + loop
     return (
-        _longer(busy, _tile_memory(problem, plan.tile_m, plan.tile_n, machine, fit), fit)
+        _longer(fit.sharpness, busy, _tile_memory(problem, plan.tile_m, plan.tile_n, fill, machine, fit))
         + fit.persistent_launch
         + fit.pair_launch * (plan.sharers > 1)
         + store
@@ -145,23 +156,27 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     )
 
 
-def _usable(machine: Machine, cluster: int, fit: Constants) -> float:
-    """The multiprocessors that clusters can fill, as a cluster cannot span two groups of 16 or 18."""
-    return machine.multiprocessors * (1 - min(0.2, fit.cluster_loss * max(0, cluster - 2)))
+def _usable(machine: Machine, cluster: int) -> float:
+    """The multiprocessors that clusters can fill, as none spans two groups of them. Counted on an H100 with 132."""
+    return machine.multiprocessors * {3: 117, 4: 120, 6: 102, 8: 120}.get(cluster, 132) / 132
 
 
 def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants) -> float:
     blocks, resident, cluster = plan.blocks(problem), plan.resident(problem, machine), plan.slices.cluster
-    usable = _usable(machine, cluster, fit)
+    usable = _usable(machine, cluster)
     each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
-    lines = min(plan.used_m, problem.m) + min(plan.tile_n, problem.n)
-    step = _step(plan.tile_m * plan.tile_n, lines, lines, blocks / (each * machine.multiprocessors), fit)
+    fill = blocks / (each * machine.multiprocessors)
+    lines = _mean_extent(problem.m, plan.used_m) + _mean_extent(problem.n, plan.tile_n)
+    step = _step(plan.tile_m * plan.tile_n, lines, lines, fill, fit)
     steps = ceil_div(ceil_div(problem.k, tile.TILE_K), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
-    finish = chunks * fit.split_chunk + (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
-    busy = steps * max(each * step, waves * fit.least_step) + (waves - 1) * (fit.split_wave + finish)
+    epilogue = bool(problem.c) + bool(problem.bias) + (problem.activation != "none")
+    finish = chunks * (fit.split_chunk + fit.split_finish * epilogue)
+    finish += (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
+    latency = fit.least_step * (waves + fit.split_crowding * (each - waves))
+    busy = steps * _longer(fit.step_sharpness, each * step, latency) + (waves - 1) * (fit.split_wave + finish)
     return (
-        _longer(busy, _tile_memory(problem, plan.used_m, plan.tile_n, machine, fit), fit)
+        _longer(fit.sharpness, busy, _tile_memory(problem, plan.used_m, plan.tile_n, fill, machine, fit))
         + fit.split_launch
         + finish
         + fit.split_scattered * problem.batches * problem.m * problem.n * 2 / 2**20
@@ -175,8 +190,8 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
     blocks = problem.batches * ceil_div(problem.n, columns) * plan.slices.count
     lines = columns if stream.is_k_major(b) else 1  # that each thread reads
     passes = ceil_div(ceil_div(problem.k, plan.slices.count) * columns, vector * lines * plan.threads)
-    resident = (1024 if plan.rows == 1 else 512 if plan.rows <= 4 else 256) // plan.threads  # by their registers
-    usable = _usable(machine, plan.slices.cluster, fit)
+    resident = 2 * stream.most_threads(plan.rows) // plan.threads
+    usable = _usable(machine, plan.slices.cluster)
     trips = sum(divmod(passes, stream.unroll_of(b)))
     life = trips * fit.stream_trip + fit.stream_block + fit.stream_cluster * (plan.slices.cluster > 1)
     waiting = (max(1, blocks / (usable * resident)) - 1) * life + trips * fit.stream_trip
@@ -185,8 +200,9 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
     memory = _moving(_traffic(problem), machine, fit) * (1 + fit.stream_row * (plan.rows - 1))
     memory *= (1 if b.aligned else fit.stream_narrow) * (1 if stream.is_k_major(b) else fit.stream_across)
     return (
-        _longer(_longer(waiting, issuing, fit), memory, fit)
+        _longer(fit.stream_sharpness, waiting, issuing, memory)
         + fit.stream_launch
+        + fit.stream_chain * instructions
         + fit.stream_cluster * (plan.slices.cluster > 1)
         + (_copy(problem, problem.a, problem.m, False, machine, fit) if stream.copies_a(problem) else 0)
         + _reduce(problem, plan.slices, machine, fit)

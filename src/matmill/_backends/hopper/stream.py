@@ -34,7 +34,7 @@ def copies_a(problem: Problem) -> bool:
     return is_k_major(problem.b) and problem.b.aligned and not (problem.a.aligned and problem.a.order == "row_major")
 
 
-def _most_threads(rows: int) -> int:
+def most_threads(rows: int) -> int:
     return 512 if rows == 1 else 256 if rows <= 4 else 128
 
 
@@ -60,7 +60,7 @@ class Stream:
             K_MAJOR=is_k_major(problem.b),
             WIDE=problem.b.aligned,
             UNROLL=unroll_of(problem.b),
-            MOST_THREADS=_most_threads(self.rows),
+            MOST_THREADS=most_threads(self.rows),
         )
         grid = (count_of(b.columns, columns_of(problem.b)), self.slices.count, OUTER * INNER)
         slicing = words64(*self.slices.of(K // (vector_of(problem.b) if is_k_major(problem.b) else 1)))
@@ -76,7 +76,7 @@ def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Strea
         return
     rows = 1 if problem.m == 1 else 4 if problem.m <= 4 else MOST_ROWS
     for threads in (64, 128, 256, 512):
-        if threads > _most_threads(rows):
+        if threads > most_threads(rows):
             break
         # The length of K that the block covers in one pass.
         reach = threads * vector_of(problem.b) // (1 if is_k_major(problem.b) else columns_of(problem.b))

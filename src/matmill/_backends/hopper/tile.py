@@ -32,7 +32,7 @@ def stores_by_tma(problem: Problem) -> bool:
     return problem.out.aligned and problem.out.order == "row_major"
 
 
-def _tensor_map(x: Operand, problem: Problem, box_rows: int) -> Argument:
+def _tensor_map(x: Operand, problem: Problem, box_rows: Value) -> Argument:
     """Describes aligned, contiguous rows to the copy engine, in boxes of `box_rows` lines."""
     itemsize, (outer, inner) = x.layout.itemsize, x.batch
     pitch = x.row * itemsize
@@ -52,12 +52,14 @@ class _Mainloop:
         problem = builder.problem
         self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
         self._k_major = [is_k_major(x.layout, size) for x, size in zip(self._operands, tile, strict=True)]
-        self.maps = []
+        self.maps: list[Argument] = []
         for side, (x, k_major) in enumerate(zip(self._operands, self._k_major, strict=True)):
             lines = x if k_major else x.transposed()
             if needs_copy(x.layout, tile[side]):
                 lines = builder.padded(lines, problem.k if k_major else (problem.m, problem.n)[side])
-            self.maps.append(_tensor_map(lines, problem, (used[side] if k_major else TILE_K) // (1, sharers)[side]))
+            box = (used[side] if k_major else TILE_K) // (1, sharers)[side]
+            edge = x.rows - (x.rows - 1) // box * box if k_major else box
+            self.maps += [_tensor_map(lines, problem, box), _tensor_map(lines, problem, edge)]
         self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
         self._tiles_n = count_of(builder.out.columns, used[1])
         self.tiles: Value = self._tiles_m * self._tiles_n * OUTER * INNER

@@ -168,6 +168,7 @@ DEVICE void admit_successor() {
 #endif
 }
 DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // A volatile load cannot be hoisted above wait_for_predecessor(). These 16 bytes are used once, so they skip L1.
 DEVICE Pack<u32, 4> load_streaming(const void* address) {

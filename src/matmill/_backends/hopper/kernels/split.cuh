@@ -67,6 +67,11 @@ struct Destination {
     __builtin_assume(__isGlobal(partials.first));
   }
 
+  DEVICE void prefetch(int e) const {
+    if (HAS_C) prefetch_to_l1(&c[e]);
+    if (HAS_BIAS) prefetch_to_l1(&bias[e]);
+  }
+
   DEVICE void move_right(int columns) {
     c.first += columns * c.right, bias.first += columns * bias.right;
     out.first += columns * out.right, partials.first += columns * partials.right;

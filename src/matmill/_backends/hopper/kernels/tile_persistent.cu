@@ -15,7 +15,8 @@ constexpr bool DEFER = !PINGPONG && !ROLLED && !(HAS_C && HAS_BIAS) && SLABS * T
 static_assert(CONSUMERS == 2);
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-    tile_persistent(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+    tile_persistent(const __grid_constant__ TensorMap a_whole, const __grid_constant__ TensorMap a_edge,
+                    const __grid_constant__ TensorMap b_whole, const __grid_constant__ TensorMap b_edge,
                     const __grid_constant__ TensorMap out, const __grid_constant__ Result result,
                     const __grid_constant__ Schedule schedule) {
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the barriers, the ring
@@ -23,21 +24,22 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + 1024, schedule.stages};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = cluster_size(), rank = cluster_rank();
   const u32 first = cluster_index_x(), stride = cluster_count_x();
-  const Producer producer{a, b, schedule, sharers, rank};
   const auto locate = [&](u32 index) { return schedule.locate(index, sharers, rank); };
 
   ring.init(warp, sharers);
-  if (warp == PRODUCER_WARP && elect_one()) a.prefetch_descriptor(), b.prefetch_descriptor();
+  if (warp == PRODUCER_WARP && elect_one()) a_whole.prefetch_descriptor(), b_whole.prefetch_descriptor();
   sync_cluster_or_block(sharers);
 
   if (warp >= PRODUCER_WARP) {
     give_up_registers<40>();
     if (warp == PRODUCER_WARP && elect_one()) {
-      Tile tile = locate(first);
-      producer.prefetch(tile, 0, schedule.k_steps);
-      wait_for_predecessor();
-      for (u32 index = first; index < schedule.tiles; tile = locate(index += stride))
-        producer.load(ring, tile, 0, schedule.k_steps);
+#pragma unroll 1
+      for (u32 index = first; index < schedule.tiles; index += stride) {
+        const Producer producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, locate(index), sharers,
+                                rank);
+        if (index == first) producer.prefetch(0, schedule.k_steps), wait_for_predecessor();
+        producer.load(ring, 0, schedule.k_steps);
+      }
       admit_successor();
     }
     __syncwarp();

@@ -98,63 +98,96 @@ struct Ring {
   }
 };
 
-// The blocks of a cluster along M share b: each loads its part of every box for all of them.
-struct Producer {
-  const TensorMap &a, &b;
-  const Schedule& schedule;
-  int sharers, rank;
+// The copy engine is slow on lines outside the matrix (70% slower steps at 296x2776x2048 on an H100), so a last tile
+// that is cut short has a map with a box of its own size.
+struct Maps {
+  const TensorMap &whole, &edge;
+};
 
-  // Calls visit(is b, offset in the stage, box) for the boxes that this block fetches for one step.
+// What one block fetches of an operand for one tile. The `sharers` blocks of a cluster each load their part of every
+// box for all of them. Lines of the stage that are left out keep stale values, which reach only results that are
+// dropped.
+template <int SIZE, bool K_MAJOR>
+struct Source {
+  const TensorMap* map;
+  Batch batch;
+  int first, lines, sharers, part;
+
+  DEVICE Source(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int sharers, int rank)
+      : map(&maps.whole),
+        batch{min(batch.outer, last.outer), min(batch.inner, last.inner)},
+        first(first),
+        lines(max(0, min(used, total - first))),
+        sharers(sharers),
+        part(rank * (K_MAJOR ? SIZE : TILE_K) / 2) {
+    if (!K_MAJOR) {
+      lines = (lines + 63) / 64 * 64;
+    } else if (sharers > 1) {
+      lines = SIZE;
+    } else if (lines < used) {
+      map = &maps.edge;
+    }
+  }
+
+  // Calls visit(offset in the operand's part of the stage, box) for each box of a step.
   template <class Visit>
-  DEVICE void for_each_box(Tile tile, int step, Visit&& visit) const {
-    const int k = step * TILE_K, shift = sharers - 1;
-    const auto box = [&](Batch last, int along, int line) {
-      return Box{along, line, {min(tile.batch.outer, last.outer), min(tile.batch.inner, last.inner)}};
-    };
-    if constexpr (A_K_MAJOR) {
-      visit(false, 0, box(schedule.last_a, k, tile.m));
+  DEVICE void for_each_box(int step, Visit&& visit) const {
+    if constexpr (K_MAJOR) {
+      if (lines > 0) visit(part * 128, Box{step * TILE_K, first + part, batch});
     } else {
 #pragma unroll
-      for (int i = 0; i < TILE_M / 64; ++i) visit(false, i * SQUARE_BYTES, box(schedule.last_a, tile.m + 64 * i, k));
-    }
-    const int line = rank * (B_K_MAJOR ? TILE_N : TILE_K) >> shift;
-    if constexpr (B_K_MAJOR) {
-      visit(true, A_BYTES + line * 128, box(schedule.last_b, k, tile.n + line));
-    } else {
-#pragma unroll
-      for (int j = 0; j < TILE_N / 64; ++j)
-        visit(true, A_BYTES + j * SQUARE_BYTES + line * 128, box(schedule.last_b, tile.n + 64 * j, k + line));
+      for (int i = 0; i < SIZE; i += 64)
+        if (i < lines) visit((i + part) * 128, Box{first + i, step * TILE_K + part, batch});
     }
   }
 
-  // Keeps the memory busy while the predecessor drains.
-  DEVICE void prefetch(Tile tile, int begin, int end) const {
+  DEVICE void prefetch(int step) const {
+    for_each_box(step, [&](u32, Box box) { map->prefetch_to_l2(box, EVICT_FIRST); });
+  }
+
+  DEVICE void load(int step, u32 target, Barrier landed, u64 policy) const {
+    for_each_box(step, [&](u32 offset, Box box) {
+      if (sharers > 1) return map->load_for_cluster(target + offset, landed, box, sharers, policy);
+      map->load(target + offset, landed, box, policy);
+    });
+  }
+};
+
+// The producer's work on one tile. A cluster has one block, or two along M that share b.
+struct Producer {
+  const Schedule& schedule;
+  Source<TILE_M, A_K_MAJOR> a;
+  Source<TILE_N, B_K_MAJOR> b;
+
+  DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int sharers,
+                  int rank)
+      : schedule(schedule),
+        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, 1, 0),
+        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, sharers, rank) {}
+
+  // Keeps the memory busy while the predecessor drains. Many blocks that asked for the same lines would only queue.
+  DEVICE void prefetch(int begin, int end) const {
+    a.map->prefetch_descriptor();
+    b.map->prefetch_descriptor();
 #pragma unroll 1
-    for (int step = begin; step < min(end, begin + schedule.prefetch_steps); ++step)
-      for_each_box(tile, step, [&](bool is_b, u32, Box box) {
-        if (is_b ? schedule.streams_b : schedule.streams_a) (is_b ? b : a).prefetch_to_l2(box, EVICT_FIRST);
-      });
+    for (int step = begin; step < min(end, begin + schedule.prefetch_steps); ++step) {
+      if (schedule.streams_a) a.prefetch(step);
+      if (schedule.streams_b) b.prefetch(step);
+    }
   }
 
-  DEVICE void load(Ring& ring, Tile tile, int begin, int end) const {
-    const u64 policy_a = schedule.streams_a ? EVICT_FIRST : EVICT_NORMAL;
-    const u64 policy_b = schedule.streams_b ? EVICT_FIRST : EVICT_NORMAL;
+  DEVICE void load(Ring& ring, int begin, int end) const {
 #pragma unroll 1
     for (int step = begin; step < end; ++step, ring.advance()) {
-      const Barrier landed = ring.full(ring.stage);
       if (schedule.burst > 1 && (step & (schedule.burst - 1)) == 0) {
         const int ahead = ring.stage + schedule.burst - 1, wraps = ahead >= ring.stages;
         ring.empty(ahead - (wraps ? ring.stages : 0)).wait(ring.lap ^ 1 ^ wraps);
       }
+      const Barrier landed = ring.full(ring.stage);
       ring.empty(ring.stage).wait(ring.lap ^ 1);
-      landed.arrive_expecting((schedule.used_m + schedule.used_n) * 128);
-      for_each_box(tile, step, [&](bool is_b, u32 offset, Box box) {
-        if (is_b && sharers > 1) {
-          b.load_for_cluster(ring.a() + offset, landed, box, sharers, policy_b);
-        } else {
-          (is_b ? b : a).load(ring.a() + offset, landed, box, is_b ? policy_b : policy_a);
-        }
-      });
+      landed.arrive_expecting((a.lines + b.lines) * 128);
+      a.load(step, ring.a(), landed, schedule.streams_a ? EVICT_FIRST : EVICT_NORMAL);
+      b.load(step, ring.b(), landed, schedule.streams_b ? EVICT_FIRST : EVICT_NORMAL);
     }
   }
 };

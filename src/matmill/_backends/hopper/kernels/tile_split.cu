@@ -18,6 +18,17 @@ struct Inbox {
   Barrier delivered;
   int peers, rank;
 
+  // Asks for the addends while the first stage is on its way. In finish(), each miss would hold up the loop.
+  DEVICE void warm(Destination destination, int rows, int columns) const {
+#pragma unroll 1
+    for (int c = rank; (HAS_C || HAS_BIAS) && c < CHUNKS && columns > 0; c += peers, columns -= 8 * peers) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        if (rows > e / 2 * 8 && columns > e % 2) destination.prefetch(e);
+      destination.move_right(8 * peers);
+    }
+  }
+
   DEVICE void deal(const Accumulators& sums) const {
     if (peers == 1) {
       sync_threads(1, CONSUMER_THREADS);  // the inbox of a lone block lies in its ring
@@ -60,7 +71,8 @@ struct Inbox {
 
 // Shared memory holds the barriers, the ring, and the inbox `inbox_offset` bytes after the ring's start.
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE_N <= 4096 ? 2 : 1)
-    tile_split(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+    tile_split(const __grid_constant__ TensorMap a_whole, const __grid_constant__ TensorMap a_edge,
+               const __grid_constant__ TensorMap b_whole, const __grid_constant__ TensorMap b_edge,
                const __grid_constant__ Result result, const __grid_constant__ Schedule schedule,
                const Slicing<u32> slicing, int inbox_offset, const Partials partials) {
   extern __shared__ __align__(1024) char shared[];
@@ -68,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), peers = cluster_size(), rank = cluster_rank();
   const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, peers, rank};
 
-  if (warp == PRODUCER_WARP && elect_one()) a.prefetch_descriptor(), b.prefetch_descriptor();
+  if (warp == PRODUCER_WARP && elect_one()) a_whole.prefetch_descriptor(), b_whole.prefetch_descriptor();
   if (warp == 0 && peers > 1 && elect_one()) inbox.delivered.init(1);
   ring.init(warp, 1);
   const Tile tile = schedule.locate(blockIdx.x, 1, 0);
@@ -78,10 +90,10 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE
 
   if (warp == PRODUCER_WARP) {
     if (elect_one()) {
-      const Producer producer{a, b, schedule, 1, 0};
-      producer.prefetch(tile, slice.begin, slice.end);
+      const Producer producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, tile, 1, 0);
+      producer.prefetch(slice.begin, slice.end);
       wait_for_predecessor();
-      producer.load(ring, tile, slice.begin, slice.end);
+      producer.load(ring, slice.begin, slice.end);
       admit_successor();  // no sooner: the successor's prefetch should fill the gap between the two kernels
     }
     __syncwarp();
@@ -97,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE
     Destination destination(result, partials, tile.batch, tile.m + row, tile.n + column, 8);
     destination.pin();
     wait_for_predecessor();
+    inbox.warm(destination, rows, columns);
     Accumulators sums;
     multiply_tile(sums, ring, slice.end - slice.begin, warp / 4, 1, [] {}, [] {});
     inbox.deal(sums);

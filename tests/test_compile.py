@@ -1,0 +1,56 @@
+"""Every kernel compiles for sm_90a without spills. NVRTC needs no GPU for that."""
+
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from edge_cases import EDGES
+from support import H100, problem_of
+
+from matmill import _native
+from matmill._backends.hopper import compiler, planner
+from matmill._bench.roofline import probe_plan
+
+
+def kernels_of_the_edge_cases():
+    kernels = {probe_plan(1 << 20, 90)._steps[0].kernel}
+    for edge in EDGES:
+        a, b, keywords = edge.arguments("meta")
+        problem = problem_of(a, b, **keywords)
+        plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
+        kernels.update(step.kernel for plan in plans for step in plan._steps)
+    return list(kernels)
+
+
+def test_no_kernel_spills_or_draws_a_warning():
+    kernels = kernels_of_the_edge_cases()
+    assert {kernel.name + ".cu" for kernel in kernels} == {name for name in compiler._sources() if name.endswith(".cu")}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        reports = list(pool.map(lambda kernel: kernel.compile()[1], kernels))
+    # Codes C75xx say that ptxas serialised the wgmmas, or ignored setmaxnreg.
+    faults = [
+        f"{kernel.headers[0][1]}{report}"
+        for kernel, report in zip(kernels, reports, strict=True)
+        if " 0 bytes spill stores" not in report or re.search(r"[1-9]\d* bytes spill|warning|C75\d\d", report)
+    ]
+    assert not faults, "\n".join(faults)
+
+
+def test_a_compiler_error_shows_the_report():
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile plain\.cu.*is undefined"):
+        compiler.Kernel("plain", 90, (compiler.constants(),)).compile()
+
+
+def test_a_missing_nvrtc_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(RuntimeError, match="pip install cuda-bindings nvidia-cuda-nvrtc"):
+        compiler._nvrtc.__wrapped__()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a driver")
+def test_a_missing_driver_says_what_to_install():
+    with pytest.raises(RuntimeError, match=r"install a driver|cuInit"):
+        _native.gpu_properties(0)

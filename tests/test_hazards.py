@@ -1,0 +1,213 @@
+"""The sizes, layouts and numbers on which matrix libraries break, on every back end."""
+
+import concurrent.futures
+import math
+
+import pytest
+import torch
+from support import (
+    FLOAT8S,
+    HALVES,
+    assert_right,
+    blank,
+    check,
+    check_every_plan,
+    every_plan,
+    reference,
+    surroundings_intact,
+    whole_numbers,
+)
+
+import matmill
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def test_a_stride_past_2_to_the_31(device):
+    """Only the pages that are touched get memory, on the CPU."""
+    memory = torch.empty(2**32 + 2**16, dtype=BF16, device=device)
+    a, b, out = (memory.as_strided((3, 64), (2**31 + 64, 1), 64 * i) for i in range(3))
+    for x in (a, b):
+        x.copy_(whole_numbers((3, 64), BF16, device))
+    check_every_plan(a, b.mT)
+    check_every_plan(a.mT, b)
+    check_every_plan(a[:, None], b[:, :, None])
+    check(a, whole_numbers((64, 64), BF16, device), out=out)
+
+
+@pytest.mark.gpu
+def test_an_operand_and_an_output_past_2_to_the_31_elements():
+    rows = 2**25 + 130
+    a = torch.ones(rows, 64, dtype=BF16, device="cuda")
+    a[-300:] = whole_numbers((300, 64), BF16, "cuda")
+    for n in (1, 64):
+        b = whole_numbers((64, n), BF16, "cuda", "T")
+        for name, result in every_plan(a, b):
+            assert_right(result[-400:], reference(a[-400:], b), label=name)
+            assert_right(result[:400], reference(a[:400], b), label=name)
+
+
+@pytest.mark.gpu
+def test_a_sum_past_2_to_the_31_elements():
+    a = torch.zeros(2**31 + 77, dtype=BF16, device="cuda")
+    a[0], a[2**31 - 1], a[-1] = 1, 2, 4
+    assert matmill.matmul(a, a).item() == 21
+
+
+def test_a_batch_above_65535(device):
+    for layout in ("N", "Nu"):
+        a, b = whole_numbers((70001, 2, 8), BF16, device, layout), whole_numbers((70001, 8, 3), BF16, device, layout)
+        check_every_plan(a, b)
+
+
+def test_k_of_zero_gives_the_epilogue_of_zeros(device):
+    a, b = torch.empty(5, 0, dtype=BF16, device=device), torch.empty(0, 8, dtype=BF16, device=device)
+    c, bias = whole_numbers((5, 8), BF16, device), whole_numbers((8,), BF16, device)
+    check_every_plan(a, b, c=c, bias=bias, activation="relu", out=blank((5, 8), BF16, device))
+
+
+@pytest.mark.parametrize("stride", [0, 1, 3, 2**40 + 1])
+def test_an_axis_of_length_1_may_have_any_stride(stride, device):
+    x, w = whole_numbers((64,), BF16, device), whole_numbers((64, 64), BF16, device)
+    row = x.as_strided((1, 1, 64), (stride, stride, 1))
+    check(row, w)
+    check(w, row.mT)
+    check(row.mT, row)
+    assert str(matmill.explain(row, w)) == str(matmill.explain(x[None], w))
+
+
+def test_expanded_sliced_and_overlapping_operands(device):
+    x = whole_numbers((140, 129), BF16, device)
+    check_every_plan(x[::2, 1:], x[:128, 3:])
+    check_every_plan(x[:1, :128].expand(70, 128), x[:128, :1].expand(128, 70))
+    check_every_plan(x[0].unfold(0, 64, 8), x[:64])
+
+
+@pytest.mark.parametrize("m", [1, 16, 256])
+@pytest.mark.parametrize("moved", ["a", "b", "c", "out"])
+def test_the_same_shapes_from_a_pointer_that_is_off_by_one(moved, m, device):
+    shapes = {"a": (m, 128), "b": (128, 256), "c": (m, 256), "out": (m, 256)}
+    for offset in (0, 1):
+        tensors = {
+            name: whole_numbers((math.prod(shape) + 1,), BF16, device)[offset * (name == moved) :][: math.prod(shape)]
+            for name, shape in shapes.items()
+        }
+        check(**{name: x.view(shapes[name]) for name, x in tensors.items()})
+
+
+@pytest.mark.parametrize("size", [8, 384])
+def test_out_may_be_or_overlap_any_input(size, device):
+    def fresh():
+        return (whole_numbers((size + 1, size), BF16, device, limit=1) for _ in range(3))
+
+    for choose in (lambda x: x[:-1], lambda x: x[1:], lambda x: x[:-1].mT):
+        for index in range(3):
+            a, b, c = tensors = list(fresh())
+            out = choose(tensors[index])
+            assert check(a[:-1], b[:-1], c=c[:-1], out=out) is out
+    a, b, c = fresh()
+    check(a[:-1], b[:-1], bias=c[0], out=c[:-1])
+
+
+def test_out_may_be_c_in_every_plan(device):
+    a, b = whole_numbers((300, 1024), BF16, device, limit=1), whole_numbers((1024, 264), BF16, device, limit=1)
+    for rows in (2, 300):
+        start = whole_numbers((rows, 264), BF16, device)
+        c = blank((rows, 264), BF16, device)
+        for name, result in every_plan(a[:rows], b, c=c, out=c, prepare=lambda out, start=start: out.copy_(start)):
+            assert_right(result, reference(a[:rows], b, c=start), label=name)
+            assert surroundings_intact(c)
+
+
+def test_an_out_whose_axes_interleave_without_meeting(device):
+    out = torch.zeros(8, dtype=BF16, device=device).as_strided((2, 3), (3, 2))
+    check(whole_numbers((2, 8), BF16, device), whole_numbers((8, 3), BF16, device), out=out)
+
+
+def test_c_is_not_read_when_beta_is_zero(device):
+    a = whole_numbers((64, 64), BF16, device)
+    c = blank((64, 64), BF16, device)
+    assert_right(matmill.matmul(a, a, c=c, beta=0, out=c), reference(a, a))
+
+
+@pytest.mark.parametrize("m", [3, 140])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_nan_and_infinity_stay_in_their_row_or_column(dtype, m, device):
+    a, b = whole_numbers((m, 520), dtype, device), whole_numbers((520, 150), dtype, device, "T")
+    a[1, 519], a[2, 0], b[7, 149] = math.nan, math.inf, -math.inf
+    check_every_plan(a, b, activation="relu")
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_long_sums_keep_float32_accuracy(dtype, device):
+    a, b = torch.rand(4, 65536, device=device).to(dtype), torch.rand(65536, 24, device=device).to(dtype)
+    for name, result in every_plan(a, b, out_dtype=F32):
+        # The tensor cores cut off where they could round, so a sum of positive terms drifts by half a step each time.
+        assert ((result / reference(a, b) - 1).abs() < 5e-4).all(), name
+    check_every_plan(
+        whole_numbers((4, 65536), dtype, device).abs(), whole_numbers((65536, 24), dtype, device).abs(), out_dtype=F32
+    )
+
+
+def test_partial_sums_beyond_float16_cancel(device):
+    a = torch.full((4, 4096), 64.0, dtype=torch.float16, device=device)
+    b = torch.full((4096, 24), 32.0, dtype=torch.float16, device=device)
+    b[2048:] = -32
+    b[0] = 33
+    for name, result in every_plan(a, b):
+        assert (result == 64).all(), name
+
+
+@pytest.mark.parametrize("size", [2, 256])
+def test_float32_is_not_rounded_to_tf32(size, device):
+    a = 1 + torch.randint(0, 2**10, (size, 256), device=device) * 2.0**-23
+    check_every_plan(a, torch.eye(256, device=device))
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_int8_is_exact_at_its_extremes_and_past_2_to_the_24(m, device):
+    extremes = torch.tensor([-128, -128, 127], dtype=torch.int8, device=device)
+    a = extremes[torch.randint(0, 3, (m, 20000), device=device)]
+    b = extremes[torch.randint(0, 3, (20000, 33), device=device)]
+    assert reference(a, b).min() > 2**24
+    check_every_plan(a, b)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S, ids=str)
+def test_long_positive_float8_sums_are_accurate(dtype, device):
+    a, b = torch.rand(70, 16384, device=device).to(dtype), torch.rand(40, 16384, device=device).to(dtype).mT
+    for name, result in every_plan(a, b, out_dtype=F32):
+        assert ((result / reference(a, b) - 1).abs() < 2e-4).all(), name
+
+
+def test_several_threads_at_once(backend, device):
+    """On a GPU, each new thread starts without a CUDA context."""
+    pairs = [
+        (whole_numbers((m, 200), BF16, device), whole_numbers((200, 136), BF16, device)) for m in range(1, 300, 19)
+    ]
+
+    def work(pair):
+        with matmill.options(backend=backend):
+            return [matmill.matmul(*pair) for _ in range(5)]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for pair, results in zip(pairs, pool.map(work, pairs), strict=True):
+            for result in results:
+                assert_right(result, reference(*pair))
+
+
+def test_writing_out_moves_its_version_counter(device):
+    weight = torch.ones(8, 8, device=device, requires_grad=True)
+    saved = torch.ones(8, 8, device=device)
+    loss = (weight * saved).sum()
+    matmill.matmul(weight.detach(), weight.detach(), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode_and_lazy_negation(device):
+    with torch.inference_mode():
+        a = whole_numbers((8, 8), F32, device)
+        check(a, a, out=torch.empty_like(a))
+    b = whole_numbers((8, 8), F32, device)
+    check(torch._neg_view(b), b)

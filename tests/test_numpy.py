@@ -1,0 +1,76 @@
+"""NumPy arrays in, NumPy arrays out."""
+
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import matmill
+
+RNG = np.random.default_rng(0)
+
+
+def numbers(shape, dtype=np.float32):
+    return RNG.integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result_dtype"),
+    [
+        *((dtype, dtype) for dtype in (np.float16, np.float32, np.float64, np.int32, ml_dtypes.bfloat16)),
+        (np.int8, np.int32),
+        (ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16),
+        (ml_dtypes.float8_e5m2, ml_dtypes.bfloat16),
+    ],
+)
+def test_every_type(dtype, result_dtype):
+    a, b = numbers((2, 9, 20), dtype), numbers((20, 7), dtype)
+    result = matmill.matmul(a, b)
+    assert (type(result), result.dtype, result.flags.c_contiguous) == (np.ndarray, result_dtype, True)
+    assert np.array_equal(result.astype(float), a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("m", [1, 3, 70])
+def test_negative_strides(m):
+    a, b, c = numbers((2, m, 50))[::-1, ::-1, ::-1], numbers((100, 60))[::-2], numbers((60,))[::-1]
+    out = np.zeros((2, m, 60), np.float32)[:, ::-1, ::-1]
+    assert matmill.matmul(a, b, c=c, out=out) is out
+    assert np.array_equal(out, a @ b + c)
+
+
+def test_out_may_be_an_input_reversed():
+    a = numbers((40, 40))
+    expected = a @ a
+    assert np.array_equal(matmill.matmul(a, a, out=a[::-1]), expected)
+
+
+@pytest.mark.parametrize("out_dtype", [np.float64, "float64", np.dtype("float64"), torch.float64], ids=repr)
+def test_out_dtype(out_dtype):
+    assert matmill.linear(numbers((3, 4)), numbers((5, 4)), out_dtype=out_dtype).dtype == np.float64
+
+
+def test_operands_are_not_copied():
+    a = np.broadcast_to(numbers((1000, 1000)).T, (1000, 1000))  # read-only, too
+    tracemalloc.start()
+    try:
+        matmill.matmul(a, a[:, :2])
+        assert tracemalloc.get_traced_memory()[1] < a.nbytes / 10
+    finally:
+        tracemalloc.stop()
+
+
+def test_refusals():
+    a = numbers((4, 4))
+    for error, message, keywords in [
+        (ValueError, "b is byte-swapped", {"b": a.astype(">f4")}),
+        (ValueError, "not aligned", {"b": np.zeros((4, 4), "i1,f4")["f1"]}),
+        (ValueError, "out is read-only", {"out": np.broadcast_to(a, (4, 4))}),
+        (TypeError, "b has dtype int64", {"b": a.astype(np.int64)}),
+        (TypeError, "b is a Tensor", {"b": torch.ones(4, 4)}),
+        (TypeError, "b is a MaskedArray", {"b": np.ma.array(a)}),
+        (TypeError, "out_dtype is 'nonsense'", {"out_dtype": "nonsense"}),
+    ]:
+        with pytest.raises(error, match=message):
+            matmill.matmul(**{"a": a, "b": a} | keywords)

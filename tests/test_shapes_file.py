@@ -1,0 +1,55 @@
+import pytest
+
+from matmill._bench.cases import Case
+from matmill._bench.shapes_file import read_shapes
+
+EXPECTED = [Case(16, 4096, 1024, "bfloat16", "NT"), Case(1, 32, 14336, "float16", "NN", batch=2)]
+PLAIN = "m,n,k,batch,dtype,layout\n16,4096,1024,1,bfloat16,NT\n1,32,14336,2,float16,NN\n"
+
+
+def read(tmp_path, content):
+    path = tmp_path / "shapes.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_shapes(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace(",", "\t").encode("utf-16"),
+        PLAIN.replace(",", " "),
+        "sep=;\n" + PLAIN.replace(",", ";").replace("4096", "4.096").replace("1024", "1024,0"),
+        ("Größen für März\n\n" + PLAIN + ",,,,,\n# the end\n").encode("cp1252"),
+        PLAIN.replace("4096", '"4,096"').replace("14336", "14\u00a0336").replace("1024", "1.024E+03"),
+        'Layer, Layout, "K", N, M, Data type, Batch size\nqkv,,1024,4096,16,BF16\nup, nn ,14336,32,1,torch.half,2\n',
+        PLAIN.replace("\n1,", "\nm,n,k,batch,dtype,layout\n1,"),
+    ],
+)
+def test_files_as_people_save_them(content, tmp_path):
+    assert read(tmp_path, content) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no row names the columns m, n and k"),
+        ("1,2,3\n", "no row names the columns"),
+        (b"PK\x03\x04\x00\xff\x81", "no row names the columns"),
+        ("m,n,k\n", "no shapes"),
+        ("m,n,k,M\n1,2,3,4\n", "the column m twice"),
+        ("m,n,k\n1,2,3\n\n1,2\n", "line 4: k is empty"),
+        ("m,n,k\n1,-2,3\n", "line 2: n is '-2', but must be a whole number"),
+        ("m,n,k\n1,2.5,3\n", "n is '2.5'"),
+        ("m,n,k\n0,2,3\n", "m is '0'"),
+        ("m,n,k\n1,4.000,3\n", "could be 4 or 4000"),
+        ("m,n,k\n1,4,096,3\n", "more cells than the header"),
+        ("m,n,k,dtype\n1,2,3,int4\n", "dtype is 'int4', but must be one of float16"),
+        ("m,n,k,layout\n1,2,3,row\n", "layout is 'row', but must be one of NN, NT, TN, TT"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message, tmp_path):
+    with pytest.raises(ValueError, match=rf"shapes\.csv: .*{message}"):
+        read(tmp_path, content)
