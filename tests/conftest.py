@@ -4,9 +4,12 @@ import tempfile
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import INTERPRETED
 
 import matmill
 from matmill import _native
+from matmill._backends.triton import planner
+from matmill._problem import ceil_div
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,16 +37,50 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("hopper", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["triton"]
+    if INTERPRETED
+    else ["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("hopper", "triton"))]
+)
 def backend(request):
-    """Runs a test on each back end."""
+    """Runs a test on each back end; or, if test_triton.py started this run, in Triton's interpreter."""
     with matmill.options(backend=request.param):
         yield request.param
 
 
 @pytest.fixture
 def device(backend):
-    return torch.device("cpu") if backend == "cpu" else torch.device("cuda", 0)
+    return torch.device("cpu") if backend == "cpu" or INTERPRETED else torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def only_short_products(monkeypatch):
+    """The interpreter takes some 20 ms for each step of each tile."""
+    build = planner.build
+
+    def build_if_short(tiling, problem, machine):
+        sizes, tile = (problem.m, problem.n, problem.k), (tiling.tile_m, tiling.tile_n, tiling.tile_k)
+        m, n, k = map(ceil_div, sizes, tile)
+        if problem.batches * m * n * (k + 2) > 120:
+            pytest.skip("too long for the interpreter")
+        return build(tiling, problem, machine)
+
+    monkeypatch.setattr(planner, "build", build_if_short)
+
+
+def pytest_collection_modifyitems(items):
+    if INTERPRETED:
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except TypeError as error:
+        if "interpreter computes bfloat16 wrongly" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ The GPU tests run every candidate plan of each. Without a GPU, the same plans ar
 from dataclasses import dataclass
 
 import torch
-from support import FLOAT8S, FLOATS, INTEGERS, blank, whole_numbers
+from support import FLOAT8S, FLOATS, HALF, INTEGERS, blank, whole_numbers
 
 F16, BF16, F32, F64 = FLOATS
 I8, I32 = INTEGERS
@@ -19,7 +19,7 @@ class Edge:
     n: int
     k: int
     layouts: str = "N T N"  # of a, b and out; see support.laid_out
-    dtype: torch.dtype = BF16
+    dtype: torch.dtype = HALF
     out_dtype: torch.dtype | None = None
     a_batch: tuple = ()
     b_batch: tuple = ()

@@ -1,5 +1,6 @@
 """What the tests share: guarded tensors, the reference, and a way to run every plan of a call."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 
 import matmill
 from matmill import _calls, _native, _planning
-from matmill._backends.hopper import planner
 from matmill._problem import Machine, Problem
 
-H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 50 * 2**20, 3.352e12)
+H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * 2**20, 3.352e12)
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter gets bfloat16 wrong
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -104,7 +106,7 @@ def every_program(call):
     """Yields the name and the loaded program of each candidate plan of a call on the GPU."""
     signature = _native.signature(call)[0]
     problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
-    plans = [planner.build(each, problem, machine) for each in planner.candidates(problem, machine)]
+    plans = [build() for build in _planning.ranked(problem, machine).values()]
     _planning.load_kernels(plans, signature[0])
     for plan in plans:
         yield plan._configuration, _planning.load(plan, signature[0])

@@ -12,6 +12,7 @@ from support import (
     FLOAT8S,
     FLOATS,
     HALVES,
+    INTERPRETED,
     assert_right,
     blank,
     check,
@@ -157,6 +158,7 @@ def permuted(make, layout, dtype, device):
     return make([shape[d] for d in order], dtype, device, spacing).permute([order.index(d) for d in range(len(order))])
 
 
+@pytest.mark.skipif(INTERPRETED, reason="too long for the interpreter")
 @settings(max_examples=60)
 @given(data=st.data())
 def test_any_shapes_and_strides(data, device):

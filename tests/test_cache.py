@@ -51,7 +51,7 @@ def test_a_damaged_file_is_built_again(damage, compilations):
 def test_a_folder_that_cannot_be_written_only_warns(own_cache):
     own_cache.write_text("a file in the folder's place stops even root")
     with pytest.warns(UserWarning, match="set MATMILL_CACHE_DIR to a writable folder"):
-        assert KERNEL.binary().startswith(b"\x7fELF")
+        assert KERNEL.binary().cubin.startswith(b"\x7fELF")
 
 
 def test_eight_processes_compile_one_kernel(own_cache):
@@ -61,7 +61,7 @@ def test_eight_processes_compile_one_kernel(own_cache):
 
         def build(_):
             barrier.wait()
-            return hashlib.sha256(compiler.Kernel("pad", 90, (compiler.constants(In="float16"),)).binary()).hexdigest()
+            return hashlib.sha256(compiler.Kernel("pad", 90, (compiler.constants(In="float16"),)).binary().cubin).hexdigest()
 
         context = multiprocessing.get_context("fork")
         barrier = context.Barrier(8)
@@ -70,4 +70,4 @@ def test_eight_processes_compile_one_kernel(own_cache):
     """
     digests = output_of(start_python(code)).split()[-8:]
     assert len(_cache.kernel_files()) == 1
-    assert digests == [hashlib.sha256(KERNEL.binary()).hexdigest()] * 8
+    assert digests == [hashlib.sha256(KERNEL.binary().cubin).hexdigest()] * 8

@@ -7,7 +7,9 @@ import pytest
 import torch
 from support import (
     FLOAT8S,
+    HALF,
     HALVES,
+    INTERPRETED,
     assert_right,
     blank,
     check,
@@ -20,28 +22,29 @@ from support import (
 
 import matmill
 
-BF16, F32 = torch.bfloat16, torch.float32
+F32 = torch.float32
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter copies the whole storage")
 def test_a_stride_past_2_to_the_31(device):
     """Only the pages that are touched get memory, on the CPU."""
-    memory = torch.empty(2**32 + 2**16, dtype=BF16, device=device)
+    memory = torch.empty(2**32 + 2**16, dtype=HALF, device=device)
     a, b, out = (memory.as_strided((3, 64), (2**31 + 64, 1), 64 * i) for i in range(3))
     for x in (a, b):
-        x.copy_(whole_numbers((3, 64), BF16, device))
+        x.copy_(whole_numbers((3, 64), HALF, device))
     check_every_plan(a, b.mT)
     check_every_plan(a.mT, b)
     check_every_plan(a[:, None], b[:, :, None])
-    check(a, whole_numbers((64, 64), BF16, device), out=out)
+    check(a, whole_numbers((64, 64), HALF, device), out=out)
 
 
 @pytest.mark.gpu
 def test_an_operand_and_an_output_past_2_to_the_31_elements():
     rows = 2**25 + 130
-    a = torch.ones(rows, 64, dtype=BF16, device="cuda")
-    a[-300:] = whole_numbers((300, 64), BF16, "cuda")
+    a = torch.ones(rows, 64, dtype=HALF, device="cuda")
+    a[-300:] = whole_numbers((300, 64), HALF, "cuda")
     for n in (1, 64):
-        b = whole_numbers((64, n), BF16, "cuda", "T")
+        b = whole_numbers((64, n), HALF, "cuda", "T")
         for name, result in every_plan(a, b):
             assert_right(result[-400:], reference(a[-400:], b), label=name)
             assert_right(result[:400], reference(a[:400], b), label=name)
@@ -49,26 +52,26 @@ def test_an_operand_and_an_output_past_2_to_the_31_elements():
 
 @pytest.mark.gpu
 def test_a_sum_past_2_to_the_31_elements():
-    a = torch.zeros(2**31 + 77, dtype=BF16, device="cuda")
+    a = torch.zeros(2**31 + 77, dtype=HALF, device="cuda")
     a[0], a[2**31 - 1], a[-1] = 1, 2, 4
     assert matmill.matmul(a, a).item() == 21
 
 
 def test_a_batch_above_65535(device):
     for layout in ("N", "Nu"):
-        a, b = whole_numbers((70001, 2, 8), BF16, device, layout), whole_numbers((70001, 8, 3), BF16, device, layout)
+        a, b = whole_numbers((70001, 2, 8), HALF, device, layout), whole_numbers((70001, 8, 3), HALF, device, layout)
         check_every_plan(a, b)
 
 
 def test_k_of_zero_gives_the_epilogue_of_zeros(device):
-    a, b = torch.empty(5, 0, dtype=BF16, device=device), torch.empty(0, 8, dtype=BF16, device=device)
-    c, bias = whole_numbers((5, 8), BF16, device), whole_numbers((8,), BF16, device)
-    check_every_plan(a, b, c=c, bias=bias, activation="relu", out=blank((5, 8), BF16, device))
+    a, b = torch.empty(5, 0, dtype=HALF, device=device), torch.empty(0, 8, dtype=HALF, device=device)
+    c, bias = whole_numbers((5, 8), HALF, device), whole_numbers((8,), HALF, device)
+    check_every_plan(a, b, c=c, bias=bias, activation="relu", out=blank((5, 8), HALF, device))
 
 
 @pytest.mark.parametrize("stride", [0, 1, 3, 2**40 + 1])
 def test_an_axis_of_length_1_may_have_any_stride(stride, device):
-    x, w = whole_numbers((64,), BF16, device), whole_numbers((64, 64), BF16, device)
+    x, w = whole_numbers((64,), HALF, device), whole_numbers((64, 64), HALF, device)
     row = x.as_strided((1, 1, 64), (stride, stride, 1))
     check(row, w)
     check(w, row.mT)
@@ -77,7 +80,7 @@ def test_an_axis_of_length_1_may_have_any_stride(stride, device):
 
 
 def test_expanded_sliced_and_overlapping_operands(device):
-    x = whole_numbers((140, 129), BF16, device)
+    x = whole_numbers((140, 129), HALF, device)
     check_every_plan(x[::2, 1:], x[:128, 3:])
     check_every_plan(x[:1, :128].expand(70, 128), x[:128, :1].expand(128, 70))
     check_every_plan(x[0].unfold(0, 64, 8), x[:64])
@@ -89,7 +92,7 @@ def test_the_same_shapes_from_a_pointer_that_is_off_by_one(moved, m, device):
     shapes = {"a": (m, 128), "b": (128, 256), "c": (m, 256), "out": (m, 256)}
     for offset in (0, 1):
         tensors = {
-            name: whole_numbers((math.prod(shape) + 1,), BF16, device)[offset * (name == moved) :][: math.prod(shape)]
+            name: whole_numbers((math.prod(shape) + 1,), HALF, device)[offset * (name == moved) :][: math.prod(shape)]
             for name, shape in shapes.items()
         }
         check(**{name: x.view(shapes[name]) for name, x in tensors.items()})
@@ -98,7 +101,7 @@ def test_the_same_shapes_from_a_pointer_that_is_off_by_one(moved, m, device):
 @pytest.mark.parametrize("size", [8, 384])
 def test_out_may_be_or_overlap_any_input(size, device):
     def fresh():
-        return (whole_numbers((size + 1, size), BF16, device, limit=1) for _ in range(3))
+        return (whole_numbers((size + 1, size), HALF, device, limit=1) for _ in range(3))
 
     for choose in (lambda x: x[:-1], lambda x: x[1:], lambda x: x[:-1].mT):
         for index in range(3):
@@ -110,28 +113,28 @@ def test_out_may_be_or_overlap_any_input(size, device):
 
 
 def test_out_may_be_c_in_every_plan(device):
-    a, b = whole_numbers((300, 1024), BF16, device, limit=1), whole_numbers((1024, 264), BF16, device, limit=1)
+    a, b = whole_numbers((300, 1024), HALF, device, limit=1), whole_numbers((1024, 264), HALF, device, limit=1)
     for rows in (2, 300):
-        start = whole_numbers((rows, 264), BF16, device)
-        c = blank((rows, 264), BF16, device)
+        start = whole_numbers((rows, 264), HALF, device)
+        c = blank((rows, 264), HALF, device)
         for name, result in every_plan(a[:rows], b, c=c, out=c, prepare=lambda out, start=start: out.copy_(start)):
             assert_right(result, reference(a[:rows], b, c=start), label=name)
             assert surroundings_intact(c)
 
 
 def test_an_out_whose_axes_interleave_without_meeting(device):
-    out = torch.zeros(8, dtype=BF16, device=device).as_strided((2, 3), (3, 2))
-    check(whole_numbers((2, 8), BF16, device), whole_numbers((8, 3), BF16, device), out=out)
+    out = torch.zeros(8, dtype=HALF, device=device).as_strided((2, 3), (3, 2))
+    check(whole_numbers((2, 8), HALF, device), whole_numbers((8, 3), HALF, device), out=out)
 
 
 def test_c_is_not_read_when_beta_is_zero(device):
-    a = whole_numbers((64, 64), BF16, device)
-    c = blank((64, 64), BF16, device)
+    a = whole_numbers((64, 64), HALF, device)
+    c = blank((64, 64), HALF, device)
     assert_right(matmill.matmul(a, a, c=c, beta=0, out=c), reference(a, a))
 
 
 @pytest.mark.parametrize("m", [3, 140])
-@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [HALF, F32], ids=str)
 def test_nan_and_infinity_stay_in_their_row_or_column(dtype, m, device):
     a, b = whole_numbers((m, 520), dtype, device), whole_numbers((520, 150), dtype, device, "T")
     a[1, 519], a[2, 0], b[7, 149] = math.nan, math.inf, -math.inf
@@ -180,10 +183,11 @@ def test_long_positive_float8_sums_are_accurate(dtype, device):
         assert ((result / reference(a, b) - 1).abs() < 2e-4).all(), name
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter is for one thread")
 def test_several_threads_at_once(backend, device):
     """On a GPU, each new thread starts without a CUDA context."""
     pairs = [
-        (whole_numbers((m, 200), BF16, device), whole_numbers((200, 136), BF16, device)) for m in range(1, 300, 19)
+        (whole_numbers((m, 200), HALF, device), whole_numbers((200, 136), HALF, device)) for m in range(1, 300, 19)
     ]
 
     def work(pair):
@@ -211,3 +215,11 @@ def test_inference_mode_and_lazy_negation(device):
         check(a, a, out=torch.empty_like(a))
     b = whole_numbers((8, 8), F32, device)
     check(torch._neg_view(b), b)
+
+
+@pytest.mark.parametrize(("a_scale", "b_scale"), [(1e-37, 1e30), (1e30, 1e-37), (3.4e38, 1e-30), (1, 1)])
+def test_float32_stays_accurate_at_the_ends_of_its_range(a_scale, b_scale, device):
+    a, b = (torch.rand(160, 96, device=device) / 2 + 0.5) * a_scale, torch.rand(96, 136, device=device) * b_scale
+    a[0, 0] = a_scale
+    for name, result in every_plan(a, b):
+        assert ((result / reference(a, b) - 1).abs() < 2e-6).all(), name

@@ -9,7 +9,7 @@ from support import H100, as_if_on_gpu, problem_of
 
 from matmill import _native, _slots
 from matmill._backends.hopper import planner
-from matmill._plan import Plan, Step, encode, words32
+from matmill._plan import Loaded, Plan, Step, encode, words32
 from matmill._slots import Encoder
 
 WORKSPACE = 1 << 50
@@ -27,7 +27,7 @@ def default_plan(a, b, machine=H100, **keywords):
 def evaluator(plan, call):
     """Gives the values that the runtime would work out for this call."""
     encoder = Encoder()
-    values = encode(plan, [0] * len(plan._steps), encoder).evaluate(call, WORKSPACE)
+    values = encode(plan, [Loaded(0)] * len(plan._steps), encoder).evaluate(call, WORKSPACE)[0][0]
     return lambda value: values[encoder.slot(value)]
 
 

@@ -41,23 +41,26 @@ struct ParsedCall : Call {
     alpha = nb::cast<double>(fields[6]);
     beta = nb::cast<double>(fields[7]);
     activation = Activation(nb::cast<int>(fields[8]));
+    options = {Backend(nb::cast<int>(fields[10])), nb::cast<bool>(fields[11])};
     check(*this, result);
   }
 
-  Problem problem() const { return canonical(*this, out && !out_clobbers_input(*this) ? *out : result); }
+  bool in_place() const { return out && !out_clobbers_input(*this); }
+  Problem problem() const { return canonical(*this, in_place() ? *out : result); }
 };
 
 nb::tuple to_python(const Signature& signature) {
   const DType a = signature.layouts[A].dtype;
   nb::list layouts;
-  for (const auto& [dtype, order, aligned, repeats] : signature.layouts) {
-    const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned,
+  for (const auto& [dtype, order, aligned, whole_vectors, on_cache_lines, repeats] : signature.layouts) {
+    const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned, whole_vectors, on_cache_lines,
                                              nb::make_tuple(repeats[0], repeats[1], repeats[2], repeats[3]));
     layouts.append(order == Order::absent ? nb::none() : layout);
   }
   return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
                         signature.n, signature.k, layouts, ACTIVATIONS[int(signature.activation)],
-                        name_of(sum_dtype(a)), name_of(epilogue_dtype(a, signature.layouts[OUT].dtype)));
+                        name_of(sum_dtype(a)), name_of(epilogue_dtype(a, signature.layouts[OUT].dtype)),
+                        BACKENDS[int(signature.options.backend)], signature.options.allow_tf32);
 }
 
 nb::object shape_of(const Array& array) {
@@ -109,14 +112,14 @@ void run(const Problem& problem, const Allocator& allocate, const ProgramHandle*
 nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
   ParsedCall call(fields);
   const Allocator allocate{allocator, fields[0]};
-  const bool in_place = call.out && !out_clobbers_input(call);
+  const bool in_place = call.in_place();
   const nb::object made = in_place ? nb::none() : allocate(call.result);
   if (!call.result.empty()) run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
   return made;
 }
 
 using OperationFields = std::tuple<int, i64, i64>;
-using StepFields = std::tuple<std::uintptr_t, std::array<Slot, 3>, std::array<unsigned, 2>, unsigned, unsigned,
+using StepFields = std::tuple<std::uintptr_t, std::array<Slot, 3>, std::array<unsigned, 2>, unsigned, unsigned, bool,
                               std::vector<std::pair<int, std::vector<Slot>>>>;
 
 void make_program(ProgramHandle* self, const std::vector<OperationFields>& operation_fields,
@@ -124,8 +127,9 @@ void make_program(ProgramHandle* self, const std::vector<OperationFields>& opera
   std::vector<Operation> operations;
   for (const auto& [kind, x, y] : operation_fields) operations.push_back({Operation::Kind(kind), x, y});
   std::vector<Step> steps;
-  for (const auto& [function, grid, cluster, threads, shared_bytes, arguments] : step_fields) {
-    steps.push_back({reinterpret_cast<driver::Function>(function), grid, cluster, threads, shared_bytes, {}});
+  for (const auto& [function, grid, cluster, threads, shared_bytes, dependent, arguments] : step_fields) {
+    steps.push_back(
+        {reinterpret_cast<driver::Function>(function), grid, cluster, threads, shared_bytes, dependent, {}});
     for (const auto& [kind, slots] : arguments) steps.back().arguments.push_back({Argument::Kind(kind), slots});
   }
   new (self) ProgramHandle{std::make_shared<Program>(std::move(operations), std::move(steps), workspace_bytes)};
@@ -154,6 +158,7 @@ void define(nb::module_& module) {
   for (const auto& dtype : DTYPES) dtypes[dtype.name] = dtype.bytes;
   module.attr("DTYPES") = dtypes;
   module.attr("ACTIVATIONS") = names(ACTIVATIONS);
+  module.attr("BACKENDS") = names(BACKENDS);
   module.attr("OPERATIONS") = names(OPERATIONS);
   module.attr("ARGUMENTS") = names(ARGUMENTS);
   module.attr("INPUT_SLOTS") = INPUT_SLOTS;
@@ -163,7 +168,11 @@ void define(nb::module_& module) {
       .def("__init__", make_program)
       .def("evaluate", [](const ProgramHandle& self, nb::tuple fields, std::uintptr_t workspace) {
         const Problem problem = ParsedCall(fields).problem();
-        return self.program->evaluate(problem, problem.matrices, reinterpret_cast<void*>(workspace));
+        std::vector<std::vector<i64>> launches;
+        for_each_launch(problem, [&](const std::array<Matrix, OPERANDS>& matrices) {
+          launches.push_back(self.program->evaluate(problem, matrices, reinterpret_cast<void*>(workspace)));
+        });
+        return std::pair(launches, problem.transposed);
       });
 
   module.def("connect", [](nb::capsule exchange_api, nb::object planner, nb::object threads) {
@@ -176,12 +185,16 @@ void define(nb::module_& module) {
     const ParsedCall call(fields);
     return nb::make_tuple(to_python(signature_of(call.problem())), call.result.empty());
   });
+  module.def("result", [](nb::tuple fields) {
+    const ParsedCall call(fields);
+    return nb::make_tuple(shape_of(call.result), int(call.result.dtype), call.in_place());
+  });
   module.def("top_of_range", top_of_range);
   module.def("forget_programs", [] { programs.clear(); });
   module.def("cached_programs", [] { return programs.size(); });
   module.def("gpu_properties", [](Device device) {
-    const auto [name, capability, multiprocessors, l2_bytes, bandwidth] = driver::properties(device);
-    return std::tuple(name, capability, multiprocessors, l2_bytes, bandwidth);
+    const auto [name, capability, multiprocessors, shared_bytes, l2_bytes, bandwidth] = driver::properties(device);
+    return std::tuple(name, capability, multiprocessors, shared_bytes, l2_bytes, bandwidth);
   });
   module.def("load_kernel", [](Device device, nb::bytes cubin, const char* name) {
     const void* image = cubin.c_str();

@@ -10,6 +10,15 @@ namespace matmill {
 enum class Activation : std::uint8_t { none, relu, gelu, gelu_tanh, silu };
 constexpr const char* ACTIVATIONS[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
 
+// What a caller may ask of the planner.
+enum class Backend : std::uint8_t { any, hopper, triton, cpu };
+constexpr const char* BACKENDS[] = {"any", "hopper", "triton", "cpu"};
+
+struct Options {
+  Backend backend;
+  bool allow_tf32;
+};
+
 // out = activation(alpha * a @ b + beta * c + bias)
 struct Call {
   const Array *a, *b;
@@ -17,6 +26,7 @@ struct Call {
   std::optional<DType> out_dtype;
   double alpha, beta;
   Activation activation;
+  Options options;
   bool linear;  // b is a weight, stored as (N, K), and messages call the operands x and weight
 
   int b_k_axis() const { return b->rank == 1 ? 0 : b->rank - (linear ? 1 : 2); }

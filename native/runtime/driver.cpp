@@ -11,7 +11,6 @@ namespace matmill::driver {
 
 struct Gpu {
   void* context;
-  int shared_limit;
   Properties properties;
 };
 
@@ -118,9 +117,8 @@ Gpu open_gpu(Device index) {
   void* context;
   api().retain_context(&context, device);
   return {context,
-          attribute(SHARED_LIMIT),
-          {name, 10 * attribute(MAJOR) + attribute(MINOR), attribute(MULTIPROCESSORS), attribute(L2_BYTES),
-           2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
+          {name, 10 * attribute(MAJOR) + attribute(MINOR), attribute(MULTIPROCESSORS), attribute(SHARED_LIMIT),
+           attribute(L2_BYTES), 2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
 }
 
 const Gpu& gpu(Device index) {
@@ -169,15 +167,16 @@ Function DeviceScope::load(const void* cubin, const char* name) const {
   api().load_module(&module, cubin);
   api().module_function(&function, module, name);
   api().function_attribute(&static_shared, STATIC_SHARED, function);
-  api().set_function_attribute(function, MAX_DYNAMIC_SHARED, gpu_.shared_limit - static_shared);
+  api().set_function_attribute(function, MAX_DYNAMIC_SHARED, gpu_.properties.shared_bytes - static_shared);
   return function;
 }
 
 void DeviceScope::launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster,
-                         unsigned threads, unsigned shared_bytes, Stream stream, void** parameters) const {
+                         unsigned threads, unsigned shared_bytes, bool dependent, Stream stream,
+                         void** parameters) const {
   LaunchAttribute attributes[2];
   LaunchConfig config{{grid[0], grid[1], grid[2]}, {threads, 1, 1}, shared_bytes, stream, attributes, 0};
-  if (gpu_.properties.capability >= 90) attributes[config.attribute_count++] = {DEPENDENT_LAUNCH, {1}};
+  if (dependent && gpu_.properties.capability >= 90) attributes[config.attribute_count++] = {DEPENDENT_LAUNCH, {1}};
   if (cluster[0] * cluster[1] > 1)
     attributes[config.attribute_count++] = {CLUSTER_DIMENSION, {cluster[0], cluster[1], 1}};
   api().launch(&config, function, parameters, nullptr);

@@ -20,6 +20,7 @@ struct Properties {
   std::string name;
   int capability;  // 90 for Hopper
   int multiprocessors;
+  int shared_bytes;  // the most that one block may have
   int l2_bytes;
   double bandwidth;  // of its memory, in bytes a second, by the clock and the width of the bus
 };
@@ -42,10 +43,10 @@ class DeviceScope {
   // The module is never unloaded, as captured graphs hold its function.
   Function load(const void* cubin, const char* name) const;
 
-  // From Hopper on, a launch is a programmatic dependent one: the kernel may start before its predecessor on the
+  // From Hopper on, a `dependent` kernel may start before its predecessor on the
   // stream has finished, and must wait for it before it touches memory.
   void launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster, unsigned threads,
-              unsigned shared_bytes, Stream stream, void** parameters) const;
+              unsigned shared_bytes, bool dependent, Stream stream, void** parameters) const;
 
  private:
   const struct Gpu& gpu_;

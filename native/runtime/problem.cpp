@@ -20,6 +20,7 @@ Matrix matrix_of(const Array* x, i64 row, i64 column) {
 }
 
 void transpose(Problem& problem, Axes& axes) {
+  problem.transposed = !problem.transposed;
   std::swap(problem.m, problem.n);
   std::swap(problem.matrices[A], problem.matrices[B]);
   for (Matrix& x : problem.matrices) std::swap(x.row, x.column);
@@ -95,6 +96,7 @@ Problem canonical(const Call& call, const Array& out) {
   problem.alpha = call.alpha;
   problem.beta = call.c ? call.beta : 0;
   problem.activation = call.activation;
+  problem.options = call.options;
   problem.device = a->device;
   problem.matrices[A] = matrix_of(a, stride_from_end(a, 2), stride_from_end(a, 1));
   problem.matrices[B] = matrix_of(b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);

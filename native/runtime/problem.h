@@ -33,7 +33,9 @@ struct Problem {
   i64 batch[2], m, n, k;
   double alpha, beta;
   Activation activation;
+  Options options;
   Device device;
+  bool transposed;               // matrices[A] is the caller's b
   std::vector<BatchAxis> outer;  // kernels take two batch axes, and for_each_launch() walks any others
 
   i64 rows(int operand) const { return operand == B ? k : m; }

@@ -8,7 +8,7 @@
 namespace matmill {
 namespace {
 
-constexpr std::size_t MAX_ARGUMENTS = 12, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11;
+constexpr std::size_t MAX_ARGUMENTS = 48, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11;
 
 union alignas(64) Parameter {
   std::int32_t words32[MAX_WORDS];
@@ -119,7 +119,7 @@ void Program::launch(const Problem& problem, void* workspace, driver::Stream str
       }
       const auto extent = [&](int d) { return unsigned(values[step.grid[d]]); };
       scope.launch(step.function, {extent(0), extent(1), extent(2)}, step.cluster, step.threads, step.shared_bytes,
-                   stream, addresses);
+                   step.dependent, stream, addresses);
     }
   });
 }

@@ -32,6 +32,7 @@ struct Step {
   std::array<Slot, 3> grid;
   std::array<unsigned, 2> cluster;
   unsigned threads, shared_bytes;
+  bool dependent;  // see driver::DeviceScope::launch
   std::vector<Argument> arguments;
 };
 

@@ -29,9 +29,9 @@ Layout layout_of(const Problem& problem, int operand) {
   const i64 pitch = x.column == 1 ? x.row : x.column, line = x.column == 1 ? columns : rows;
   layout.aligned = layout.order != Order::strided && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 &&
                    pitch >= line && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
-  // The copy engine stores whole 16 bytes, so it would write past the end of a shorter line.
-  if (operand == OUT) layout.aligned &= line * bytes_of(x.dtype) % 16 == 0;
   for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bytes_of(x.dtype) % 16 == 0;
+  layout.whole_vectors = layout.aligned && line * bytes_of(x.dtype) % 16 == 0;
+  layout.on_cache_lines = layout.aligned && pitch * bytes_of(x.dtype) % 128 == 0;
 
   for (int d = 0; d < 2; ++d) layout.repeats[d] = problem.batch[d] > 1 && x.batch[d] == 0;
   layout.repeats[2] = rows > 1 && x.row == 0;
@@ -53,6 +53,7 @@ Signature signature_of(const Problem& problem) {
   signature.device = problem.device;
   for (int x = 0; x < OPERANDS; ++x) signature.layouts[x] = layout_of(problem, x);
   signature.activation = problem.activation;
+  signature.options = problem.options;
   return signature;
 }
 

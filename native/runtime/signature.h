@@ -16,8 +16,10 @@ constexpr const char* ORDERS[] = {"absent", "row_major", "column_major", "stride
 struct Layout {
   DType dtype;
   Order order;
-  bool aligned;     // every contiguous line starts on 16 bytes, at strides that the copy engine takes
-  bool repeats[4];  // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
+  bool aligned;         // every contiguous line starts on 16 bytes, at strides that the copy engine takes
+  bool whole_vectors;   // and ends on 16 bytes too
+  bool on_cache_lines;  // the lines lie a multiple of 128 bytes apart, which only matters for speed
+  bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
 };
 
 // Compared and hashed as bytes, so it has no padding.
@@ -26,6 +28,8 @@ struct Signature {
   Device device;
   Layout layouts[OPERANDS];
   Activation activation;
+  Options options;
+  bool unused[4];
 
   bool operator==(const Signature& other) const;
   struct Hash {

@@ -1,5 +1,6 @@
 """From the arguments of a public function to a call of the native runtime, which checks shapes and devices."""
 
+import os
 from numbers import Real
 from typing import Any
 
@@ -8,9 +9,13 @@ import torch
 
 from matmill import _native, _options
 from matmill._arrays import Kind, NumpyArrays, Tensors
+from matmill._backends.triton import UnknownConventionError
 
-Call = tuple[Any, ...]
+Call = tuple[Any, ...]  # a, b, c, bias and out, and then what parse() lists
+BACKEND = 10
 
+_NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
+_TRITON = _native.BACKENDS.index("triton")
 _ACTIVATION_CODES = {name if code else None: code for code, name in enumerate(_native.ACTIVATIONS)}
 
 
@@ -27,11 +32,24 @@ def _activation_code(activation: Any) -> int:
     return _ACTIVATION_CODES[activation]
 
 
-def _check_backend(backend: str, name: str, x: Any) -> None:
-    device = x.device.type if isinstance(x, torch.Tensor) else "cpu"
-    wanted = "cpu" if backend == "cpu" else "cuda"
-    if device != wanted:
-        raise ValueError(f"{name} is on {device}, but backend={backend!r} takes tensors on {wanted}; move them there")
+def _backend_code(backend: str, name: str, x: Any) -> int:
+    device = x.device.type if isinstance(x, torch.Tensor) else "numpy"
+    if backend == "cpu":
+        fits, wanted = device in ("cpu", "numpy"), "on the CPU"
+    elif backend == "hopper":
+        fits, wanted = device == "cuda" and _NVIDIA, "on an NVIDIA GPU"
+    else:
+        fits = device != "numpy" and (device != "cpu" or os.environ.get("TRITON_INTERPRET") == "1")
+        wanted = "on a GPU, or on the CPU with TRITON_INTERPRET=1"
+    if not fits:
+        place = "is a NumPy array" if device == "numpy" else f"is on {device}"
+        raise ValueError(f"{name} {place}, but backend={backend!r} takes tensors {wanted}")
+    return _native.BACKENDS.index(backend)
+
+
+def _allows_tf32() -> bool:
+    chosen: bool | None = _options.current("allow_tf32")
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if chosen is None else chosen
 
 
 def parse(
@@ -49,7 +67,7 @@ def parse(
     """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
     kind: Kind = NumpyArrays if isinstance(a, np.ndarray) else Tensors
     kind.check_context()
-    view = kind.view
+    view, backend = kind.view, _options.current("backend")
     call = (
         view("x" if linear else "a", a),
         view("weight" if linear else "b", b),
@@ -61,19 +79,34 @@ def parse(
         beta if type(beta) is float else _number("beta", beta),
         0 if activation is None else _activation_code(activation),
         linear,
+        0 if backend is None else _backend_code(backend, "x" if linear else "a", a),
+        a.dtype is torch.float32 and not a.is_cpu and _allows_tf32(),
     )
-    if (backend := _options.current("backend")) is not None:
-        _check_backend(backend, "x" if linear else "a", a)
     return kind, call
+
+
+def is_native(call: Call) -> bool:
+    """Whether the native runtime can run it. Otherwise it is for Triton's own launcher."""
+    a = call[0]
+    return type(a) is tuple or (a.is_cuda and _NVIDIA) or (a.is_cpu and call[BACKEND] != _TRITON)
 
 
 def run(kind: Kind, call: Call, out: Any, program: _native.Program | None = None) -> Any:
     """Runs a parsed call, with its cached plan unless `program` is given."""
-    result = _native.multiply(call, kind.allocate, program)
+    try:
+        result = _native.multiply(call, kind.allocate, program) if is_native(call) else _run_by_triton(call)
+    except UnknownConventionError:
+        result = _run_by_triton(call)
     if out is None:
         return result
     kind.deliver(out, result)  # `result` is None, unless writing to `out` directly would have changed an input
     return out
+
+
+def _run_by_triton(call: Call) -> torch.Tensor | None:
+    from matmill._backends.triton import launcher
+
+    return launcher.multiply(call)
 
 
 def _find_program(signature: tuple[Any, ...]) -> _native.Program:

@@ -5,6 +5,7 @@ from typing import Any
 
 DTYPES: dict[str, int]  # bytes per element by name, in the order of their codes
 ACTIVATIONS: tuple[str, ...]
+BACKENDS: tuple[str, ...]
 OPERATIONS: tuple[str, ...]
 ARGUMENTS: tuple[str, ...]
 INPUT_SLOTS: int
@@ -14,8 +15,8 @@ class Program:
     """A plan whose kernels are loaded. See native/runtime/program.h."""
 
     def __init__(self, operations: Sequence[tuple[int, int, int]], steps: Sequence[Any], workspace: int, /) -> None: ...
-    def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> list[int]:
-        """The value of every slot for this call. Launches nothing, and needs no GPU."""
+    def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> tuple[list[list[int]], bool]:
+        """The value of every slot in each launch of this call, and whether a and b changed places. Needs no GPU."""
 
 def connect(
     exchange_api: object, find_program: Callable[[tuple[Any, ...]], Program], cpu_threads: Callable[[], int], /
@@ -28,12 +29,15 @@ def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]], fo
 def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
     """Checks the call. Returns what a planner may know of it, and whether the result is empty."""
 
+def result(call: tuple[Any, ...], /) -> tuple[tuple[int, ...], int, bool]:
+    """Checks the call. Returns the result's shape and dtype code, and whether it can be written straight to `out`."""
+
 def top_of_range(size: int, /) -> int:
     """The largest M, N or K that shares a plan with `size`."""
 
 def forget_programs() -> None: ...
 def cached_programs() -> int: ...
-def gpu_properties(device: int, /) -> tuple[str, int, int, int, float]:
-    """The name, compute capability, multiprocessors, bytes of L2 cache, and nominal bytes a second."""
+def gpu_properties(device: int, /) -> tuple[str, int, int, int, int, float]:
+    """The name, compute capability, multiprocessors, bytes of shared memory and of L2, and nominal bytes a second."""
 
 def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-BACKENDS = ("hopper", "cpu")
+from matmill import _native
+
+BACKENDS = _native.BACKENDS[1:]
 
 
 class _Local(threading.local):
@@ -36,8 +38,8 @@ def options(*, backend: str | None = None, allow_tf32: bool | None = None) -> It
     """Sets options for this thread, inside a `with` block. None inherits from an outer block, then `set_options`.
 
     Args:
-        backend: "hopper" or "cpu". A product that this back end cannot take is refused.
-        allow_tf32: whether float32 operands may be rounded to TF32.
+        backend: "hopper", "triton" or "cpu". A product that this back end cannot take is refused.
+        allow_tf32: whether float32 operands may be rounded to TF32 on a GPU. If nobody has set it, torch's setting holds.
     """
     outer = _local.values
     _local.values = outer | _checked(backend, allow_tf32)

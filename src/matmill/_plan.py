@@ -2,10 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from matmill import _native
 from matmill._slots import Encoder, Value
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    shared_bytes: int = 0  # what the compiler laid out, beyond what a step asks for
+
+
+class Loaded(NamedTuple):
+    function: int
+    shared_bytes: int = 0
 
 
 class Kernel(Protocol):
@@ -14,7 +24,7 @@ class Kernel(Protocol):
     @property
     def name(self) -> str: ...
 
-    def binary(self) -> bytes: ...
+    def binary(self) -> Binary: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Step:
     arguments: tuple[Argument, ...]
     cluster: tuple[int, int] = (1, 1)
     shared_bytes: int = 0
+    dependent: bool = True  # the kernel itself waits for its predecessor, so it may be started early
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -62,19 +73,20 @@ class Plan:
         return f"<Plan {self.backend}: {self._configuration}>"
 
 
-def encode(plan: Plan, functions: Sequence[int], encoder: Encoder) -> _native.Program:
+def encode(plan: Plan, functions: Sequence[Loaded], encoder: Encoder) -> _native.Program:
     """The native form of a plan, given the loaded function of each step."""
     slot = encoder.slot
     steps = [
         (
-            function,
+            loaded.function,
             [slot(extent) for extent in step.grid],
             step.cluster,
             step.threads,
-            step.shared_bytes,
+            step.shared_bytes + loaded.shared_bytes,
+            step.dependent,
             [(_native.ARGUMENTS.index(x.kind), [slot(value) for value in x.values]) for x in step.arguments],
         )
-        for function, step in zip(functions, plan._steps, strict=True)
+        for loaded, step in zip(functions, plan._steps, strict=True)
     ]
     workspace = slot(plan._workspace_bytes)
     return _native.Program(encoder.operations, steps, workspace)

@@ -2,18 +2,20 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from matmill import _native, _tuning
-from matmill._backends.hopper import planner
-from matmill._plan import Kernel, Plan, encode
+from matmill import _calls, _native, _tuning
+from matmill._backends.hopper import planner as hopper
+from matmill._backends.triton import launcher
+from matmill._backends.triton import planner as triton
+from matmill._plan import Kernel, Loaded, Plan, encode
 from matmill._problem import Machine, Problem
 from matmill._slots import Encoder
 
-_functions: dict[tuple[int, Kernel], int] = {}  # by device; never unloaded, as captured graphs hold them
+_functions: dict[tuple[int, Kernel], Loaded] = {}  # by device; never unloaded, as captured graphs hold them
 
 
 @functools.cache
@@ -21,23 +23,46 @@ def machine_of(device: int) -> Machine:
     return Machine(*_native.gpu_properties(device))
 
 
+def _planners(problem: Problem, machine: Machine) -> list[Any]:
+    """The back ends that compete for a problem. Each has candidates(), microseconds() and build()."""
+    is_hopper = machine.capability == hopper.CAPABILITY
+    if problem.backend == "hopper" and not is_hopper:
+        raise ValueError(f"backend='hopper' takes an H100 or an H200, not {machine.name}; leave the back end unset")
+    if problem.backend == "triton":
+        return [triton]
+    if problem.backend == "hopper" or (is_hopper and problem.a.itemsize == 2) or not triton.takes(machine):
+        return [hopper]  # whose plain kernel runs on any NVIDIA GPU
+    return [hopper, triton] if is_hopper else [triton]
+
+
+def ranked(problem: Problem, machine: Machine) -> dict[str, Callable[[], Plan]]:
+    """A builder for each candidate by its name, the cheapest by the cost models first."""
+    found = [
+        (planner, each) for planner in _planners(problem, machine) for each in planner.candidates(problem, machine)
+    ]
+    found.sort(key=lambda pair: pair[0].microseconds(pair[1], problem, machine))
+    return {str(each): functools.partial(planner.build, each, problem, machine) for planner, each in found}
+
+
 def choose(problem: Problem, machine: Machine) -> Plan:
-    """The tuned plan if one is stored and still exists, and otherwise the cheapest by the cost model."""
-    if (name := _tuning.lookup(problem, machine)) is not None:
-        for configuration in planner.candidates(problem, machine):
-            if str(configuration) == name:
-                return replace(planner.build(configuration, problem, machine), _tuned=True)
-    return planner.build(planner.ranked(problem, machine)[0], problem, machine)
+    """The tuned plan if one is stored and still exists, and otherwise the cheapest."""
+    builders = ranked(problem, machine)
+    if tuned := builders.get(_tuning.lookup(problem, machine) or ""):
+        return replace(tuned(), _tuned=True)
+    return next(iter(builders.values()))()
 
 
 def explain(call: tuple[Any, ...]) -> Plan:
+    if not _calls.is_native(call):
+        return launcher.explain(call)
     signature, empty = _native.signature(call)
     device, problem = signature[0], Problem.from_signature(signature)
+    if device != _native.CPU:
+        plan = choose(replace(problem, batch=(1, 1), m=1, n=1) if empty else problem, machine_of(device))
+        return Plan(plan.backend, "an empty result", "nothing") if empty else plan
     if empty:
-        return Plan("cpu" if device == _native.CPU else "hopper", "an empty result", "nothing")
-    if device == _native.CPU:
-        return Plan("cpu", f"sizes up to {problem}", "portable")
-    return choose(problem, machine_of(device))
+        return Plan("cpu", "an empty result", "nothing")
+    return Plan("cpu", f"sizes up to {problem}", "portable")
 
 
 def load_kernels(plans: Iterable[Plan], device: int) -> None:
@@ -49,7 +74,7 @@ def load_kernels(plans: Iterable[Plan], device: int) -> None:
     else:
         binaries = [kernel.binary() for kernel in missing]
     for kernel, binary in zip(missing, binaries, strict=True):
-        _functions[device, kernel] = _native.load_kernel(device, binary, kernel.name)
+        _functions[device, kernel] = Loaded(_native.load_kernel(device, binary.cubin, kernel.name), binary.shared_bytes)
 
 
 def load(plan: Plan, device: int) -> _native.Program:

@@ -15,6 +15,8 @@ class Layout:
     dtype: str
     order: str  # "row_major", "column_major" or "strided"
     aligned: bool  # the copy engine can address it
+    whole_vectors: bool  # it is aligned, and its lines are whole 16 bytes
+    on_cache_lines: bool
     repeats: tuple[bool, bool, bool, bool]  # it is broadcast along: the outer batch, the inner batch, rows, columns
 
     @property
@@ -28,7 +30,11 @@ class Layout:
 
     def __str__(self) -> str:
         axes = [name for name, on in zip(("outer", "inner", "rows", "columns"), self.repeats, strict=True) if on]
-        notes = ["aligned"] * self.aligned + [f"same_{axis}" for axis in axes]
+        notes = (
+            ["aligned"] * self.aligned
+            + ["ragged"] * (self.aligned and not self.whole_vectors)
+            + [f"same_{axis}" for axis in axes]
+        )
         return " ".join([self.dtype, self.order, *notes])
 
 
@@ -48,12 +54,14 @@ class Problem:
     activation: str
     sum_dtype: str
     epilogue_dtype: str
+    backend: str  # the one asked for, or "any"
+    allow_tf32: bool
 
     @classmethod
     def from_signature(cls, signature: tuple[Any, ...]) -> Self:
-        _device, batch, m, n, k, layouts, activation, sum_dtype, epilogue_dtype = signature
+        _device, batch, m, n, k, layouts, *rest = signature
         a, b, c, bias, out = (layout and Layout(*layout) for layout in layouts)
-        return cls(batch, m, n, k, a, b, c, bias, out, activation, sum_dtype, epilogue_dtype)
+        return cls(batch, m, n, k, a, b, c, bias, out, *rest)
 
     @property
     def batches(self) -> int:
@@ -82,8 +90,9 @@ class Machine:
     """A model of GPU."""
 
     name: str
-    capability: int
+    capability: int  # NVIDIA's, or 0
     multiprocessors: int
+    shared_bytes: int  # the most that one block may have
     l2_bytes: int
     bandwidth: float  # nominal, in bytes a second
 

@@ -7,7 +7,6 @@ import torch
 
 from matmill import _calls, _native, _planning, _timing, _tuning
 from matmill._arrays import Tensors
-from matmill._backends.hopper import planner
 from matmill._plan import Plan
 from matmill._problem import Problem
 
@@ -54,6 +53,8 @@ def measure(plans: list[Plan], calls: list[_calls.Call], rounds: int, sample_us:
 
 def tune(a: Any, b: Any, keywords: dict[str, Any]) -> Plan:
     call = _calls.parse(a, b, **keywords)[1]
+    if not _calls.is_native(call):
+        return _planning.explain(call)
     signature, empty = _native.signature(call)
     if empty or signature[0] == _native.CPU:
         return _planning.explain(call)
@@ -62,7 +63,7 @@ def tune(a: Any, b: Any, keywords: dict[str, Any]) -> Plan:
     problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
     _tuning.read(_tuning.path_for(machine))  # fails now, if the result could not be stored later
 
-    plans = [planner.build(entrant, problem, machine) for entrant in planner.ranked(problem, machine)[:_ENTRANTS]]
+    plans = [build() for build in list(_planning.ranked(problem, machine).values())[:_ENTRANTS]]
     calls = rehearsals(a, b, keywords)
     heats = measure(plans, calls, rounds=3, sample_us=1000)
     finalists = [plans[0], *sorted(plans[1:], key=heats.__getitem__)[:_FINALISTS]]

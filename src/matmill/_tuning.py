@@ -30,7 +30,11 @@ def files() -> list[Path]:
 def _describe(problem: Problem) -> Entry:
     layouts = {name: str(layout) for name in OPERANDS if (layout := getattr(problem, name))}
     sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
-    return sizes | layouts | {"activation": problem.activation}
+    return (
+        sizes
+        | layouts
+        | {"activation": problem.activation, "backend": problem.backend, "allow_tf32": problem.allow_tf32}
+    )
 
 
 def _key(described: Entry) -> str:

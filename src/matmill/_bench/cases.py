@@ -131,6 +131,7 @@ SUITES = {
     ],
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }
+SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
 
 
 def short_selection(device: torch.device) -> list[Case]:

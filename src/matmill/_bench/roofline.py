@@ -24,8 +24,9 @@ def peak_rate(dtype: str, allow_tf32: bool, device: torch.device) -> float:
     size = 1024 if device.type == "cpu" else 8192 if dtype.endswith("16") else 4096
     case = Case(size, size, size, dtype)
     zeros = torch.zeros(size, size, dtype=getattr(torch, dtype), device=device)
+    rounds = 5 if device.type == "cpu" else 50  # long enough for a GPU's clock to recover from the last case
     inputs = Inputs(zeros, zeros.mT.clone(), {})
-    return case.operations / min(_timing.compare(peers_of(case, [inputs]), [0], device, rounds=5).values()) * 1e6
+    return case.operations / min(_timing.compare(peers_of(case, [inputs]), [0], device, rounds).values()) * 1e6
 
 
 def probe_plan(size: int, capability: int) -> Plan:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from matmill import _cache
+from matmill._plan import Binary
 
 _SOURCES = Path(__file__).parent / "kernels"
 
@@ -67,8 +68,8 @@ class Kernel:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def binary(self) -> bytes:
-        return _cache.cached_binary(self.name, (nvrtc_version(), self._inputs()), lambda: self.compile()[0])
+    def binary(self) -> Binary:
+        return Binary(_cache.cached_binary(self.name, (nvrtc_version(), self._inputs()), lambda: self.compile()[0]))
 
 
 def constants(**values: int | str) -> tuple[str, str]:

@@ -17,56 +17,61 @@ Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 0.94  # the share of the nominal bandwidth that can be had
-    sharpness: float = 4.0  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 3.0  # in a step of the tile kernel
-    stream_sharpness: float = 2.0  # in the stream kernel
+    efficiency: float = 1.02  # the share of the nominal bandwidth that can be had
+    sharpness: float = 1.96  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 1.75  # in a step of the tile kernel
+    stream_sharpness: float = 1.48  # in the stream kernel
     idle_memory: float = 0.1  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 2.29
-    copy_strided: float = 16.4  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 1.23
-    reduce_each: float = 0.0165
+    copy_launch: float = 2.71
+    copy_strided: float = 12.2  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 1.43
+    reduce_each: float = 0.0167
 
-    mma: float = 0.5  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.154  # how much longer that takes at the power limit
-    feed: float = 0.001  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.767  # what a multicast line counts for
-    l2_feed: float = 0.00124  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    least_step: float = 0.11
-    reread: float = 0.514  # the share of a wave's operands that is read again from memory
+    mma: float = 0.436  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.14  # how much longer that takes at the power limit
+    feed: float = 0.000756  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.633  # what a multicast line counts for
+    l2_feed: float = 0.000657  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.5  # what a line counts for if it lies across two of the cache's
+    overhang: float = 3.0  # and each column of a 64 x 64 box that lies outside the matrix
+    least_step: float = 0.066
+    reread: float = 0.551  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.58
-    pair_launch: float = 0.32
-    persistent_tile: float = 0.21
-    store: float = 0.222  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.503  # and what each of these adds to it
+    persistent_launch: float = 1.57
+    pair_launch: float = 0.272
+    persistent_tile: float = 0.193
+    store: float = 0.163  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.422  # and what each of these adds to it
     store_addend: float = 0.5
-    store_activation: float = 0.692
-    store_exposed: float = 0.797  # the share of `store` that a deferred epilogue does not hide
+    store_activation: float = 0.606
+    store_exposed: float = 0.909  # the share of `store` that a deferred epilogue does not hide
 
-    split_launch: float = 1.25
-    split_wave: float = 0.845
-    split_cluster: float = 0.0957
-    split_peer: float = 0.03
-    split_chunk: float = 0.0975
-    split_scattered: float = 0.658  # 1 MB of results, stored from registers
-    split_finish: float = 0.05  # a chunk's addends and activation
-    split_crowding: float = 0.5  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.32
+    split_wave: float = 1.22
+    split_cluster: float = 0.109
+    split_feed: float = 1.5  # how much slower `feed` is, as neighbours in a cluster read nothing in common
+    split_peer: float = 0.0956
+    split_chunk: float = 0.0383
+    split_scattered: float = 0.651  # 1 MB of results, stored from registers
+    split_finish: float = 0.0785  # a chunk's addends and activation
+    split_crowding: float = 1.07  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.15
-    stream_trip: float = 0.414  # to memory and back
-    stream_block: float = 0.886
-    stream_cluster: float = 0.928
-    stream_issue: float = 4.51e-06  # one instruction of one thread
-    stream_chain: float = 0.001  # one instruction, as the last thread waits for it
-    stream_setup: float = 63.6  # instructions
-    stream_narrow: float = 1.54  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.987  # and with threads along N
-    stream_row: float = 0.0263  # and for each row of a
+    stream_launch: float = 1.14
+    stream_trip: float = 0.207  # to memory and back
+    stream_block: float = 1.66
+    stream_tail: float = 0.2  # the share of a block's life that a second wave adds at once
+    stream_memory: float = 1.0  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.766
+    stream_issue: float = 3.42e-06  # one instruction of one thread
+    stream_chain: float = 0.000736  # one instruction, as the last thread waits for it
+    stream_setup: float = 89.3  # instructions
+    stream_narrow: float = 1.86  # how many times slower memory is without 16-byte loads
+    stream_across: float = 1.02  # and with threads along N
+    stream_row: float = 0.0156  # and for each row of a
 
-    plain_launch: float = 1.51
-    plain_trip: float = 1.01
-    plain_step: float = 0.566
+    plain_launch: float = 1.25
+    plain_trip: float = 1.1
+    plain_step: float = 0.71
 
 
 FITTED = Constants()
@@ -110,8 +115,11 @@ def _reduce(problem: Problem, slices: Slices, machine: Machine, fit: Constants) 
     return fit.reduce_launch + fit.reduce_each * slices.clusters + _moving(size, machine, fit)
 
 
-def _mean_extent(length: int, tile_size: int) -> float:
-    return length / ceil_div(length, tile_size)
+def _lines(x: Layout, length: int, tile_size: int, used: int, fit: Constants) -> float:
+    """What one step of an operand, given with K as its columns, counts for in lines, on average."""
+    tiles = ceil_div(length, used)
+    lines = length / tiles * (1 if x.on_cache_lines or tile.needs_copy(x, tile_size) else fit.straddling)
+    return lines if tile.is_k_major(x, tile_size) else lines + fit.overhang * (-length % 64) / tiles
 
 
 def _step(area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
@@ -135,7 +143,8 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
     waves = ceil_div(tiles, machine.multiprocessors)
     fill = tiles / (waves * machine.multiprocessors)
-    rows, columns = _mean_extent(problem.m, plan.tile_m), _mean_extent(problem.n, plan.tile_n)
+    rows = _lines(problem.a, problem.m, plan.tile_m, plan.tile_m, fit)
+    columns = _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
     l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
     step = _step(area, rows + columns, l2_lines, fill, fit)
     loop = ceil_div(problem.k, tile.TILE_K) * step + fit.persistent_tile
@@ -166,8 +175,9 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
     usable = _usable(machine, cluster)
     each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
     fill = blocks / (each * machine.multiprocessors)
-    lines = _mean_extent(problem.m, plan.used_m) + _mean_extent(problem.n, plan.tile_n)
-    step = _step(plan.tile_m * plan.tile_n, lines, lines, fill, fit)
+    lines = _lines(problem.a, problem.m, plan.tile_m, plan.used_m, fit)
+    lines += _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
+    step = _step(plan.tile_m * plan.tile_n, lines * (fit.split_feed if cluster > 1 else 1), lines, fill, fit)
     steps = ceil_div(ceil_div(problem.k, tile.TILE_K), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
     epilogue = bool(problem.c) + bool(problem.bias) + (problem.activation != "none")
@@ -186,25 +196,26 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
 
 
 def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Constants) -> float:
-    b, columns, vector = problem.b, stream.columns_of(problem.b), stream.vector_of(problem.b)
-    blocks = problem.batches * ceil_div(problem.n, columns) * plan.slices.count
-    lines = columns if stream.is_k_major(b) else 1  # that each thread reads
-    passes = ceil_div(ceil_div(problem.k, plan.slices.count) * columns, vector * lines * plan.threads)
-    resident = 2 * stream.most_threads(plan.rows) // plan.threads
+    block, clustered = stream.Block.of(problem, plan.wide), plan.slices.cluster > 1
+    blocks = problem.batches * ceil_div(problem.n, block.columns) * plan.slices.count
+    lines = block.columns if block.k_major else 1  # that each thread reads
+    passes = ceil_div(ceil_div(problem.k, plan.slices.count) * block.columns, block.vector * lines * plan.threads)
     usable = _usable(machine, plan.slices.cluster)
-    trips = sum(divmod(passes, stream.unroll_of(b)))
-    life = trips * fit.stream_trip + fit.stream_block + fit.stream_cluster * (plan.slices.cluster > 1)
-    waiting = (max(1, blocks / (usable * resident)) - 1) * life + trips * fit.stream_trip
-    instructions = passes * (lines + plan.rows) * (vector + 4) + passes * lines * plan.rows * vector + fit.stream_setup
-    issuing = -(-blocks // usable) * plan.threads * instructions * fit.stream_issue
-    memory = _moving(_traffic(problem), machine, fit) * (1 + fit.stream_row * (plan.rows - 1))
-    memory *= (1 if b.aligned else fit.stream_narrow) * (1 if stream.is_k_major(b) else fit.stream_across)
+    waves = blocks / (usable * (2 * block.most_threads // plan.threads))
+    trips = sum(divmod(passes, block.unroll)) * fit.stream_trip
+    life = trips + fit.stream_block + fit.stream_cluster * clustered
+    waiting = trips + max(0, waves - 1) * life + (waves > 1) * fit.stream_tail * life
+    instructions = passes * ((lines + block.rows) * (block.vector + 4) + lines * block.rows * block.vector)
+    instructions_of_thread = instructions + fit.stream_setup
+    issuing = -(-blocks // usable) * plan.threads * instructions_of_thread * fit.stream_issue
+    memory = _moving(_traffic(problem), machine, fit) * fit.stream_memory * (1 + fit.stream_row * (block.rows - 1))
+    memory *= (1 if plan.wide else fit.stream_narrow) * (1 if block.k_major else fit.stream_across)
     return (
         _longer(fit.stream_sharpness, waiting, issuing, memory)
         + fit.stream_launch
-        + fit.stream_chain * instructions
-        + fit.stream_cluster * (plan.slices.cluster > 1)
-        + (_copy(problem, problem.a, problem.m, False, machine, fit) if stream.copies_a(problem) else 0)
+        + fit.stream_chain * instructions_of_thread
+        + fit.stream_cluster * clustered
+        + (_copy(problem, problem.a, problem.m, False, machine, fit) if plan.copies_a(problem) else 0)
         + _reduce(problem, plan.slices, machine, fit)
     )
 

@@ -20,6 +20,10 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     return found
 
 
+def microseconds(configuration: Configuration, problem: Problem, machine: Machine) -> float:
+    return costs.microseconds(configuration, problem.transposed() if configuration.swap else problem, machine)
+
+
 def ranked(problem: Problem, machine: Machine) -> list[Configuration]:
     """The candidates, cheapest first."""
     sides = (problem, problem.transposed())

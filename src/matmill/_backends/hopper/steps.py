@@ -120,7 +120,7 @@ class Builder:
         outer_repeats, inner_repeats = x.layout.repeats[:2]
         copy = replace(
             x,
-            layout=Layout(x.layout.dtype, "row_major", True, (outer_repeats, inner_repeats, False, False)),
+            layout=Layout(x.layout.dtype, "row_major", True, True, False, (outer_repeats, inner_repeats, False, False)),
             data=self.reserve(matrix * inner * outer * itemsize),
             outer=0 if outer_repeats else matrix * inner,
             inner=0 if inner_repeats else matrix,

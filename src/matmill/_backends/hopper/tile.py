@@ -29,7 +29,8 @@ def needs_copy(layout: Layout, tile: int) -> bool:
 
 
 def stores_by_tma(problem: Problem) -> bool:
-    return problem.out.aligned and problem.out.order == "row_major"
+    """The copy engine stores whole 16 bytes, so it would write past the end of any other row."""
+    return problem.out.whole_vectors and problem.out.order == "row_major"
 
 
 def _tensor_map(x: Operand, problem: Problem, box_rows: Value) -> Argument:

@@ -22,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the barriers, the ring
   const u32 buffers = shared_address(shared);
   Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + 1024, schedule.stages};
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = cluster_size(), rank = cluster_rank();
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = TILE_N > 64 ? cluster_size() : 1,
+            rank = TILE_N > 64 ? cluster_rank() : 0;
   const u32 first = cluster_index_x(), stride = cluster_count_x();
   const auto locate = [&](u32 index) { return schedule.locate(index, sharers, rank); };
 
@@ -33,13 +34,16 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   if (warp >= PRODUCER_WARP) {
     give_up_registers<40>();
     if (warp == PRODUCER_WARP && elect_one()) {
+      const auto produce = [&](int sharers, int rank) {
 #pragma unroll 1
-      for (u32 index = first; index < schedule.tiles; index += stride) {
-        const Producer producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, locate(index), sharers,
-                                rank);
-        if (index == first) producer.prefetch(0, schedule.k_steps), wait_for_predecessor();
-        producer.load(ring, 0, schedule.k_steps);
-      }
+        for (u32 index = first; index < schedule.tiles; index += stride) {
+          const Producer producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, locate(index), sharers,
+                                  rank);
+          if (index == first) producer.prefetch(0, schedule.k_steps), wait_for_predecessor();
+          producer.load(ring, 0, schedule.k_steps);
+        }
+      };
+      sharers == 1 ? produce(1, 0) : produce(2, rank);  // each compiled apart, as this loop can hold up small tiles
       admit_successor();
     }
     __syncwarp();

@@ -179,7 +179,7 @@ struct Producer {
   DEVICE void load(Ring& ring, int begin, int end) const {
 #pragma unroll 1
     for (int step = begin; step < end; ++step, ring.advance()) {
-      if (schedule.burst > 1 && (step & (schedule.burst - 1)) == 0) {
+      if (MOST_STAGES > 10 && schedule.burst > 1 && (step & (schedule.burst - 1)) == 0) {
         const int ahead = ring.stage + schedule.burst - 1, wraps = ahead >= ring.stages;
         ring.empty(ahead - (wraps ? ring.stages : 0)).wait(ring.lap ^ 1 ^ wraps);
       }

@@ -1,0 +1,84 @@
+"""Compiles kernel.py ahead of a launch, so that the native runtime can launch it like any other kernel."""
+
+import functools
+import importlib.metadata
+import re
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from matmill import _cache
+from matmill._backends.triton import UnknownConventionError
+from matmill._plan import Binary
+
+HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which this kernel does not use
+_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int8": "i8", "int32": "i32"}
+_INTEGERS = {"strides": (("i64",) * 4,) * 5, "extents": ("i64",) * 4, "factors": ("i64",) * 2}
+PARAMETERS = 5 + 5 * 4 + 4 + 2
+
+_lock = threading.Lock()  # Triton's compiler is not known to be safe on several threads
+
+
+@functools.cache
+def triton_version() -> str:
+    """Raises RuntimeError, with what to install, if there is no Triton. It spares the second that an import takes."""
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        pass
+    try:
+        import triton  # a vendor's port, under another package name
+    except ImportError as error:
+        raise RuntimeError(
+            "Triton is not installed; install a GPU build of PyTorch, or run: pip install triton"
+        ) from error
+    return str(triton.__version__)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialisation of kernel.product."""
+
+    capability: int
+    dtypes: tuple[str, ...]  # of a, b, c, bias and out
+    aligned: tuple[bool, ...]
+    choices: tuple[tuple[str, Any], ...]  # its constants, with dtypes by name
+    warps: int
+    stages: int
+    name = "product"
+
+    def constants(self) -> dict[str, Any]:
+        import triton.language as tl
+
+        return {name: getattr(tl, value) if name in ("SUM", "REAL") else value for name, value in self.choices}
+
+    def compile(self, target: tuple[str, int | str, int] | None = None) -> Any:
+        """Triton's compiled kernel, for a back end, architecture and warp size. It needs no GPU."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        from matmill._backends.triton.kernel import product
+
+        constants = self.constants()
+        pointers = tuple(f"*{_TYPES.get(dtype, 'u8')}" for dtype in self.dtypes)
+        signature = {"data": pointers, **_INTEGERS, **dict.fromkeys(constants, "constexpr")}
+        hints = {(0, index): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
+        source = triton.compiler.ASTSource(product, signature, constants, hints)
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        with _lock:
+            return triton.compile(source, GPUTarget(*target or ("cuda", self.capability, 32)), options)
+
+    def _build(self) -> bytes:
+        compiled = self.compile()
+        entry = re.search(rf"\.entry {self.name}\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
+        scratch = any(getattr(compiled.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
+        usual = entry and entry[1].count(".param") == PARAMETERS + HIDDEN_PARAMETERS
+        if not usual or scratch or compiled.metadata.num_warps != self.warps:
+            raise UnknownConventionError(f"Triton {triton_version()} passes a kernel's parameters in an unknown way")
+        return int(compiled.metadata.shared).to_bytes(4, "little") + bytes(compiled.asm["cubin"])
+
+    def binary(self) -> Binary:
+        inputs = (triton_version(), (Path(__file__).parent / "kernel.py").read_bytes(), self)
+        content = _cache.cached_binary(self.name, inputs, self._build)
+        return Binary(content[4:], int.from_bytes(content[:4], "little"))

@@ -1,0 +1,214 @@
+"""The Triton kernel: any strides, batch and type, with the whole epilogue. Nothing here is specific to one vendor.
+
+Importing this imports Triton, so the planner does not.
+"""
+
+import triton
+import triton.language as tl
+
+# A float32 value smaller than this has parts that fall below bfloat16's normal range when it is split in three.
+SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
+BAND = tl.constexpr(16)  # rows of tiles that are walked together, so that a wave's operands stay in the cache
+
+
+@triton.jit
+def _multiple(value: tl.tensor, OF: tl.constexpr) -> tl.tensor:
+    """Changes nothing, but the compiler now knows what the planner knew."""
+    return tl.cast(value, tl.int64) // OF * OF
+
+
+@triton.jit
+def _matrix(data: tl.tensor, strides: tl.tuple, batch: tl.tuple, UNIT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
+    """One matrix of a batch: its address, and its strides along rows and columns."""
+    row, column = _multiple(strides[2], VECTOR), _multiple(strides[3], VECTOR)
+    if UNIT == 1:
+        column = tl.full((), 1, tl.int64)
+    if UNIT == 0:
+        row = tl.full((), 1, tl.int64)
+    return data + batch[0] * _multiple(strides[0], VECTOR) + batch[1] * _multiple(strides[1], VECTOR), row, column
+
+
+@triton.jit
+def _at(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return x[0] + rows[:, None] * x[1] + columns[None, :] * x[2]
+
+
+@triton.jit
+def _decoded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """float8 comes as bytes and becomes float16, which every GPU multiplies, with all the bits of a float32 sum."""
+    if TYPE == "float8_e5m2":
+        x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    if TYPE == "float8_e4m3fn":  # a float16 with these fields is 256 times too small, subnormal or not
+        bits = x.to(tl.uint16)
+        bits = tl.where((bits & 0x7F) == 0x7F, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7))
+        x = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256
+    return x
+
+
+@triton.jit
+def _digits(x: tl.tensor) -> tl.tuple:
+    """Four int8 digits of base 256, the lowest first, that add up to x modulo 2^32."""
+    x = (x + 0x808080) ^ 0x808080
+    return x.to(tl.int8), (x >> 8).to(tl.int8), (x >> 16).to(tl.int8), (x >> 24).to(tl.int8)
+
+
+@triton.jit
+def _int32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """tl.dot refuses int32. No dot may start from a large sum, as it would saturate instead of wrapping."""
+    a0, a1, a2, a3 = _digits(a)
+    b0, b1, b2, b3 = _digits(b)
+    low = tl.dot(a0, b0) + ((tl.dot(a0, b1) + tl.dot(a1, b0)) << 8)
+    third = tl.dot(a0, b2) + tl.dot(a1, b1) + tl.dot(a2, b0)
+    fourth = tl.dot(a0, b3) + tl.dot(a1, b2) + tl.dot(a2, b1) + tl.dot(a3, b0)
+    return low + (third << 16) + (fourth << 24)
+
+
+@triton.jit
+def _magnitude(x: tl.tensor) -> tl.tensor:
+    """Orders float32 values by size, but with zero last."""
+    return (x.to(tl.uint32, bitcast=True) << 1) - 1
+
+
+@triton.jit
+def _multiply(
+    a: tl.tuple,
+    b: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sizes: tl.tuple,
+    TILE_K: tl.constexpr,
+    A_TYPE: tl.constexpr,
+    B_TYPE: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tuple:
+    """The sums of one tile, and whether they must be computed again."""
+    m, n, k = sizes
+    along = tl.arange(0, TILE_K)
+    a_next, b_next = _at(a, rows, along.to(tl.int64)), _at(b, along.to(tl.int64), columns)
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), SUM)
+    least_a, least_b = tl.full(a_next.shape, 0xFFFFFFFF, tl.uint32), tl.full(b_next.shape, 0xFFFFFFFF, tl.uint32)
+    for step in range(tl.cdiv(k, TILE_K)):
+        left = tl.minimum(k - step * TILE_K, TILE_K).to(tl.int32)
+        x = _decoded(tl.load(a_next, (rows[:, None] < m) & (along[None, :] < left), 0), A_TYPE)
+        y = _decoded(tl.load(b_next, (columns[None, :] < n) & (along[:, None] < left), 0), B_TYPE)
+        if x.dtype == tl.int32:
+            sums += _int32_dot(x, y)
+        elif x.dtype == tl.float32:
+            sums = tl.dot(x, y, sums, input_precision=PRECISION)
+        else:
+            sums = tl.dot(x, y, sums, out_dtype=SUM)
+        if PRECISION == "bf16x6":
+            least_a, least_b = tl.minimum(least_a, _magnitude(x)), tl.minimum(least_b, _magnitude(y))
+        a_next += TILE_K * a[2]
+        b_next += TILE_K * b[1]
+    unsafe = False
+    if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the sums
+        tiny = tl.minimum(tl.min(least_a), tl.min(least_b)) < (SMALLEST_SPLIT_EXPONENT << 24)
+        unsafe = tiny | (tl.min((tl.abs(sums) < 1e38).to(tl.int32)) == 0)
+    return sums, unsafe
+
+
+@triton.jit
+def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0, x)  # keeps NaN
+    if ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.70710678118654752))
+    if ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
+        x = x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
+    if ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    return x
+
+
+@triton.jit
+def _narrowed(x: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
+    """Rounds once, to nearest even."""
+    if OUT == tl.int8:  # adding 1.5 * 2^52 leaves the whole number in the low bits
+        x = tl.where(x == x, tl.minimum(tl.maximum(x, -128), 127), 0)
+        x = (x + 6755399441055744.0).to(tl.int64, bitcast=True)
+    elif x.dtype == tl.float64 and OUT.primitive_bitwidth == 16:  # an odd last bit records that a step was inexact
+        near = x.to(tl.float32)
+        cut = near.to(tl.int32, bitcast=True) - (tl.abs(near.to(tl.float64)) > tl.abs(x)).to(tl.int32)
+        x = (cut | (near.to(tl.float64) != x).to(tl.int32)).to(tl.float32, bitcast=True)
+    return x.to(OUT)
+
+
+@triton.jit
+def _factor(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
+    bits = tl.cast(bits, tl.int64)
+    if REAL != tl.float64:
+        bits = bits.to(tl.int32)
+    return bits.to(REAL, bitcast=True)
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    results: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sizes: tl.tuple,
+    HAS_C: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    c, bias, out, alpha, beta = results
+    inside = (rows[:, None] < sizes[0]) & (columns[None, :] < sizes[1])
+    x = alpha * sums.to(alpha.dtype)
+    if HAS_C:
+        x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
+    if HAS_BIAS:
+        x += tl.load(_at(bias, rows, columns), inside, 0).to(x.dtype)
+    tl.store(_at(out, rows, columns), _narrowed(_activated(x, ACTIVATION), out[0].dtype.element_ty), inside)
+
+
+@triton.jit
+def product(
+    data: tl.tuple,  # a, b, c, bias, out
+    strides: tl.tuple,  # of each: along the outer batch, the inner batch, rows and columns
+    extents: tl.tuple,  # the inner batch, m, n, k
+    factors: tl.tuple,  # the bits of alpha and beta
+    UNITS: tl.constexpr,  # the axis of each matrix whose stride is 1, or -1
+    VECTORS: tl.constexpr,  # what each matrix's strides, other than 1, are multiples of; and then m, n and k
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    HAS_C: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    A_TYPE: tl.constexpr,
+    B_TYPE: tl.constexpr,
+    SUM: tl.constexpr,
+    REAL: tl.constexpr,
+    PRECISION: tl.constexpr,  # of float32 products
+    ACTIVATION: tl.constexpr,
+) -> None:
+    sizes = (_multiple(extents[1], VECTORS[5]), _multiple(extents[2], VECTORS[6]), _multiple(extents[3], VECTORS[7]))
+    tiles_m, tiles_n = tl.cdiv(sizes[0], TILE_M).to(tl.int32), tl.cdiv(sizes[1], TILE_N).to(tl.int32)
+    matrix, index = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
+    inner = tl.cast(extents[0], tl.int32)
+    batch = ((matrix // inner).to(tl.int64), (matrix % inner).to(tl.int64))
+    first = index // tiles_n // BAND * BAND
+    band, index = tl.minimum(tiles_m - first, BAND), index - first * tiles_n
+    row = (first + index % band).to(tl.int64) * TILE_M
+    rows, columns = row + tl.arange(0, TILE_M), (index // band).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
+
+    a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
+    b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
+    results = (
+        _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2]),
+        _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3]),
+        _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4]),
+        _factor(factors[0], REAL),
+        _factor(factors[1], REAL),
+    )
+    sums, unsafe = _multiply(a, b, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION)
+    if PRECISION == "bf16x6":  # noqa: SIM102
+        if unsafe:  # again in plain float32, a few rows at a time, so that this rare path takes few registers
+            for part in range(TILE_M // 16):
+                few = row + part * 16 + tl.arange(0, 16)
+                again = _multiply(a, b, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee")[0]
+                _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION)
+            return
+    _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION)

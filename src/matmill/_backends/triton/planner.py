@@ -1,0 +1,123 @@
+"""Lists and prices the tilings of the Triton kernel. It does not import Triton."""
+
+import math
+from dataclasses import dataclass
+
+from matmill._backends.triton import compiler
+from matmill._plan import Plan, Step, words64
+from matmill._problem import OPERANDS, Layout, Machine, Problem, ceil_div
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, K, M, N, count_of
+
+_LAUNCH_US = 2.5
+
+
+@dataclass(frozen=True)
+class Tiling:
+    method: str  # a key of _TILINGS
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int
+    stages: int
+    rate: float  # what a full H100 reaches with it, in TFLOPS
+
+    def __str__(self) -> str:
+        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}"
+
+
+# By the method of multiplying: the tile, warps, the most stages, and the rate.
+_TILINGS = {
+    "16bit": [(128, 256, 64, 8, 4, 640), (128, 128, 64, 8, 5, 560), (64, 128, 64, 4, 4, 430), (16, 64, 128, 4, 4, 70)],
+    "8bit": [(128, 128, 64, 8, 3, 300), (16, 64, 128, 4, 3, 50)],
+    "int32": [(64, 64, 32, 4, 2, 20)],
+    "float32": [(128, 128, 16, 8, 3, 44), (32, 64, 32, 4, 3, 25)],
+    "bf16x6": [(128, 128, 32, 8, 3, 65)],
+    "tf32": [(128, 128, 32, 8, 3, 150), (32, 64, 32, 4, 3, 60)],
+    "float64": [(64, 64, 16, 4, 3, 55), (16, 32, 32, 4, 3, 20)],
+}
+
+
+def takes(machine: Machine) -> bool:
+    """Whether there is a Triton for this NVIDIA GPU."""
+    try:
+        compiler.triton_version()
+    except RuntimeError:
+        return False
+    return machine.capability >= 80
+
+
+def _methods(problem: Problem, machine: Machine) -> list[str]:
+    if problem.a.dtype != "float32":
+        return [{1: "8bit", 2: "16bit"}.get(problem.a.itemsize, problem.a.dtype)]
+    if machine.capability < 80:  # TF32 and split products are NVIDIA's, from Ampere on
+        return ["float32"]
+    # Six bfloat16 products beat one in float32 only on the data-centre GPUs, whose tensor cores are 15 times faster.
+    return ["float32"] + (["tf32"] if problem.allow_tf32 else ["bf16x6"] * (machine.capability in (80, 90, 100)))
+
+
+def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
+    """Each with as many stages as fit the shared memory. The last of a method is the smallest, and always stays."""
+    found = []
+    for method in _methods(problem, machine):
+        for m, n, k, warps, stages, rate in _TILINGS[method]:
+            # Split products and decoded float8 go through shared memory once more, and so does the result.
+            stage_bytes = (m + n) * k * problem.a.itemsize
+            fitting = machine.shared_bytes // stage_bytes - (2 if method in ("8bit", "bf16x6", "int32") else 0)
+            fits = fitting >= 2 and m * n * problem.out.itemsize <= machine.shared_bytes
+            if fits or (m, n) == _TILINGS[method][-1][:2]:
+                found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), rate))
+    return found
+
+
+def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
+    tiles = problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
+    step = 2 * tiling.tile_m * tiling.tile_n * tiling.tile_k / (tiling.rate * 1e6 / 132)
+    steps = ceil_div(problem.k, tiling.tile_k) + 2  # filling the pipeline, and the epilogue
+    size = problem.batches * ((problem.m + problem.n) * problem.k * problem.a.itemsize)
+    busy = steps * max(ceil_div(tiles, machine.multiprocessors) * step, 0.3)
+    return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6)
+
+
+def _vector(x: Layout | None) -> int:
+    """Unless it knows this, the compiler neither widens loads nor overlaps them with the products."""
+    return 16 // x.itemsize if x and x.aligned else 1
+
+
+def _known_sizes(problem: Problem) -> tuple[int, ...]:
+    multiples = dict.fromkeys("mnk", 1)
+    for x, axes in ((problem.a, "mk"), (problem.b, "kn"), (problem.out, "mn")):
+        if x.whole_vectors:
+            axis = axes[x.order == "row_major"]
+            multiples[axis] = max(multiples[axis], _vector(x))
+    return tuple(multiples.values())
+
+
+def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
+    layouts = [getattr(problem, name) for name in OPERANDS]
+    choices = {
+        "UNITS": tuple({"column_major": 0, "row_major": 1}.get(x.order, -1) if x else -1 for x in layouts),
+        "VECTORS": (*map(_vector, layouts), *_known_sizes(problem)),
+        "TILE_M": tiling.tile_m,
+        "TILE_N": tiling.tile_n,
+        "TILE_K": tiling.tile_k,
+        "HAS_C": problem.c is not None,
+        "HAS_BIAS": problem.bias is not None,
+        "A_TYPE": problem.a.dtype,
+        "B_TYPE": problem.b.dtype,
+        "SUM": problem.sum_dtype,
+        "REAL": problem.epilogue_dtype,
+        "PRECISION": tiling.method if tiling.method in ("tf32", "bf16x6") else "ieee",
+        "ACTIVATION": problem.activation,
+    }
+    dtypes, aligned = tuple((x or problem.out).dtype for x in layouts), tuple(bool(x and x.aligned) for x in layouts)
+    kernel = compiler.Kernel(machine.capability, dtypes, aligned, tuple(choices.items()), tiling.warps, tiling.stages)
+    values = [
+        *(MATRICES[name][0] for name in OPERANDS),
+        *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
+        *(INNER, M, N, K, ALPHA, BETA),
+        *[0] * compiler.HIDDEN_PARAMETERS,
+    ]
+    grid = (count_of(M, tiling.tile_m) * count_of(N, tiling.tile_n) * OUTER * INNER, 1, 1)
+    purpose = f"multiply {tiling.tile_m}x{tiling.tile_n} tiles"
+    step = Step(purpose, kernel, grid, 32 * tiling.warps, tuple(map(words64, values)), dependent=False)
+    return Plan("triton", f"sizes up to {problem}", str(tiling), (step,))
