@@ -11,10 +11,11 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP)
 
 # The core knows nothing of Python, and needs neither torch nor a CUDA toolkit.
-file(GLOB core_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/cpu/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/cpu/*.cpp native/cpu/isa/*.cpp)
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
-target_compile_options(core PRIVATE -Wall -Wextra)
+# The CPU kernels say where they fuse a multiply and an add, so that the bits do not depend on what gets inlined.
+target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   # Linked by name, so that the copy which PyTorch has loaded serves both: two thread pools would fight.

@@ -1,5 +1,6 @@
 """What the tests share: guarded tensors, the reference, and a way to run every plan of a call."""
 
+import contextlib
 import subprocess
 import sys
 import textwrap
@@ -100,13 +101,39 @@ def check(a, b, **keywords):
     return result
 
 
+@contextlib.contextmanager
+def forced_cpu(isa, main_path=False):
+    _native.force_cpu(isa, main_path)
+    try:
+        yield
+    finally:
+        _native.force_cpu(_native.CPU_ISAS[0], False)
+
+
+def _every_cpu_plan(kind, call, out):
+    plans = {}  # by name, as the main path may be the default too
+    for isa in _native.CPU_ISAS:
+        for main_path in (False, True):
+            with forced_cpu(isa, main_path):
+                plans[_native.cpu_plan(call)] = isa, main_path
+    for name, forced in plans.items():
+        if out is not None:
+            out.fill_(poison(out.dtype))
+        with forced_cpu(*forced):
+            result = _calls.run(kind, call, out)
+        yield name, result
+
+
 def every_plan(a, b, only=lambda name: True, **keywords):
-    """Yields the name and the result of each candidate plan. The CPU has one."""
+    """Yields the name and the result of each candidate plan. `only` selects among those of a GPU."""
     kind, call = _calls.parse(a, b, **keywords)
     out = keywords.get("out")
     signature, empty = _native.signature(call)
-    if empty or signature[0] == _native.CPU:
+    if empty:
         yield "default", _calls.run(kind, call, out)
+        return
+    if signature[0] == _native.CPU:
+        yield from _every_cpu_plan(kind, call, out)
         return
     problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
     plans = [planner.build(each, problem, machine) for each in planner.candidates(problem, machine) if only(str(each))]

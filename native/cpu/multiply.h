@@ -1,11 +1,23 @@
 // The CPU back end.
 #pragma once
 
+#include <string>
+
+#include "cpu/isas.h"
 #include "runtime/problem.h"
 
 namespace matmill::cpu {
 
-// Computes the product on up to `threads` threads. The bits do not depend on how many.
-void multiply(const Problem& problem, int threads);
+// Overrides what the back end would choose.
+struct Forced {
+  const Isa* isa = nullptr;  // one of usable_isas()
+  bool main_path = false;    // where a row's bits do not depend on the other rows
+};
+
+// Computes a product that is not empty, on up to `threads` threads. The bits do not depend on how many.
+void multiply(const Problem& problem, int threads, Forced forced = {});
+
+// The path and the instruction set that multiply() takes, such as "blocked avx2".
+std::string plan_name(const Problem& problem, Forced forced = {});
 
 }  // namespace matmill::cpu

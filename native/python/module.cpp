@@ -22,6 +22,8 @@ ProgramCache programs;
 // Python functions, held for the life of the process.
 nb::handle find_program, cpu_threads;
 
+thread_local cpu::Forced forced_on_cpu;
+
 struct ProgramHandle {
   ProgramCache::Entry program;
 };
@@ -91,7 +93,7 @@ void run(const Problem& problem, const Allocator& allocate, const ProgramHandle*
   if (problem.device == CPU) {
     const int threads = nb::cast<int>(cpu_threads());
     const nb::gil_scoped_release unlocked;
-    return cpu::multiply(problem, threads);
+    return cpu::multiply(problem, threads, forced_on_cpu);
   }
   const ProgramCache::Entry program = forced ? forced->program : program_for(problem);
   Array workspace;
@@ -146,6 +148,18 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
+void define_cpu(nb::module_& module) {
+  nb::list isas;
+  for (const cpu::Isa& isa : cpu::usable_isas()) isas.append(isa.name);
+  module.attr("CPU_ISAS") = nb::tuple(isas);
+  module.def("cpu_plan", [](nb::tuple fields) { return cpu::plan_name(ParsedCall(fields).problem(), forced_on_cpu); });
+  module.def("force_cpu", [](const std::string& name, bool main_path) {
+    for (const cpu::Isa& isa : cpu::usable_isas())
+      if (name == isa.name) return void(forced_on_cpu = {&isa, main_path});
+    throw ValueError("the instruction set is '" + name + "', but must be one of CPU_ISAS");
+  });
+}
+
 void define(nb::module_& module) {
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);
@@ -158,6 +172,7 @@ void define(nb::module_& module) {
   module.attr("ARGUMENTS") = names(ARGUMENTS);
   module.attr("INPUT_SLOTS") = INPUT_SLOTS;
   module.attr("CPU") = CPU;
+  define_cpu(module);
 
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", make_program)

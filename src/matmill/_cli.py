@@ -174,7 +174,7 @@ def _hopper_status() -> list[str]:
 def info() -> None:
     """Say which back ends work here, and why the others do not."""
     typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
-    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}")
+    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))} ({', '.join(_native.CPU_ISAS)})")
     try:
         typer.echo("hopper: " + "\n".join(_hopper_status()))
     except RuntimeError as error:

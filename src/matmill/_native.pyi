@@ -37,3 +37,11 @@ def gpu_properties(device: int, /) -> tuple[str, int, int, int, float]:
     """The name, compute capability, multiprocessors, bytes of L2 cache, and nominal bytes a second."""
 
 def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...
+
+CPU_ISAS: tuple[str, ...]  # the instruction sets that this CPU can run; the first is the default
+
+def cpu_plan(call: tuple[Any, ...], /) -> str:
+    """The path and the instruction set that this call takes on the CPU."""
+
+def force_cpu(isa: str, main_path: bool, /) -> None:
+    """For tests: sets this thread's instruction set, and whether it takes the main path for every shape."""

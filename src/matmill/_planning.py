@@ -36,7 +36,7 @@ def explain(call: tuple[Any, ...]) -> Plan:
     if empty:
         return Plan("cpu" if device == _native.CPU else "hopper", "an empty result", "nothing")
     if device == _native.CPU:
-        return Plan("cpu", f"sizes up to {problem}", "portable")
+        return Plan("cpu", f"sizes up to {problem}", _native.cpu_plan(call))
     return choose(problem, machine_of(device))
 
 

@@ -1,0 +1,101 @@
+// The main path: the five loops of BLIS around the micro-kernel.
+//
+//   a task         a block of the result, whose sums stay in its thread's scratch memory until all of K is in
+//    along K       a slice of a is packed, for the L3 cache
+//     along N      panels of b are packed, for the L2 cache
+//      along M     a strip of TILE_M rows, for the L1 cache
+//       along N    a register tile, in the micro-kernel
+//
+// Tasks share nothing, so no thread waits for another. Only the depth of a slice decides the order of a sum, and that
+// is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
+#include "cpu/paths.h"
+#include "cpu/threads.h"
+
+namespace matmill::cpu {
+namespace {
+
+// A task packs each of its lines once, so larger blocks pack less. These bound its scratch memory.
+constexpr i64 BLOCK_ROWS = 1026, BLOCK_ROW_BYTES = 2048;
+
+// Where the rows of a are not contiguous, this many are packed together: whole strips, and whole vectors.
+constexpr int TRANSPOSED_ROWS = 48;
+
+struct Blocking {
+  i64 block_m, block_n, blocks_m, blocks_n;
+  int slice_k, panels_n;
+  bool keeps_a, keeps_sums;  // whether they are used again after their strip
+  i64 a_pitch, sums_pitch, a_offset, sums_offset, scratch_bytes;
+};
+
+Blocking blocking_of(const Job& job) {
+  const Kernels& kernels = job.kernels(A);
+  const int word = kernels.word_bytes;
+  Blocking x;
+  i64 parts_m = ceil_div(job.m, BLOCK_ROWS), parts_n = ceil_div(job.n * word, BLOCK_ROW_BYTES);
+  for (;;) {  // split the longer side, until the threads have even shares or many tasks each
+    x.block_m = round_up(ceil_div(job.m, parts_m), TILE_M);
+    x.block_n = round_up(ceil_div(job.n, parts_n), kernels.tile_n);
+    const i64 tasks = job.batches() * parts_m * parts_n;
+    if (tasks % job.threads == 0 || tasks >= 6 * job.threads) break;
+    ++(x.block_m > x.block_n || x.block_n == kernels.tile_n ? parts_m : parts_n);
+  }
+  x.blocks_m = ceil_div(job.m, x.block_m);
+  x.blocks_n = ceil_div(job.n, x.block_n);
+  x.slice_k = job.isa->depth_bytes / word * kernels.group;
+  const i64 depth_bytes = ceil_div(std::clamp<i64>(job.k, 1, x.slice_k), kernels.group) * word;
+  x.panels_n = std::min(x.block_n, job.isa->panel_bytes / depth_bytes / kernels.tile_n * kernels.tile_n);
+  x.keeps_a = x.block_n > x.panels_n;
+  x.keeps_sums = job.k > x.slice_k;
+  x.a_pitch = pitch_for(depth_bytes);
+  x.sums_pitch = round_up(x.panels_n * word, CACHE_LINE);
+  x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
+  x.sums_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
+  x.scratch_bytes =
+      x.sums_offset + (x.keeps_sums ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.sums_pitch;
+  return x;
+}
+
+void multiply_block(const Job& job, const Blocking& x, const Product& product, i64 row, i64 column, char* scratch) {
+  const Kernels& kernels = job.kernels(A);
+  Finish* const finish = job.finish();
+  const int rows = std::min(x.block_m, job.m - row), columns = std::min(x.block_n, job.n - column);
+  const bool contiguous = product.matrices[A].column == 1, in_place = job.a_is_words() && !x.keeps_a;
+  const int rows_per_pack = contiguous ? TILE_M : TRANSPOSED_ROWS;
+  const int source_step = CACHE_LINE / kernels.word_bytes * kernels.group * bytes_of(product.matrices[A].dtype);
+  const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
+  const Sums all_sums = {scratch + x.sums_offset, x.sums_pitch};
+
+  for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
+    const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.group);
+    for (int j = 0; j < columns; j += x.panels_n) {
+      const int width = std::min(x.panels_n, columns - j);
+      job.kernels(B).pack_panels(columns_of_b(product, column + j, k, width, depth), scratch);
+      for (int i = 0; i < rows; i += TILE_M) {
+        const int height = std::min(TILE_M, rows - i);
+        const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
+        const Lines source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
+        const Words source_rows = {source.data, source.line_stride};
+        if (j == 0 && !in_place && i % rows_per_pack == 0) kernels.pack_rows(source, strip);
+        const Ahead ahead = j > 0 ? Ahead{strip.from(TILE_M), CACHE_LINE}
+                                  : Ahead{source_rows.from(TILE_M), contiguous ? source_step : 0};
+        const Sums sums = all_sums.from(x.keeps_sums ? j / x.panels_n * x.block_m + i : 0);
+        kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, sums, k > 0, ahead);
+        if (k + depth == job.k) finish(product, row + i, column + j, height, width, sums);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_blocked(const Job& job) {
+  const Blocking x = blocking_of(job);
+  const i64 blocks = x.blocks_m * x.blocks_n;
+  run_tasks(job.batches() * blocks, job.threads, x.scratch_bytes, [&](i64 task, char* scratch) {
+    const i64 block = task % blocks;
+    multiply_block(job, x, job.product(task / blocks), block % x.blocks_m * x.block_m, block / x.blocks_m * x.block_n,
+                   scratch);
+  });
+}
+
+}  // namespace matmill::cpu

@@ -1,0 +1,37 @@
+// x86-64 with AVX-512 and VNNI. The tile takes 24 of the 32 registers.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/kernels.h"
+
+MATMILL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+
+constexpr int VECTOR_BYTES = 64, TILE_VECTORS = 4;
+#include "cpu/simd/vectors.h"
+
+namespace matmill::cpu {
+namespace {
+
+// The unmasked conversions start from an undefined vector, which GCC 12 warns about. These compile to the same code.
+constexpr int ALL = 0xffff;
+
+MATMILL_INLINE F32 multiply_add(F32 x, F32 y, F32 sum) { return _mm512_fmadd_ps(x, y, sum); }
+MATMILL_INLINE F64 multiply_add(F64 x, F64 y, F64 sum) { return _mm512_fmadd_pd(x, y, sum); }
+MATMILL_INLINE U32 multiply_add_pairs(U32 x, U32 y, U32 sum) {
+  return U32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(x), __m512i(y)));
+}
+MATMILL_INLINE F32 from_float16(U16 x) { return _mm512_maskz_cvtph_ps(ALL, __m256i(x)); }
+MATMILL_INLINE U16 to_float16(F32 x) { return U16(_mm512_maskz_cvtps_ph(ALL, x, _MM_FROUND_TO_NEAREST_INT)); }
+MATMILL_INLINE U32 zero_extend(U16 x) { return U32(_mm512_maskz_cvtepu16_epi32(ALL, __m256i(x))); }
+MATMILL_INLINE U16 load_int8(const char* data) { return U16(_mm256_cvtepi8_epi16(__m128i(load<I8>(data)))); }
+MATMILL_INLINE U32 load_int8_pairs(const char* data) { return U32(_mm512_cvtepi8_epi16(__m256i(load<U16>(data)))); }
+
+}  // namespace
+}  // namespace matmill::cpu
+
+#include "cpu/simd/table.h"
+
+MATMILL_END_TARGET
+
+constexpr matmill::cpu::KernelTable matmill::cpu::AVX512 = TABLE;
+#endif

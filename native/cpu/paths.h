@@ -1,0 +1,60 @@
+// The loop nests around the kernels. In each, the order of a sum depends on neither the threads nor the tasks.
+#pragma once
+
+#include "cpu/isas.h"
+
+namespace matmill::cpu {
+
+// A batch of products, and the kernels for it.
+struct Job : Product {
+  i64 batch[2];
+  const Isa* isa;
+  int threads;
+
+  i64 batches() const { return batch[0] * batch[1]; }
+  const Kernels& kernels(Operand operand) const { return (*isa->kernels)[int(matrices[operand].dtype)]; }
+
+  // Whether the micro-kernel can read the rows of a where they lie.
+  bool a_is_words() const { return matrices[A].column == 1 && bytes_of(matrices[A].dtype) >= 4; }
+
+  Finish* finish() const {
+    const DType real = epilogue_dtype(matrices[A].dtype, matrices[OUT].dtype);
+    const Kernels& own = kernels(A);
+    return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
+  }
+
+  Product product(i64 index) const {
+    Product one = *this;
+    if (index == 0) return one;
+    const i64 outer = index / batch[1], inner = index % batch[1];
+    for (Matrix& x : one.matrices) x.data += (outer * x.batch[0] + inner * x.batch[1]) * bytes_of(x.dtype);
+    return one;
+  }
+};
+
+inline Lines rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
+  const Matrix& a = product.matrices[A];
+  const i64 bytes = bytes_of(a.dtype);
+  return {a.data + (row * a.row + k * a.column) * bytes, a.row * bytes, a.column * bytes, count, depth};
+}
+
+inline Lines columns_of_b(const Product& product, i64 column, i64 k, int count, int depth) {
+  const Matrix& b = product.matrices[B];
+  const i64 bytes = bytes_of(b.dtype);
+  return {b.data + (k * b.row + column * b.column) * bytes, b.column * bytes, b.row * bytes, count, depth};
+}
+
+// The pitch for rows of `bytes`: an odd number of cache lines, so that they spread over the cache's sets.
+constexpr i64 pitch_for(i64 bytes) { return (ceil_div(bytes, CACHE_LINE) | 1) * CACHE_LINE; }
+
+// Any job.
+void multiply_blocked(const Job& job);
+
+// A few rows, K > 0, and a b whose columns are contiguous (along) or whose rows are (across).
+void multiply_along(const Job& job);
+void multiply_across(const Job& job);
+
+// Matrices that fit a cache whole.
+void multiply_small(const Job& job);
+
+}  // namespace matmill::cpu

@@ -1,0 +1,74 @@
+// The activations, for each type that an epilogue computes in. All of them keep NaN.
+#pragma once
+
+namespace matmill::cpu {
+namespace {
+
+using WideF64 = Vector<double, LANES>;  // two registers, so that every epilogue takes LANES sums at a time
+
+template <int COUNT>
+MATMILL_INLINE F32 polynomial(const float (&falling_powers)[COUNT], F32 x) {
+  F32 sum = splat<F32>(falling_powers[0]);
+  MATMILL_UNROLL
+  for (int i = 1; i < COUNT; ++i) sum = multiply_add(sum, x, splat<F32>(falling_powers[i]));
+  return sum;
+}
+
+MATMILL_INLINE F32 magnitude(F32 x) { return F32(U32(x) & 0x7fffffff); }
+
+// Adding this leaves a small number, rounded to the nearest even integer, in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// exp(-(x + rest)) for x >= 0 and a small rest. It is 0 where it would be subnormal.
+MATMILL_INLINE F32 decay(F32 x, F32 rest) {
+  constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0x1.63p-1f, LN2_LOW = 0.6931471805599453 - LN2_HIGH;
+  static constexpr float TAYLOR[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  const F32 shifted = (x + rest) * -LOG2_E + ROUNDER, power = shifted - ROUNDER;
+  const F32 reduced = (power * -LN2_HIGH - x) + (power * -LN2_LOW - rest);
+  return x < 87.0f ? polynomial(TAYLOR, reduced) * F32((U32(shifted) + 127) << 23) : F32{};
+}
+
+MATMILL_INLINE F32 times_logistic(F32 x, F32 argument) {
+  const F32 small = decay(magnitude(argument), F32{});
+  return (argument < 0.0f ? x * small : x) / (1.0f + small);
+}
+
+// The normal distribution's tail is exp(-x^2 / 2) t P(t), with t = 1 / (1 + 0.25 |x|). P is a least-squares fit of
+// the relative error for |x| <= 13.5. Splitting x^2 keeps its rounding error out of the exponent.
+MATMILL_INLINE F32 gelu(F32 x) {
+  static constexpr float P[] = {0.0165060461f, -0.0623407811f, 0.0504519604f, 0.0302495398f, 0.0109993517f,
+                                0.0877025872f, 0.071587339f,   0.0956165716f, 0.0994786769f, 0.0997487232f};
+  const F32 size = magnitude(x), high = F32(U32(size) & 0xfffff000), t = 1.0f / (1.0f + 0.25f * size);
+  const F32 tail = t * polynomial(P, t), bell = decay(0.5f * high * high, 0.5f * (size - high) * (size + high));
+  return x < 0.0f ? x * tail * bell : x * (1.0f - tail * bell);
+}
+
+// In gelu_tanh, (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
+constexpr double GELU_LINEAR = 1.5957691216057308, GELU_CUBIC = GELU_LINEAR * 0.044715;
+
+MATMILL_INLINE void activate(Activation activation, F32& x) {
+  if (activation == Activation::relu) {
+    x = x < 0.0f ? F32{} : x;
+  } else if (activation == Activation::gelu) {
+    x = gelu(x);
+  } else {
+    x = times_logistic(x, activation == Activation::silu ? x : x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
+  }
+}
+
+// A float64 result deserves the accuracy of the C library.
+inline void activate(Activation activation, WideF64& values) {
+  for (int lane = 0; lane < LANES; ++lane) {
+    const double x = values[lane];
+    values[lane] = activation == Activation::relu   ? (x < 0 ? 0 : x)
+                   : activation == Activation::gelu ? 0.5 * x * std::erfc(x * -0.70710678118654752)
+                   : activation == Activation::silu ? x / (1 + std::exp(-x))
+                                                    : x / (1 + std::exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
+  }
+}
+
+// An int32 result takes only relu.
+MATMILL_INLINE void activate(Activation, U32& x) { x &= U32(I32(x) > 0); }
+
+}  // namespace
+}  // namespace matmill::cpu

@@ -1,0 +1,96 @@
+// How each element type becomes vectors of words, and how those are multiplied.
+#pragma once
+
+namespace matmill::cpu {
+namespace {
+
+// Elements that are words already. They are the format that the others are packed into.
+template <class Lane>
+struct Plain {
+  using V = Vector<Lane>;
+  using Packed = Plain;
+  static constexpr int BYTES = sizeof(Lane), GROUP = 1;
+
+  static MATMILL_INLINE V read(const char* data) { return load<V>(data); }
+  static MATMILL_INLINE V accumulate(V x, V y, V sum) {
+    if constexpr (std::is_integral_v<Lane>) {
+      return sum + x * y;
+    } else {
+      return multiply_add(x, y, sum);
+    }
+  }
+};
+
+struct Int16Pairs : Plain<std::uint32_t> {
+  using Packed = Int16Pairs;
+  static MATMILL_INLINE V accumulate(V x, V y, V sum) { return multiply_add_pairs(x, y, sum); }
+};
+
+struct Int8 : Int16Pairs {
+  static constexpr int BYTES = 1, GROUP = 2;
+  static MATMILL_INLINE V read(const char* data) { return load_int8_pairs(data); }
+};
+
+struct Float16 : Plain<float> {
+  static constexpr int BYTES = 2;
+  static MATMILL_INLINE V read(const char* data) { return from_float16(load<U16>(data)); }
+};
+
+struct BFloat16 : Plain<float> {
+  static constexpr int BYTES = 2;
+  static MATMILL_INLINE V read(const char* data) { return V(zero_extend(load<U16>(data)) << 16); }
+};
+
+struct Float8E5M2 : Plain<float> {
+  static constexpr int BYTES = 1;
+  static MATMILL_INLINE V read(const char* data) { return from_float16(load_int8(data) << 8); }
+};
+
+struct Float8E4M3 : Plain<float> {
+  static constexpr int BYTES = 1;
+  // A float16 with these fields is 256 times too small, subnormal or not. The top bit of its exponent starts as a copy
+  // of the sign, and must end up set for NaN alone: the one value whose increment carries into it.
+  static MATMILL_INLINE V read(const char* data) {
+    const U16 bits = load_int8(data) << 7;
+    return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256.0f;
+  }
+};
+
+template <class Format>
+constexpr int WIDTH = LANES_OF<typename Format::V>;  // words in a vector
+template <class Format>
+constexpr int WORD_BYTES = VECTOR_BYTES / WIDTH<Format>;
+
+// One word of each of a vector of adjacent lines.
+template <class Format>
+MATMILL_INLINE typename Format::V read_across(const char* data, [[maybe_unused]] i64 k_stride) {
+  if constexpr (Format::GROUP == 2) {
+    return zero_extend(load_int8(data)) | zero_extend(load_int8(data + k_stride)) << 16;
+  } else {
+    return Format::read(data);
+  }
+}
+
+// A vector of words from one line, of any stride. Zeros follow its `count` elements.
+template <class Format>
+MATMILL_INLINE typename Format::V gather_along(const char* data, i64 stride, int count) {
+  constexpr int BYTES = Format::BYTES, FULL = WIDTH<Format> * Format::GROUP;
+  if (__builtin_expect(stride == BYTES && count >= FULL, true)) return Format::read(data);
+  char elements[FULL * BYTES] = {};
+  copy_elements<BYTES, FULL>(elements, BYTES, data, stride, count);
+  return Format::read(elements);
+}
+
+// The word that starts at element `k` of a vector of lines, of any strides, with zeros past the edges.
+template <class Format>
+MATMILL_INLINE typename Format::V gather_across(const Lines& x, int line, int k) {
+  constexpr int BYTES = Format::BYTES, FULL = WIDTH<Format>;
+  const char* data = x.data + line * x.line_stride + k * x.k_stride;
+  char elements[Format::GROUP][FULL * BYTES] = {};
+  for (int i = 0; i < Format::GROUP && k + i < x.depth; ++i)
+    copy_elements<BYTES, FULL>(elements[i], BYTES, data + i * x.k_stride, x.line_stride, x.count - line);
+  return read_across<Format>(reinterpret_cast<const char*>(elements), FULL * BYTES);
+}
+
+}  // namespace
+}  // namespace matmill::cpu

@@ -1,0 +1,116 @@
+// Vector types of VECTOR_BYTES, with the compiler's own operators. After this header, an instruction set defines what
+// those cannot express, or do badly:
+//
+//   F32 multiply_add(F32 x, F32 y, F32 sum), and for F64    fused, if the CPU can
+//   U32 multiply_add_pairs(U32 x, U32 y, U32 sum)           adds both products of each lane's two int16
+//   F32 from_float16(U16), U16 to_float16(F32)              rounds to nearest even
+//   U32 zero_extend(U16)
+//   U16 load_int8(const char*)                              LANES int8, sign-extended
+//   U32 load_int8_pairs(const char*)                        twice as many, sign-extended to int16
+#pragma once
+
+#define MATMILL_INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every index is a constant.
+#define MATMILL_UNROLL _Pragma("GCC unroll 16")
+
+namespace matmill::cpu {
+namespace {
+
+template <class Lane, int COUNT>
+struct VectorType {
+  typedef Lane type __attribute__((vector_size(COUNT * sizeof(Lane))));
+};
+template <class Lane, int COUNT = VECTOR_BYTES / sizeof(Lane)>
+using Vector = typename VectorType<Lane, COUNT>::type;
+
+constexpr int LANES = VECTOR_BYTES / 4;
+using F32 = Vector<float>;
+using F64 = Vector<double>;
+using I32 = Vector<std::int32_t>;
+using U32 = Vector<std::uint32_t>;  // integer sums are unsigned, so that they wrap
+using U16 = Vector<std::uint16_t, LANES>;
+using I8 = Vector<std::int8_t, LANES>;
+
+template <class V>
+using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
+template <class V>
+constexpr int LANES_OF = sizeof(V) / sizeof(LaneOf<V>);
+
+template <class V>
+MATMILL_INLINE V load(const char* data) {
+  V x;
+  std::memcpy(&x, data, sizeof x);
+  return x;
+}
+
+template <class V>
+MATMILL_INLINE void store(char* data, const V& x) {
+  std::memcpy(data, &x, sizeof x);
+}
+
+template <class V>
+MATMILL_INLINE V splat(LaneOf<V> x) {
+  return x - V{};  // adding zero would lose the sign of -0, and so could not be optimised away
+}
+
+template <class To, class From>
+MATMILL_INLINE To convert(const From& x) {
+  return __builtin_convertvector(x, To);
+}
+
+// Copies fewer than LIMIT elements of BYTES. Contiguous ones take two moves, which may overlap.
+template <int BYTES, int LIMIT>
+MATMILL_INLINE void copy_short(char* to, const char* from, int count) {
+  if constexpr (LIMIT > 1) {
+    constexpr int HALF = LIMIT / 2;
+    if (count < HALF) return copy_short<BYTES, HALF>(to, from, count);
+    std::memcpy(to, from, HALF * BYTES);
+    std::memcpy(to + (count - HALF) * BYTES, from + (count - HALF) * BYTES, HALF * BYTES);
+  }
+}
+
+// Copies `count` elements of BYTES, but no more than LIMIT.
+template <int BYTES, int LIMIT>
+MATMILL_INLINE void copy_elements(char* to, i64 to_stride, const char* from, i64 from_stride, int count) {
+  if (to_stride == BYTES && from_stride == BYTES && count < LIMIT) return copy_short<BYTES, LIMIT>(to, from, count);
+  _Pragma("GCC unroll 1") for (count = std::min(count, LIMIT); count > 0; --count, to += to_stride, from += from_stride)
+      std::memcpy(to, from, BYTES);
+}
+
+// In each run of 2 * BLOCK lanes: block number HALF of x's run, then that of y's.
+template <int BLOCK, int HALF, class V, int... LANE>
+MATMILL_INLINE V pair_blocks(V x, V y, std::integer_sequence<int, LANE...>) {
+  constexpr int COUNT = sizeof...(LANE);
+#ifdef __clang__
+  return __builtin_shufflevector(x, y, (LANE + HALF * BLOCK + (LANE & BLOCK ? COUNT - BLOCK : 0))...);
+#else
+  return __builtin_shuffle(x, y, decltype(x < y){(LANE + HALF * BLOCK + (LANE & BLOCK ? COUNT - BLOCK : 0))...});
+#endif
+}
+
+template <int BLOCK, int HALF, class V>
+MATMILL_INLINE V pair_blocks(V x, V y) {
+  return pair_blocks<BLOCK, HALF>(x, y, std::make_integer_sequence<int, LANES_OF<V>>());
+}
+
+template <class V, int BLOCK = LANES_OF<V> / 2>
+MATMILL_INLINE void transpose(V* square) {
+  MATMILL_UNROLL
+  for (int i = 0; i < LANES_OF<V>; ++i) {
+    if (i & BLOCK) continue;
+    const V x = square[i], y = square[i + BLOCK];
+    square[i] = pair_blocks<BLOCK, 0>(x, y);
+    square[i + BLOCK] = pair_blocks<BLOCK, 1>(x, y);
+  }
+  if constexpr (BLOCK > 1) transpose<V, BLOCK / 2>(square);
+}
+
+template <class V, int BLOCK = LANES_OF<V> / 2>
+MATMILL_INLINE LaneOf<V> sum_of_lanes(V x) {
+  x += pair_blocks<BLOCK, 1>(x, x);
+  if constexpr (BLOCK > 1) return sum_of_lanes<V, BLOCK / 2>(x);
+  return x[0];
+}
+
+}  // namespace
+}  // namespace matmill::cpu

@@ -1,0 +1,68 @@
+// A few rows against a large b. Memory sets the pace, so b is read once, where it lies, in long runs.
+#include "cpu/paths.h"
+#include "cpu/threads.h"
+
+namespace matmill::cpu {
+namespace {
+
+constexpr int SLICE_BYTES = 16 << 10;  // of a row of a, as words
+constexpr int SUMS_BYTES = 32 << 10;   // of all the rows of a task
+constexpr int COLUMN_GRAIN = 64;       // whole vectors and whole cache lines, in every type
+constexpr int SWEEP_K = 8;             // rows of b that are read side by side: no more than the L1 cache has ways
+
+// A task owns a range of columns. `multiply(a, b, sums, add, spare)` does one slice of K for it.
+template <class Multiply>
+void for_each_slice(const Job& job, i64 spare_bytes, const Multiply& multiply) {
+  const Kernels& kernels = job.kernels(A);
+  const int word = kernels.word_bytes, slice_k = SLICE_BYTES / word * kernels.group;
+  i64 parts = ceil_div(job.m * job.n * word, SUMS_BYTES);
+  if (job.batches() < 4 * job.threads) parts = round_up(parts, job.threads);
+  const i64 width = round_up(ceil_div(job.n, parts), COLUMN_GRAIN);
+  parts = ceil_div(job.n, width);
+  const i64 a_pitch = pitch_for(std::min<i64>(job.k * word, SLICE_BYTES)), sums_pitch = pitch_for(width * word);
+  const i64 own_bytes = job.m * (a_pitch + sums_pitch);
+  run_tasks(job.batches() * parts, job.threads, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
+    const Product product = job.product(task / parts);
+    const i64 column = task % parts * width;
+    const int columns = std::min(width, job.n - column);
+    const Rows<char> a = {scratch, a_pitch};
+    const Sums sums = {a.from(job.m).data, sums_pitch};
+    for (i64 k = 0; k < job.k; k += slice_k) {
+      const int depth = std::min<i64>(slice_k, job.k - k);
+      kernels.pack_rows(rows_of_a(product, 0, k, job.m, depth), a);
+      multiply(a, columns_of_b(product, column, k, columns, depth), sums, k > 0, scratch + own_bytes);
+    }
+    job.finish()(product, 0, column, job.m, columns, sums);
+  });
+}
+
+}  // namespace
+
+void multiply_along(const Job& job) {
+  for_each_slice(job, 0, [&](Words a, const Lines& b, Sums sums, bool add, char*) {
+    job.kernels(B).multiply_along(job.m, a, b, sums, add);
+  });
+}
+
+void multiply_across(const Job& job) {
+  const Kernels& kernels = job.kernels(B);
+  const int word = kernels.word_bytes, m = job.m;
+  const i64 panel_bytes = SWEEP_K * kernels.tile_n * word;
+  for_each_slice(job, panel_bytes, [&](Words a, const Lines& b, Sums sums, bool add, char* panel) {
+    const int whole = b.count / kernels.lanes * kernels.lanes;
+    for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / kernels.group * word) {
+      const int depth = std::min(SWEEP_K, b.depth - k);
+      const Lines run = {b.data + k * b.k_stride, b.line_stride, b.k_stride, whole, depth};
+      for (int i = 0; i < m; i += TILE_M)
+        kernels.multiply_across(std::min(TILE_M, m - i), a.from(i), run, sums.from(i), add);
+      if (whole == b.count) continue;
+      // A vector would reach past the last columns, so those are packed.
+      kernels.pack_panels({run.data + whole * b.line_stride, b.line_stride, b.k_stride, b.count - whole, depth}, panel);
+      for (int i = 0; i < m; i += TILE_M)
+        kernels.multiply_panels(std::min(TILE_M, m - i), b.count - whole, ceil_div(depth, kernels.group), a.from(i),
+                                panel, {sums.from(i).data + whole * word, sums.pitch}, add, {});
+    }
+  });
+}
+
+}  // namespace matmill::cpu

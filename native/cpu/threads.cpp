@@ -1,0 +1,53 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <new>
+
+namespace matmill::cpu {
+namespace {
+
+constexpr double WORK_PER_THREAD = 1 << 17;  // less does not pay for waking a thread
+constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
+
+// OpenMP's threads do not survive fork(), and a child that waited for them would hang.
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// Kept between calls, as fresh pages cost more than a mid-sized product does.
+struct Scratch {
+  char* data = nullptr;
+  i64 bytes = 0;
+
+  ~Scratch() { std::free(data); }
+
+  void grow(i64 wanted) {
+    // In small pages, which lie anywhere, the packed panels compete for some sets of the L2 cache and leave others
+    // idle.
+    const i64 page = wanted >= HUGE_PAGE / 8 ? HUGE_PAGE : PAGE;
+    wanted = round_up(wanted, page);
+    std::free(data);
+    data = static_cast<char*>(std::aligned_alloc(page, wanted));
+    bytes = data ? wanted : 0;
+    if (!data) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    if (page == HUGE_PAGE) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  }
+};
+
+}  // namespace
+
+int useful_threads(int threads, double work) {
+  return forked ? 1 : std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD));
+}
+
+char* scratch_memory(i64 bytes) {
+  thread_local Scratch scratch;
+  if (scratch.bytes < bytes) scratch.grow(bytes);
+  return scratch.data;
+}
+
+}  // namespace matmill::cpu

@@ -1,0 +1,34 @@
+// Shares tasks among threads, each with scratch memory of its own.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "runtime/array.h"
+
+namespace matmill::cpu {
+
+// How many of `threads` this many multiply-adds pay for. It is 1 in a forked child.
+int useful_threads(int threads, double work);
+
+// At least `bytes` that start on a cache line, and belong to the calling thread until it asks again.
+char* scratch_memory(i64 bytes);
+
+// Calls `task(index, scratch)`, which must not throw, for each index below `count`.
+template <class Task>
+void run_tasks(i64 count, int threads, i64 scratch_bytes, const Task& task) {
+  threads = std::min<i64>(threads, count);
+  scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the last sum
+  char* const scratch = scratch_memory(threads * scratch_bytes);  // here, as a parallel region must not throw
+  if (threads == 1) {
+    for (i64 index = 0; index < count; ++index) task(index, scratch);
+    return;
+  }
+  // A thread's first task is the same in every call, so that a repeated product finds its data in that core's cache.
+  std::atomic<i64> next = threads;
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int thread = 0; thread < threads; ++thread)
+    for (i64 index = thread; index < count; index = next++) task(index, scratch + thread * scratch_bytes);
+}
+
+}  // namespace matmill::cpu
