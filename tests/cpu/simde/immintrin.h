@@ -1,0 +1,28 @@
+// Stands in for the compiler's header, so that the AVX-512 kernels run on a CPU that has only AVX2.
+#pragma once
+
+#include_next <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// Conversions that SIMDe 0.7 lacks, each as two of half the width. The kernels mask out no lanes.
+template <class To, class From, class Convert>
+To by_halves(From from, Convert convert) {
+  To to;
+  for (int half = 0; half < 2; ++half) {
+    const auto part = convert(reinterpret_cast<const char*>(&from) + half * sizeof from / 2);
+    __builtin_memcpy(reinterpret_cast<char*>(&to) + half * sizeof part, &part, sizeof part);
+  }
+  return to;
+}
+
+#undef _mm512_maskz_cvtph_ps
+#undef _mm512_maskz_cvtps_ph
+#undef _mm512_maskz_cvtepu16_epi32
+#define _mm512_maskz_cvtph_ps(mask, x) \
+  by_halves<__m512>(x, [](const char* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); })
+#define _mm512_maskz_cvtps_ph(mask, x, mode) \
+  by_halves<__m256i>(x, [](const char* p) { return _mm256_cvtps_ph(_mm256_loadu_ps((const float*)p), mode); })
+#define _mm512_maskz_cvtepu16_epi32(mask, x) \
+  by_halves<__m512i>(x, [](const char* p) { return _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)); })
