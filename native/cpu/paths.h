@@ -23,11 +23,18 @@ struct Job : Product {
     return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
   }
 
+  // Points a copy of this Product at one matrix of the batch.
+  void select(i64 index, Product& one) const {
+    const i64 outer = index < batch[1] ? 0 : index / batch[1], inner = index - outer * batch[1];
+    for (int operand = 0; operand < OPERANDS; ++operand) {
+      const Matrix& x = matrices[operand];
+      one.matrices[operand].data = x.data + (outer * x.batch[0] + inner * x.batch[1]) * bytes_of(x.dtype);
+    }
+  }
+
   Product product(i64 index) const {
     Product one = *this;
-    if (index == 0) return one;
-    const i64 outer = index / batch[1], inner = index % batch[1];
-    for (Matrix& x : one.matrices) x.data += (outer * x.batch[0] + inner * x.batch[1]) * bytes_of(x.dtype);
+    select(index, one);
     return one;
   }
 };

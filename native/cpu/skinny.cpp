@@ -29,8 +29,11 @@ void for_each_slice(const Job& job, i64 spare_bytes, const Multiply& multiply) {
     const Sums sums = {a.from(job.m).data, sums_pitch};
     for (i64 k = 0; k < job.k; k += slice_k) {
       const int depth = std::min<i64>(slice_k, job.k - k);
-      kernels.pack_rows(rows_of_a(product, 0, k, job.m, depth), a);
-      multiply(a, columns_of_b(product, column, k, columns, depth), sums, k > 0, scratch + own_bytes);
+      const Lines source = rows_of_a(product, 0, k, job.m, depth);
+      const bool in_place = job.m == 1 && job.a_is_words() && depth % kernels.lanes == 0;
+      if (!in_place) kernels.pack_rows(source, a);
+      multiply(in_place ? Words{source.data, 0} : a, columns_of_b(product, column, k, columns, depth), sums, k > 0,
+               scratch + own_bytes);
     }
     job.finish()(product, 0, column, job.m, columns, sums);
   });

@@ -20,8 +20,9 @@ void multiply_small(const Job& job) {
     const Rows<char> packed_a = {scratch, a_pitch};
     const Sums sums = {packed_a.from(m).data, sums_pitch};
     char* const panels = sums.from(m).data;
+    Product product = job;
     for (i64 index = number * per_task, end = std::min(index + per_task, job.batches()); index < end; ++index) {
-      const Product product = job.product(index);
+      job.select(index, product);
       const Lines a = rows_of_a(product, 0, 0, m, k), b = columns_of_b(product, 0, 0, n, k);
       if (!job.a_is_words()) a_kernels.pack_rows(a, packed_a);
       if (!b_in_place) b_kernels.pack_panels(b, panels);

@@ -46,18 +46,14 @@ MATMILL_INLINE F32 gelu(F32 x) {
 // In gelu_tanh, (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
 constexpr double GELU_LINEAR = 1.5957691216057308, GELU_CUBIC = GELU_LINEAR * 0.044715;
 
-MATMILL_INLINE void activate(Activation activation, F32& x) {
-  if (activation == Activation::relu) {
-    x = x < 0.0f ? F32{} : x;
-  } else if (activation == Activation::gelu) {
-    x = gelu(x);
-  } else {
-    x = times_logistic(x, activation == Activation::silu ? x : x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
-  }
+MATMILL_INLINE F32 activate(Activation activation, F32 x) {
+  if (activation == Activation::relu) return x < 0.0f ? F32{} : x;
+  if (activation == Activation::gelu) return gelu(x);
+  return times_logistic(x, activation == Activation::silu ? x : x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
 }
 
 // A float64 result deserves the accuracy of the C library.
-inline void activate(Activation activation, WideF64& values) {
+MATMILL_INLINE WideF64 activate(Activation activation, WideF64 values) {
   for (int lane = 0; lane < LANES; ++lane) {
     const double x = values[lane];
     values[lane] = activation == Activation::relu   ? (x < 0 ? 0 : x)
@@ -65,10 +61,11 @@ inline void activate(Activation activation, WideF64& values) {
                    : activation == Activation::silu ? x / (1 + std::exp(-x))
                                                     : x / (1 + std::exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
   }
+  return values;
 }
 
 // An int32 result takes only relu.
-MATMILL_INLINE void activate(Activation, U32& x) { x &= U32(I32(x) > 0); }
+MATMILL_INLINE U32 activate(Activation, U32 x) { return x & U32(I32(x) > 0); }
 
 }  // namespace
 }  // namespace matmill::cpu

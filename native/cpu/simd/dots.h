@@ -41,7 +41,9 @@ void dot_tile(int rows, Words a, const Lines& b, Sums sums, bool add) {
   Dots<Format, ROWS> dots = {};
   i64 offset = 0;
   while (offset + CACHE_LINE <= bytes) {
-    for (int j = 0; j < DOT_N; ++j) __builtin_prefetch(lines[j] + offset + next_tile, 0, 2);
+    // With nothing to convert and one row, the loads alone keep the memory busy.
+    if constexpr (ROWS > 1 || Format::BYTES < 4)
+      for (int j = 0; j < DOT_N; ++j) __builtin_prefetch(lines[j] + offset + next_tile, 0, 2);
     _Pragma("GCC unroll 2") for (int i = 0; i < CACHE_LINE / STEP; ++i, offset += STEP, a.data += VECTOR_BYTES)
         dots.template step<true>(a, lines, offset, 0);
   }

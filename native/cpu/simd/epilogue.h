@@ -20,52 +20,39 @@ MATMILL_INLINE Block block_of(const Matrix& x, i64 row, i64 column) {
 }
 
 template <class V>
-MATMILL_INLINE void gather(const char* data, i64 stride, int count, V& x) {
+MATMILL_INLINE V gather(const char* data, i64 stride, int count) {
   constexpr int BYTES = sizeof(LaneOf<V>);
-  if (stride == BYTES && count >= LANES) {
-    std::memcpy(&x, data, sizeof x);
-  } else if (stride == 0) {
-    x = load<LaneOf<V>>(data) - V{};
-  } else {
-    char elements[sizeof x] = {};
-    copy_elements<BYTES, LANES>(elements, BYTES, data, stride, count);
-    std::memcpy(&x, elements, sizeof x);
-  }
+  if (stride == BYTES && count >= LANES) return load<V>(data);
+  if (stride == 0) return splat<V>(load<LaneOf<V>>(data));
+  char elements[sizeof(V)] = {};
+  copy_elements<BYTES, LANES>(elements, BYTES, data, stride, count);
+  return load<V>(elements);
 }
 
 template <class V>
-MATMILL_INLINE void scatter(char* data, i64 stride, int count, const V& x) {
+MATMILL_INLINE void scatter(char* data, i64 stride, int count, V x) {
   constexpr int BYTES = sizeof(LaneOf<V>);
   if (stride == BYTES && count >= LANES) return store(data, x);
-  char elements[sizeof x];
+  alignas(VECTOR_BYTES) char elements[sizeof x];
   store(elements, x);
   copy_elements<BYTES, LANES>(data, stride, elements, BYTES, count);
 }
 
-// Reads c or bias, from (i, j) on.
-MATMILL_INLINE void read(const Block& x, int i, int j, int count, U32& values) {
-  gather(x.data + i * x.row + j * x.column, x.column, count, values);
-}
-
-MATMILL_INLINE void read(const Block& x, int i, int j, int count, F32& values) {
+// Reads `count` elements of c or bias, but no more than LANES, from (i, j) on.
+template <class Real>
+MATMILL_INLINE Real read(const Block& x, int i, int j, int count) {
   const char* data = x.data + i * x.row + j * x.column;
-  if (x.dtype == DType::float32) return gather(data, x.column, count, values);
-  if (x.dtype == DType::int8) {
-    I8 bytes;
-    gather(data, x.column, count, bytes);
-    values = convert<F32>(I32(zero_extend(load_int8(reinterpret_cast<const char*>(&bytes))) << 16) >> 16);
+  if constexpr (std::is_same_v<Real, U32>) {
+    return gather<U32>(data, x.column, count);
+  } else if constexpr (std::is_same_v<Real, WideF64>) {
+    if (x.dtype == DType::float64) return gather<WideF64>(data, x.column, count);
+    if (x.dtype == DType::int8) return convert<WideF64>(convert<I32>(gather<I8>(data, x.column, count)));
+    return convert<WideF64>(read<F32>(x, i, j, count));
   } else {
-    U16 bits;
-    gather(data, x.column, count, bits);
-    values = x.dtype == DType::float16 ? from_float16(bits) : F32(zero_extend(bits) << 16);
+    if (x.dtype == DType::float32) return gather<F32>(data, x.column, count);
+    const U16 bits = gather<U16>(data, x.column, count);
+    return x.dtype == DType::float16 ? from_float16(bits) : F32(zero_extend(bits) << 16);
   }
-}
-
-MATMILL_INLINE void read(const Block& x, int i, int j, int count, WideF64& values) {
-  if (x.dtype == DType::float64) return gather(x.data + i * x.row + j * x.column, x.column, count, values);
-  F32 narrow;
-  read(x, i, j, count, narrow);
-  values = __builtin_convertvector(narrow, WideF64);
 }
 
 MATMILL_INLINE U16 to_bfloat16(F32 x) {
@@ -81,9 +68,9 @@ MATMILL_INLINE I8 to_int8(F32 x) {
 }
 
 // Rounds an inexact value to an odd last bit, so that rounding it again to fewer bits is the same as rounding once.
-MATMILL_INLINE F32 round_to_odd(const WideF64& x) {
+MATMILL_INLINE F32 round_to_odd(WideF64 x) {
   const F32 nearest = convert<F32>(x);
-  const F32 error = convert<F32>((x - __builtin_convertvector(nearest, WideF64)) * 0x1p200);  // scaled to keep its sign
+  const F32 error = convert<F32>((x - convert<WideF64>(nearest)) * 0x1p200);  // scaled to keep its sign
   const I32 inexact = magnitude(error) > 0.0f, overshot = inexact & ((I32(error) ^ I32(nearest)) < 0);
   return F32((I32(nearest) + overshot) | (inexact & 1));
 }
@@ -100,44 +87,57 @@ MATMILL_INLINE void write(const Block& x, int i, int j, int count, F32 values) {
   scatter(data, x.column, count, x.dtype == DType::float16 ? to_float16(values) : to_bfloat16(values));
 }
 
-MATMILL_INLINE void write(const Block& x, int i, int j, int count, const WideF64& values) {
+MATMILL_INLINE void write(const Block& x, int i, int j, int count, WideF64 values) {
   if (x.dtype == DType::float64) return scatter(x.data + i * x.row + j * x.column, x.column, count, values);
   write(x, i, j, count, x.dtype == DType::float32 ? convert<F32>(values) : round_to_odd(values));
 }
 
-// `Sum` is signed here, and `Real` is a vector of LANES values of the epilogue's type.
+// `Real` is a vector of LANES values of the epilogue's type.
+template <class Real>
+MATMILL_INLINE LaneOf<Real> factor(double x) {
+  return std::conditional_t<std::is_same_v<Real, U32>, i64, double>(x);
+}
+
+// `Sum` is signed, if it is an integer.
+template <class Sum, class Real>
+MATMILL_INLINE Real read_sums(Sums sums, int i, int j) {
+  return convert<Real>(load<Vector<Sum, LANES>>(sums.from(i).data + j * sizeof(Sum)));
+}
+
+// The commonest epilogue, with every choice made outside the loops: alpha * sum, into contiguous rows of DTYPE.
+template <class Sum, class Real, DType DTYPE>
+MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Sums sums, LaneOf<Real> alpha) {
+  const Block out = {block.data, block.row, bytes_of(DTYPE), DTYPE};
+  for (int i = 0; i < rows; ++i) {
+    int j = 0;
+    for (; j + LANES <= columns; j += LANES) write(out, i, j, LANES, alpha * read_sums<Sum, Real>(sums, i, j));
+    if (j < columns) write(out, i, j, columns - j, alpha * read_sums<Sum, Real>(sums, i, j));
+  }
+}
+
 template <class Sum, class Real>
 void finish(const Product& product, i64 row, i64 column, int rows, int columns, Sums sums) {
-  using Lane = LaneOf<Real>;
-  using Factor = std::conditional_t<std::is_integral_v<Lane>, i64, double>;
-  const Lane alpha = Factor(product.alpha), beta = Factor(product.beta);
+  constexpr DType OWN = std::is_same_v<Real, U32>   ? DType::int32
+                        : std::is_same_v<Real, F32> ? DType::float32
+                                                    : DType::float64;
   const bool has_c = product.matrices[C].present, has_bias = product.matrices[BIAS].present;
   const Activation activation = product.activation;
-  const Block c = block_of(product.matrices[C], row, column), bias = block_of(product.matrices[BIAS], row, column);
   const Block out = block_of(product.matrices[OUT], row, column);
-  const bool only_scaled = !has_c && !has_bias && activation == Activation::none && sizeof(Sum) == sizeof(Lane) &&
-                           std::is_integral_v<Sum> == std::is_integral_v<Lane> && bytes_of(out.dtype) == sizeof(Lane) &&
-                           out.column == sizeof(Lane);
+  const auto alpha = factor<Real>(product.alpha);
+  if (!has_c && !has_bias && activation == Activation::none && product.matrices[OUT].column == 1) {
+    if (out.dtype == OWN) return only_scale<Sum, Real, OWN>(out, rows, columns, sums, alpha);
+    if constexpr (OWN == DType::float32)
+      return out.dtype == DType::float16 ? only_scale<Sum, Real, DType::float16>(out, rows, columns, sums, alpha)
+                                         : only_scale<Sum, Real, DType::bfloat16>(out, rows, columns, sums, alpha);
+  }
+  const Block c = block_of(product.matrices[C], row, column), bias = block_of(product.matrices[BIAS], row, column);
+  const auto beta = factor<Real>(product.beta);
   for (int i = 0; i < rows; ++i) {
-    const char* from = sums.from(i).data;
-    int j = 0;
-    if (only_scaled)
-      for (; j + LANES <= columns; j += LANES)
-        for (int byte = j * sizeof(Lane), end = byte + sizeof(Real); byte < end; byte += VECTOR_BYTES)
-          store(out.data + i * out.row + byte, alpha * load<Vector<Lane>>(from + byte));
-    for (; j < columns; j += LANES) {
-      Vector<Sum, LANES> sum;
-      std::memcpy(&sum, from + j * sizeof(Sum), sizeof sum);
-      Real values = alpha * __builtin_convertvector(sum, Real), addend;
-      if (has_c) {
-        read(c, i, j, columns - j, addend);
-        values += beta * addend;
-      }
-      if (has_bias) {
-        read(bias, i, j, columns - j, addend);
-        values += addend;
-      }
-      if (activation != Activation::none) activate(activation, values);
+    for (int j = 0; j < columns; j += LANES) {
+      Real values = alpha * read_sums<Sum, Real>(sums, i, j);
+      if (has_c) values += beta * read<Real>(c, i, j, columns - j);
+      if (has_bias) values += read<Real>(bias, i, j, columns - j);
+      if (activation != Activation::none) values = activate(activation, values);
       write(out, i, j, columns - j, values);
     }
   }

@@ -81,16 +81,5 @@ MATMILL_INLINE typename Format::V gather_along(const char* data, i64 stride, int
   return Format::read(elements);
 }
 
-// The word that starts at element `k` of a vector of lines, of any strides, with zeros past the edges.
-template <class Format>
-MATMILL_INLINE typename Format::V gather_across(const Lines& x, int line, int k) {
-  constexpr int BYTES = Format::BYTES, FULL = WIDTH<Format>;
-  const char* data = x.data + line * x.line_stride + k * x.k_stride;
-  char elements[Format::GROUP][FULL * BYTES] = {};
-  for (int i = 0; i < Format::GROUP && k + i < x.depth; ++i)
-    copy_elements<BYTES, FULL>(elements[i], BYTES, data + i * x.k_stride, x.line_stride, x.count - line);
-  return read_across<Format>(reinterpret_cast<const char*>(elements), FULL * BYTES);
-}
-
 }  // namespace
 }  // namespace matmill::cpu

@@ -42,13 +42,32 @@ void pack_rows(const Lines& lines, Rows<char> words) {
   }
 }
 
+// Packs a vector of lines of any strides, from element `k` to their end. The elements of many steps are gathered before
+// any is converted, as a vector load stalls while the narrower stores that feed it are under way.
+template <class Format>
+void gather_panel(const Lines x, int line, int k, char* panel) {
+  constexpr int BYTES = Format::BYTES, GROUP = Format::GROUP, W = WIDTH<Format>, STEPS = 32;
+  char elements[STEPS][W * BYTES];
+  for (; k < x.depth; k += STEPS) {
+    const int steps = std::min(STEPS, x.depth - k);
+    const char* from = x.data + line * x.line_stride + k * x.k_stride;
+    for (int i = 0; i < steps; ++i, from += x.k_stride) {
+      std::memset(elements[i], 0, W * BYTES);
+      copy_elements<BYTES, W>(elements[i], BYTES, from, x.line_stride, x.count - line);
+    }
+    if (steps % GROUP) std::memset(elements[steps], 0, W * BYTES);
+    for (int i = 0; i < steps; i += GROUP)
+      store(panel + (k + i) / GROUP * PANEL_PITCH, read_across<Format>(&elements[0][0] + i * W * BYTES, W * BYTES));
+  }
+}
+
 template <class Format>
 void pack_panels(const Lines& lines, char* panels) {
   constexpr int BYTES = Format::BYTES, GROUP = Format::GROUP, W = WIDTH<Format>, TILE_N = TILE_VECTORS * W;
   const Lines x = lines;
   const i64 panel_bytes = ceil_div(x.depth, GROUP) * PANEL_PITCH;
   int whole_lines = 0, whole_depth = 0;  // what needs no gathering
-  if (x.line_stride == BYTES) {
+  if (x.line_stride == BYTES && x.k_stride != BYTES) {
     whole_lines = x.count / W * W;
     whole_depth = x.depth / GROUP * GROUP;
     for (int k = 0; k < whole_depth && whole_lines; k += GROUP) {
@@ -63,7 +82,7 @@ void pack_panels(const Lines& lines, char* panels) {
       }
     }
   } else if (x.k_stride == BYTES) {
-    whole_lines = x.count / W * W;
+    whole_lines = x.count;
     whole_depth = x.depth / (W * GROUP) * (W * GROUP);
     for (int line = 0; line < whole_lines; line += W) {
       char* to = panels + line / TILE_N * panel_bytes + line % TILE_N * WORD_BYTES<Format>;
@@ -73,7 +92,7 @@ void pack_panels(const Lines& lines, char* panels) {
         MATMILL_UNROLL
         for (int i = 0; i < W; ++i, from += x.line_stride) {
           __builtin_prefetch(from + W * x.line_stride, 0, 2);
-          square[i] = Format::read(from);
+          square[i] = line + i < x.count ? Format::read(from) : typename Format::V{};
         }
         transpose(square);
         MATMILL_UNROLL
@@ -83,8 +102,7 @@ void pack_panels(const Lines& lines, char* panels) {
   }
   for (int line = 0; line < x.count; line += W) {
     char* to = panels + line / TILE_N * panel_bytes + line % TILE_N * WORD_BYTES<Format>;
-    for (int k = line < whole_lines ? whole_depth : 0; k < x.depth; k += GROUP)
-      store(to + k / GROUP * PANEL_PITCH, gather_across<Format>(x, line, k));
+    if (const int k = line < whole_lines ? whole_depth : 0; k < x.depth) gather_panel<Format>(x, line, k, to);
   }
 }
 

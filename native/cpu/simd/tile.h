@@ -70,14 +70,10 @@ void multiply_panels(int rows, int columns, int depth, Words a, const char* pane
 template <class Format, int ROWS, int VECTORS>
 MATMILL_INLINE int sweep_tiles(Words a, const Lines b, int line, Sums sums, bool add) {
   constexpr int GROUP = Format::GROUP, TILE_N = VECTORS * WIDTH<Format>;
-  const i64 next_block = b.depth * b.k_stride;
   for (; line + TILE_N <= b.count; line += TILE_N) {
     Tile<Format, ROWS, VECTORS> tile = {};
     const char *word = a.data, *from = b.data + line * Format::BYTES;
     for (int left = b.depth; left > 0; left -= GROUP, word += WORD_BYTES<Format>, from += GROUP * b.k_stride) {
-      for (int i = 0; i < GROUP; ++i)
-        for (int j = 0; j < TILE_N * Format::BYTES; j += CACHE_LINE)
-          __builtin_prefetch(from + i * b.k_stride + j + next_block, 0, 2);
       // The last pair of an odd depth reads its one element twice, against a zero in a.
       tile.step(word, a.pitch, from, left > 1 ? b.k_stride : 0);
     }

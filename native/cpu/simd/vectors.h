@@ -36,16 +36,20 @@ using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <class V>
 constexpr int LANES_OF = sizeof(V) / sizeof(LaneOf<V>);
 
+// With memcpy instead, GCC moves some vectors in halves, by way of the stack.
+template <class V>
+struct __attribute__((packed, may_alias)) Unaligned {
+  V value;
+};
+
 template <class V>
 MATMILL_INLINE V load(const char* data) {
-  V x;
-  std::memcpy(&x, data, sizeof x);
-  return x;
+  return reinterpret_cast<const Unaligned<V>*>(data)->value;
 }
 
 template <class V>
-MATMILL_INLINE void store(char* data, const V& x) {
-  std::memcpy(data, &x, sizeof x);
+MATMILL_INLINE void store(char* data, V x) {
+  reinterpret_cast<Unaligned<V>*>(data)->value = x;
 }
 
 template <class V>
@@ -54,7 +58,7 @@ MATMILL_INLINE V splat(LaneOf<V> x) {
 }
 
 template <class To, class From>
-MATMILL_INLINE To convert(const From& x) {
+MATMILL_INLINE To convert(From x) {
   return __builtin_convertvector(x, To);
 }
 
