@@ -15,8 +15,7 @@ file(GLOB core_sources CONFIGURE_DEPENDS native/runtime/*.cpp native/cpu/*.cpp n
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
 # The CPU kernels say where they fuse a multiply and an add, so that the bits do not depend on what gets inlined.
-# Their vectors that are wider than a register go only to inlined functions, where no calling convention applies.
-target_compile_options(core PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=off)
+target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   # Linked by name, so that the copy which PyTorch has loaded serves both: two thread pools would fight.

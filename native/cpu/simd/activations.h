@@ -1,10 +1,10 @@
 // The activations, for each type that an epilogue computes in. All of them keep NaN.
 #pragma once
 
+#include "cpu/simd/wide.h"
+
 namespace matmill::cpu {
 namespace {
-
-using WideF64 = Vector<double, LANES>;  // two registers, so that every epilogue takes LANES sums at a time
 
 template <int COUNT>
 MATMILL_INLINE F32 polynomial(const float (&falling_powers)[COUNT], F32 x) {
@@ -52,16 +52,20 @@ MATMILL_INLINE F32 activate(Activation activation, F32 x) {
   return times_logistic(x, activation == Activation::silu ? x : x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
 }
 
-// A float64 result deserves the accuracy of the C library.
-MATMILL_INLINE WideF64 activate(Activation activation, WideF64 values) {
-  for (int lane = 0; lane < LANES; ++lane) {
-    const double x = values[lane];
-    values[lane] = activation == Activation::relu   ? (x < 0 ? 0 : x)
-                   : activation == Activation::gelu ? 0.5 * x * std::erfc(x * -0.70710678118654752)
-                   : activation == Activation::silu ? x / (1 + std::exp(-x))
-                                                    : x / (1 + std::exp(-x * (GELU_LINEAR + GELU_CUBIC * x * x)));
+// The smooth ones go a lane at a time, as a float64 result deserves the accuracy of the C library.
+inline F64 activate(Activation activation, F64 values) {
+  if (activation == Activation::relu) return values < 0.0 ? F64{} : values;
+  for (int lane = 0; lane < LANES_OF<F64>; ++lane) {
+    const double x = values[lane],
+                 argument = activation == Activation::silu ? x : x * (GELU_LINEAR + GELU_CUBIC * x * x);
+    values[lane] =
+        activation == Activation::gelu ? 0.5 * x * std::erfc(x * -0.70710678118654752) : x / (1 + std::exp(-argument));
   }
   return values;
+}
+
+MATMILL_INLINE WideF64 activate(Activation activation, WideF64 x) {
+  return {activate(activation, x.low), activate(activation, x.high)};
 }
 
 // An int32 result takes only relu.

@@ -46,8 +46,9 @@ MATMILL_INLINE Real read(const Block& x, int i, int j, int count) {
     return gather<U32>(data, x.column, count);
   } else if constexpr (std::is_same_v<Real, WideF64>) {
     if (x.dtype == DType::float64) return gather<WideF64>(data, x.column, count);
-    if (x.dtype == DType::int8) return convert<WideF64>(convert<I32>(gather<I8>(data, x.column, count)));
-    return convert<WideF64>(read<F32>(x, i, j, count));
+    if (x.dtype == DType::int8)
+      return widen(convert<I32>(convert<Vector<std::int16_t, LANES>>(gather<I8>(data, x.column, count))));
+    return widen(read<F32>(x, i, j, count));
   } else {
     if (x.dtype == DType::float32) return gather<F32>(data, x.column, count);
     const U16 bits = gather<U16>(data, x.column, count);
@@ -69,8 +70,8 @@ MATMILL_INLINE I8 to_int8(F32 x) {
 
 // Rounds an inexact value to an odd last bit, so that rounding it again to fewer bits is the same as rounding once.
 MATMILL_INLINE F32 round_to_odd(WideF64 x) {
-  const F32 nearest = convert<F32>(x);
-  const F32 error = convert<F32>((x - convert<WideF64>(nearest)) * 0x1p200);  // scaled to keep its sign
+  const F32 nearest = narrow(x);
+  const F32 error = narrow(0x1p200 * (x - widen(nearest)));  // scaled to keep its sign
   const I32 inexact = magnitude(error) > 0.0f, overshot = inexact & ((I32(error) ^ I32(nearest)) < 0);
   return F32((I32(nearest) + overshot) | (inexact & 1));
 }
@@ -89,7 +90,7 @@ MATMILL_INLINE void write(const Block& x, int i, int j, int count, F32 values) {
 
 MATMILL_INLINE void write(const Block& x, int i, int j, int count, WideF64 values) {
   if (x.dtype == DType::float64) return scatter(x.data + i * x.row + j * x.column, x.column, count, values);
-  write(x, i, j, count, x.dtype == DType::float32 ? convert<F32>(values) : round_to_odd(values));
+  write(x, i, j, count, x.dtype == DType::float32 ? narrow(values) : round_to_odd(values));
 }
 
 // `Real` is a vector of LANES values of the epilogue's type.
@@ -101,7 +102,14 @@ MATMILL_INLINE LaneOf<Real> factor(double x) {
 // `Sum` is signed, if it is an integer.
 template <class Sum, class Real>
 MATMILL_INLINE Real read_sums(Sums sums, int i, int j) {
-  return convert<Real>(load<Vector<Sum, LANES>>(sums.from(i).data + j * sizeof(Sum)));
+  const char* data = sums.from(i).data + j * sizeof(Sum);
+  if constexpr (std::is_same_v<Sum, double>) {
+    return load<WideF64>(data);
+  } else if constexpr (std::is_same_v<Real, WideF64>) {
+    return widen(load<Vector<Sum>>(data));
+  } else {
+    return convert<Real>(load<Vector<Sum>>(data));
+  }
 }
 
 // The commonest epilogue, with every choice made outside the loops: alpha * sum, into contiguous rows of DTYPE.
@@ -135,8 +143,8 @@ void finish(const Product& product, i64 row, i64 column, int rows, int columns, 
   for (int i = 0; i < rows; ++i) {
     for (int j = 0; j < columns; j += LANES) {
       Real values = alpha * read_sums<Sum, Real>(sums, i, j);
-      if (has_c) values += beta * read<Real>(c, i, j, columns - j);
-      if (has_bias) values += read<Real>(bias, i, j, columns - j);
+      if (has_c) values = values + beta * read<Real>(c, i, j, columns - j);
+      if (has_bias) values = values + read<Real>(bias, i, j, columns - j);
       if (activation != Activation::none) values = activate(activation, values);
       write(out, i, j, columns - j, values);
     }
