@@ -160,3 +160,17 @@ def test_memory_does_not_grow_with_the_operands():
         print(peak() - before)
     """
     assert int(output_of(start_python(code)).split()[-1]) <= 14  # MiB; one operand in float32 is 34
+
+
+def test_a_product_that_needs_few_threads_does_not_end_the_others():
+    code = """
+        import os, numpy, torch, matmill
+        torch.set_num_threads(8)
+        large, middling = numpy.ones((300, 300), "float32"), numpy.ones((70, 70), "float32")
+        matmill.matmul(large, large)
+        before = set(os.listdir("/proc/self/task"))
+        matmill.matmul(middling, middling)
+        matmill.matmul(large, large)
+        print("new threads", len(set(os.listdir("/proc/self/task")) - before))
+    """
+    assert "new threads 0" in output_of(start_python(code))

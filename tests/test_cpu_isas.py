@@ -19,8 +19,16 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emul
 TESTS = Path(__file__).parent
 CPU = TESTS.parent / "native" / "cpu"
 SOURCES = [*sorted(CPU.glob("isa/*.cpp")), TESTS / "cpu" / "check.cpp", *sorted(CPU.glob("*.cpp"))]
-FLAGS = ["-std=c++17", "-O2", "-Wno-psabi", "-ffp-contract=off", "-fopenmp", f"-I{CPU.parent}"]
-SIMDE = ("-DMATMILL_EMULATED_INTRINSICS", f"-I{TESTS / 'cpu' / 'simde'}", "-mavx2", "-mfma", "-mf16c", "-O1")
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fopenmp", f"-I{CPU.parent}"]
+SIMDE = (
+    "-DMATMILL_EMULATED_INTRINSICS",
+    f"-I{TESTS / 'cpu' / 'simde'}",
+    "-mavx2",
+    "-mfma",
+    "-mf16c",
+    "-O1",
+    "-Wno-psabi",
+)
 PATHS = ["blocked", "skinny-across", "skinny-along", "small"]
 OLD_CPU = ["qemu-x86_64", "-cpu", "qemu64"]  # nothing past SSE3
 

@@ -9,7 +9,6 @@
 // Tasks share nothing, so no thread waits for another. Only the depth of a slice decides the order of a sum, and that
 // is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
 #include "cpu/paths.h"
-#include "cpu/threads.h"
 
 namespace matmill::cpu {
 namespace {
@@ -36,7 +35,7 @@ Blocking blocking_of(const Job& job) {
     x.block_m = round_up(ceil_div(job.m, parts_m), TILE_M);
     x.block_n = round_up(ceil_div(job.n, parts_n), kernels.tile_n);
     const i64 tasks = job.batches() * parts_m * parts_n;
-    if (tasks % job.threads == 0 || tasks >= 6 * job.threads) break;
+    if (tasks % job.team.workers == 0 || tasks >= 6 * job.team.workers) break;
     ++(x.block_m > x.block_n || x.block_n == kernels.tile_n ? parts_m : parts_n);
   }
   x.blocks_m = ceil_div(job.m, x.block_m);
@@ -91,7 +90,7 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
 void multiply_blocked(const Job& job) {
   const Blocking x = blocking_of(job);
   const i64 blocks = x.blocks_m * x.blocks_n;
-  run_tasks(job.batches() * blocks, job.threads, x.scratch_bytes, [&](i64 task, char* scratch) {
+  run_tasks(job.batches() * blocks, job.team, x.scratch_bytes, [&](i64 task, char* scratch) {
     const i64 block = task % blocks;
     multiply_block(job, x, job.product(task / blocks), block % x.blocks_m * x.block_m, block / x.blocks_m * x.block_n,
                    scratch);

@@ -2,7 +2,6 @@
 #include "cpu/multiply.h"
 
 #include "cpu/paths.h"
-#include "cpu/threads.h"
 
 namespace matmill::cpu {
 namespace {
@@ -61,12 +60,12 @@ void multiply(const Problem& problem, int threads, Forced forced) {
   // Reading an element or writing one takes about as long as this many multiply-adds.
   constexpr double MOVE = 4;
   const double m = problem.m, n = problem.n, k = problem.k, batches = problem.batch[0] * problem.batch[1];
-  threads = useful_threads(threads, batches * (m * n * k + MOVE * (m * k + k * n + m * n)));
+  const Team team = team_for(threads, batches * (m * n * k + MOVE * (m * k + k * n + m * n)));
   for_each_launch(problem, [&](const std::array<Matrix, OPERANDS>& matrices) {
     Job job = {{matrices, problem.m, problem.n, problem.k, problem.alpha, problem.beta, problem.activation},
                {problem.batch[0], problem.batch[1]},
                &isa_of(forced),
-               threads};
+               team};
     if (choice.transposed) transpose(job);
     choice.path->run(job);
   });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isas.h"
+#include "cpu/threads.h"
 
 namespace matmill::cpu {
 
@@ -9,7 +10,7 @@ namespace matmill::cpu {
 struct Job : Product {
   i64 batch[2];
   const Isa* isa;
-  int threads;
+  Team team;
 
   i64 batches() const { return batch[0] * batch[1]; }
   const Kernels& kernels(Operand operand) const { return (*isa->kernels)[int(matrices[operand].dtype)]; }

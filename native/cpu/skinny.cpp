@@ -1,6 +1,5 @@
 // A few rows against a large b. Memory sets the pace, so b is read once, where it lies, in long runs.
 #include "cpu/paths.h"
-#include "cpu/threads.h"
 
 namespace matmill::cpu {
 namespace {
@@ -16,12 +15,12 @@ void for_each_slice(const Job& job, i64 spare_bytes, const Multiply& multiply) {
   const Kernels& kernels = job.kernels(A);
   const int word = kernels.word_bytes, slice_k = SLICE_BYTES / word * kernels.group;
   i64 parts = ceil_div(job.m * job.n * word, SUMS_BYTES);
-  if (job.batches() < 4 * job.threads) parts = round_up(parts, job.threads);
+  if (job.batches() < 4 * job.team.workers) parts = round_up(parts, job.team.workers);
   const i64 width = round_up(ceil_div(job.n, parts), COLUMN_GRAIN);
   parts = ceil_div(job.n, width);
   const i64 a_pitch = pitch_for(std::min<i64>(job.k * word, SLICE_BYTES)), sums_pitch = pitch_for(width * word);
   const i64 own_bytes = job.m * (a_pitch + sums_pitch);
-  run_tasks(job.batches() * parts, job.threads, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
+  run_tasks(job.batches() * parts, job.team, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
     const Product product = job.product(task / parts);
     const i64 column = task % parts * width;
     const int columns = std::min(width, job.n - column);

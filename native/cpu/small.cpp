@@ -1,6 +1,5 @@
 // Small matrices, however many. There is no blocking, and an operand is packed only if the kernels cannot read it.
 #include "cpu/paths.h"
-#include "cpu/threads.h"
 
 namespace matmill::cpu {
 
@@ -14,7 +13,7 @@ void multiply_small(const Job& job) {
       all_b.column == 1 && n % b_kernels.lanes == 0 && k > 0 && (m <= TILE_M || bytes_of(all_b.dtype) == word);
   const i64 a_pitch = pitch_for(words * word), sums_pitch = round_up(n * word, CACHE_LINE);
   const i64 panel_bytes = round_up(n, b_kernels.tile_n) * words * word;
-  const i64 per_task = job.threads == 1 ? job.batches() : ceil_div(job.batches(), 4 * job.threads);
+  const i64 per_task = job.team.workers == 1 ? job.batches() : ceil_div(job.batches(), 4 * job.team.workers);
 
   const auto task = [&](i64 number, char* scratch) {
     const Rows<char> packed_a = {scratch, a_pitch};
@@ -38,7 +37,7 @@ void multiply_small(const Job& job) {
       finish(product, 0, 0, m, n, sums);
     }
   };
-  run_tasks(ceil_div(job.batches(), per_task), job.threads, m * (a_pitch + sums_pitch) + panel_bytes, task);
+  run_tasks(ceil_div(job.batches(), per_task), job.team, m * (a_pitch + sums_pitch) + panel_bytes, task);
 }
 
 }  // namespace matmill::cpu

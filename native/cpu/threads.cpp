@@ -40,8 +40,8 @@ struct Scratch {
 
 }  // namespace
 
-int useful_threads(int threads, double work) {
-  return forked ? 1 : std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD));
+Team team_for(int threads, double work) {
+  return {threads, forked ? 1 : int(std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD)))};
 }
 
 char* scratch_memory(i64 bytes) {

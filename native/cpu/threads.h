@@ -8,16 +8,22 @@
 
 namespace matmill::cpu {
 
-// How many of `threads` this many multiply-adds pay for. It is 1 in a forked child.
-int useful_threads(int threads, double work);
+// A parallel region has the whole team even if only some work: libgomp ends the threads that a smaller team leaves out,
+// and the next region, which may be PyTorch's, has to start them again.
+struct Team {
+  int size, workers;
+};
+
+// Has as many workers as this many multiply-adds pay for, and one in a forked child.
+Team team_for(int threads, double work);
 
 // At least `bytes` that start on a cache line, and belong to the calling thread until it asks again.
 char* scratch_memory(i64 bytes);
 
 // Calls `task(index, scratch)`, which must not throw, for each index below `count`.
 template <class Task>
-void run_tasks(i64 count, int threads, i64 scratch_bytes, const Task& task) {
-  threads = std::min<i64>(threads, count);
+void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
+  const int threads = std::min<i64>(team.workers, count);
   scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the last sum
   char* const scratch = scratch_memory(threads * scratch_bytes);  // here, as a parallel region must not throw
   if (threads == 1) {
@@ -26,7 +32,7 @@ void run_tasks(i64 count, int threads, i64 scratch_bytes, const Task& task) {
   }
   // A thread's first task is the same in every call, so that a repeated product finds its data in that core's cache.
   std::atomic<i64> next = threads;
-#pragma omp parallel for num_threads(threads) schedule(static)
+#pragma omp parallel for num_threads(team.size) schedule(static)
   for (int thread = 0; thread < threads; ++thread)
     for (i64 index = thread; index < count; index = next++) task(index, scratch + thread * scratch_bytes);
 }
