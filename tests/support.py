@@ -1,5 +1,7 @@
 """What the tests share: guarded tensors, the reference, and a way to run every plan of a call."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -112,14 +114,39 @@ def every_program(call):
         yield plan._configuration, _planning.load(plan, signature[0])
 
 
+@contextlib.contextmanager
+def forced_cpu(isa, main_path=False):
+    _native.force_cpu(isa, main_path)
+    try:
+        yield
+    finally:
+        _native.force_cpu(_native.CPU_ISAS[0], False)
+
+
+def _every_way(call):
+    """Yields the name of each plan, its program, and a context to run it in."""
+    if not _calls.is_native(call) or _native.signature(call)[1]:
+        yield "default", None, contextlib.nullcontext()
+    elif call[0].is_cuda:
+        yield from ((name, program, contextlib.nullcontext()) for name, program in every_program(call))
+    else:
+        plans = {}  # by name, as the main path may be the default too
+        for forced in itertools.product(_native.CPU_ISAS, (False, True)):
+            with forced_cpu(*forced):
+                plans[_native.cpu_plan(call)] = forced
+        yield from ((name, None, forced_cpu(*forced)) for name, forced in plans.items())
+
+
 def every_plan(a, b, prepare=lambda out: out.fill_(poison(out.dtype)), **keywords):
     """Yields the name and the result of each candidate plan. `prepare` resets `out` before each."""
     kind, call = _calls.parse(a, b, **keywords)
     out = keywords.get("out")
-    for name, program in every_program(call) if a.is_cuda else [("default", None)]:
+    for name, program, context in _every_way(call):
         if out is not None:
             prepare(out)
-        yield name, _calls.run(kind, call, out, program)
+        with context:
+            result = _calls.run(kind, call, out, program)
+        yield name, result
 
 
 def check_every_plan(a, b, **keywords):

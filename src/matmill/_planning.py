@@ -62,7 +62,7 @@ def explain(call: tuple[Any, ...]) -> Plan:
         return Plan(plan.backend, "an empty result", "nothing") if empty else plan
     if empty:
         return Plan("cpu", "an empty result", "nothing")
-    return Plan("cpu", f"sizes up to {problem}", "portable")
+    return Plan("cpu", f"sizes up to {problem}", _native.cpu_plan(call))
 
 
 def load_kernels(plans: Iterable[Plan], device: int) -> None:

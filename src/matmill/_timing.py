@@ -79,7 +79,7 @@ def _on_gpu(
 
 def _cpu_sampler(function: Callable[[Inputs], object], inputs: Inputs, sample_us: float) -> Callable[[], float]:
     def sample() -> float:
-        time.sleep(0.05)  # lets the spinning threads of the last library fall asleep
+        time.sleep(0.15)  # lets the last library's threads fall asleep: OpenBLAS's spin for 0.12 s
         function(inputs)
         calls, start = 0, time.perf_counter()
         while (elapsed := (time.perf_counter() - start) * 1e6) < sample_us or not calls:

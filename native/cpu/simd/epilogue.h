@@ -1,0 +1,155 @@
+// From sums to results: activation(alpha * sum + beta * c + bias), rounded once.
+#pragma once
+
+#include "cpu/simd/activations.h"
+#include "cpu/simd/formats.h"
+
+namespace matmill::cpu {
+namespace {
+
+// A block of c, bias or out, with strides in bytes.
+struct Block {
+  char* data;
+  i64 row, column;
+  DType dtype;
+};
+
+MATMILL_INLINE Block block_of(const Matrix& x, i64 row, i64 column) {
+  const i64 bytes = bytes_of(x.dtype);
+  return {x.data + (row * x.row + column * x.column) * bytes, x.row * bytes, x.column * bytes, x.dtype};
+}
+
+template <class V>
+MATMILL_INLINE V gather(const char* data, i64 stride, int count) {
+  constexpr int BYTES = sizeof(LaneOf<V>);
+  if (stride == BYTES && count >= LANES) return load<V>(data);
+  if (stride == 0) return splat<V>(load<LaneOf<V>>(data));
+  char elements[sizeof(V)] = {};
+  copy_elements<BYTES, LANES>(elements, BYTES, data, stride, count);
+  return load<V>(elements);
+}
+
+template <class V>
+MATMILL_INLINE void scatter(char* data, i64 stride, int count, V x) {
+  constexpr int BYTES = sizeof(LaneOf<V>);
+  if (stride == BYTES && count >= LANES) return store(data, x);
+  alignas(VECTOR_BYTES) char elements[sizeof x];
+  store(elements, x);
+  copy_elements<BYTES, LANES>(data, stride, elements, BYTES, count);
+}
+
+// Reads `count` elements of c or bias, but no more than LANES, from (i, j) on.
+template <class Real>
+MATMILL_INLINE Real read(const Block& x, int i, int j, int count) {
+  const char* data = x.data + i * x.row + j * x.column;
+  if constexpr (std::is_same_v<Real, U32>) {
+    return gather<U32>(data, x.column, count);
+  } else if constexpr (std::is_same_v<Real, WideF64>) {
+    if (x.dtype == DType::float64) return gather<WideF64>(data, x.column, count);
+    if (x.dtype == DType::int8)
+      return widen(convert<I32>(convert<Vector<std::int16_t, LANES>>(gather<I8>(data, x.column, count))));
+    return widen(read<F32>(x, i, j, count));
+  } else {
+    if (x.dtype == DType::float32) return gather<F32>(data, x.column, count);
+    const U16 bits = gather<U16>(data, x.column, count);
+    return x.dtype == DType::float16 ? from_float16(bits) : F32(zero_extend(bits) << 16);
+  }
+}
+
+MATMILL_INLINE U16 to_bfloat16(F32 x) {
+  const U32 bits = U32(x), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return convert<U16>(x == x ? rounded : splat<U32>(0x7fc0));
+}
+
+MATMILL_INLINE I8 to_int8(F32 x) {
+  x = x == x ? x : F32{};
+  x = x < -128.0f ? splat<F32>(-128) : x;
+  x = x > 127.0f ? splat<F32>(127) : x;
+  return convert<I8>(convert<U16>(U32(x + ROUNDER)));
+}
+
+// Rounds an inexact value to an odd last bit, so that rounding it again to fewer bits is the same as rounding once.
+MATMILL_INLINE F32 round_to_odd(WideF64 x) {
+  const F32 nearest = narrow(x);
+  const F32 error = narrow(0x1p200 * (x - widen(nearest)));  // scaled to keep its sign
+  const I32 inexact = magnitude(error) > 0.0f, overshot = inexact & ((I32(error) ^ I32(nearest)) < 0);
+  return F32((I32(nearest) + overshot) | (inexact & 1));
+}
+
+// Writes out, from (i, j) on.
+MATMILL_INLINE void write(const Block& x, int i, int j, int count, U32 values) {
+  scatter(x.data + i * x.row + j * x.column, x.column, count, values);
+}
+
+MATMILL_INLINE void write(const Block& x, int i, int j, int count, F32 values) {
+  char* data = x.data + i * x.row + j * x.column;
+  if (x.dtype == DType::float32) return scatter(data, x.column, count, values);
+  if (x.dtype == DType::int8) return scatter(data, x.column, count, to_int8(values));
+  scatter(data, x.column, count, x.dtype == DType::float16 ? to_float16(values) : to_bfloat16(values));
+}
+
+MATMILL_INLINE void write(const Block& x, int i, int j, int count, WideF64 values) {
+  if (x.dtype == DType::float64) return scatter(x.data + i * x.row + j * x.column, x.column, count, values);
+  write(x, i, j, count, x.dtype == DType::float32 ? narrow(values) : round_to_odd(values));
+}
+
+// `Real` is a vector of LANES values of the epilogue's type.
+template <class Real>
+MATMILL_INLINE LaneOf<Real> factor(double x) {
+  return std::conditional_t<std::is_same_v<Real, U32>, i64, double>(x);
+}
+
+// `Sum` is signed, if it is an integer.
+template <class Sum, class Real>
+MATMILL_INLINE Real read_sums(Sums sums, int i, int j) {
+  const char* data = sums.from(i).data + j * sizeof(Sum);
+  if constexpr (std::is_same_v<Sum, double>) {
+    return load<WideF64>(data);
+  } else if constexpr (std::is_same_v<Real, WideF64>) {
+    return widen(load<Vector<Sum>>(data));
+  } else {
+    return convert<Real>(load<Vector<Sum>>(data));
+  }
+}
+
+// The commonest epilogue, with every choice made outside the loops: alpha * sum, into contiguous rows of DTYPE.
+template <class Sum, class Real, DType DTYPE>
+MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Sums sums, LaneOf<Real> alpha) {
+  const Block out = {block.data, block.row, bytes_of(DTYPE), DTYPE};
+  for (int i = 0; i < rows; ++i) {
+    int j = 0;
+    for (; j + LANES <= columns; j += LANES) write(out, i, j, LANES, alpha * read_sums<Sum, Real>(sums, i, j));
+    if (j < columns) write(out, i, j, columns - j, alpha * read_sums<Sum, Real>(sums, i, j));
+  }
+}
+
+template <class Sum, class Real>
+void finish(const Product& product, i64 row, i64 column, int rows, int columns, Sums sums) {
+  constexpr DType OWN = std::is_same_v<Real, U32>   ? DType::int32
+                        : std::is_same_v<Real, F32> ? DType::float32
+                                                    : DType::float64;
+  const bool has_c = product.matrices[C].present, has_bias = product.matrices[BIAS].present;
+  const Activation activation = product.activation;
+  const Block out = block_of(product.matrices[OUT], row, column);
+  const auto alpha = factor<Real>(product.alpha);
+  if (!has_c && !has_bias && activation == Activation::none && product.matrices[OUT].column == 1) {
+    if (out.dtype == OWN) return only_scale<Sum, Real, OWN>(out, rows, columns, sums, alpha);
+    if constexpr (OWN == DType::float32)
+      return out.dtype == DType::float16 ? only_scale<Sum, Real, DType::float16>(out, rows, columns, sums, alpha)
+                                         : only_scale<Sum, Real, DType::bfloat16>(out, rows, columns, sums, alpha);
+  }
+  const Block c = block_of(product.matrices[C], row, column), bias = block_of(product.matrices[BIAS], row, column);
+  const auto beta = factor<Real>(product.beta);
+  for (int i = 0; i < rows; ++i) {
+    for (int j = 0; j < columns; j += LANES) {
+      Real values = alpha * read_sums<Sum, Real>(sums, i, j);
+      if (has_c) values = values + beta * read<Real>(c, i, j, columns - j);
+      if (has_bias) values = values + read<Real>(bias, i, j, columns - j);
+      if (activation != Activation::none) values = activate(activation, values);
+      write(out, i, j, columns - j, values);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace matmill::cpu
