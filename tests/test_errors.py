@@ -104,7 +104,7 @@ def test_what_would_miss_the_product_is_refused(device):
         matmill.matmul(a, a, out=out)
     with pytest.raises(NotImplementedError, match="transform"):
         torch.vmap(matmill.matmul)(a, a)
-    with pytest.raises(NotImplementedError, match="a needs a gradient"), forward_ad.dual_level():
+    with pytest.raises(NotImplementedError, match="has a tangent"), forward_ad.dual_level():
         matmill.matmul(forward_ad.make_dual(a, a), a, out=out)
     assert out.isnan().all()
 

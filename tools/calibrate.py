@@ -1,28 +1,30 @@
 """Fits the Hopper cost model to measurements, and tells how far its choices are from the best.
 
-    python tools/calibrate.py measure h100.json --seed 1 --count 400    # on the GPU
-    python tools/calibrate.py fit h100.json h200.json                   # anywhere; needs SciPy
-    python tools/calibrate.py compare --seed 2 --count 100              # on the GPU: default against tuned
+    python tools/calibrate.py measure all.json                                       # on the GPU
+    python tools/calibrate.py measure large.json --seed 3 --count 350 --least-mb 30
+    python tools/calibrate.py fit all.json large.json                                # anywhere; needs SciPy
+    python tools/calibrate.py compare                                                # on the GPU
 
 The problems are random, so no benchmark's shape is favoured. `fit` prints the values for `costs.Constants`.
 """
 
+import itertools
 import json
 import math
-import os
 import random
 import statistics
 import tempfile
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import typer
 
 import matmill
-from matmill import _calls, _native, _planning, _tuner
+from matmill import _cache, _calls, _native, _planning, _tuner
 from matmill._backends.hopper import costs, planner
 from matmill._bench.cases import LAYOUTS, SUITES, Case
 from matmill._problem import Machine, Problem
@@ -62,9 +64,10 @@ def random_case(rng: random.Random) -> Case:
     return replace(case, fused=case.batch == 1 and kind != "wide type" and rng.random() < 0.12)
 
 
-def random_cases(seed: int, count: int) -> list[Case]:
+def random_cases(seed: int, count: int, least_mb: int = 0) -> list[Case]:
     rng = random.Random(seed)
-    return [random_case(rng) for _ in range(count)]
+    cases = (random_case(rng) for _ in itertools.count())
+    return list(itertools.islice((case for case in cases if case.bytes >= least_mb * 1e6), count))
 
 
 def _prepare(case: Case) -> tuple[list[_calls.Call], tuple[Any, ...]]:
@@ -73,10 +76,10 @@ def _prepare(case: Case) -> tuple[list[_calls.Call], tuple[Any, ...]]:
 
 
 @app.command()
-def measure(path: Path, seed: int = 1, count: int = 400) -> None:
+def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0) -> None:
     """Times every candidate that the model puts within three times of its favourite."""
     machine, records = _planning.machine_of(0), []
-    for case in random_cases(seed, count):
+    for case in random_cases(seed, count, least_mb):
         calls, signature = _prepare(case)
         problem = Problem.from_signature(signature)
         sides, ranked = (problem, problem.transposed()), planner.ranked(problem, machine)[:40]
@@ -144,8 +147,7 @@ def compare(seed: int = 2, count: int = 100) -> None:
     for name, cases in groups.items():
         ratios = []
         for case in cases:
-            with tempfile.TemporaryDirectory() as folder:
-                os.environ["MATMILL_CACHE_DIR"] = folder
+            with tempfile.TemporaryDirectory() as folder, patch.object(_cache, "tuning_folder", lambda: Path(folder)):
                 a, b, keywords = case.make_inputs(torch.device("cuda", 0))
                 default, tuned = matmill.explain(a, b, **keywords), matmill.tune(a, b, **keywords)
                 if default._configuration == tuned._configuration:

@@ -19,8 +19,8 @@ namespace {
 
 ProgramCache programs;
 
-// Python functions, held for the life of the process.
-nb::handle find_program, cpu_threads;
+// Python objects, held for the life of the process.
+nb::handle torch_dtypes, find_program, cpu_threads;
 
 thread_local cpu::Forced forced_on_cpu;
 
@@ -81,14 +81,28 @@ ProgramCache::Entry program_for(const Problem& problem) {
   return program;
 }
 
-// `allocate(shape, dtype code)` gives a new array beside `like`, and the object that read_array() reads it from.
+// Makes the array that `array` describes, and fills in its address.
 struct Allocator {
-  nb::handle function, like;
+  nb::handle function;  // None for a tensor
+  nb::handle like;
+  DType like_dtype;
 
   nb::object operator()(Array& array) const {
-    const auto made = nb::cast<nb::tuple>(function(like, shape_of(array), int(array.dtype)));
-    read_array(made[1], "the result", array);
-    return made[0];
+    const nb::object shape = shape_of(array);
+    if (!function.is_none()) {
+      const auto made = nb::cast<nb::tuple>(function(shape, int(array.dtype)));
+      read_array(made[1], "the result", array);
+      return made[0];
+    }
+    // torch parses separate sizes and no keyword fastest, by a third of a small call's time.
+    static const nb::handle name = PyUnicode_InternFromString("new_empty");
+    const nb::object new_empty = nb::getattr(like, name);
+    const nb::object made = array.dtype != like_dtype || array.rank == 0
+                                ? new_empty(shape, nb::arg("dtype") = torch_dtypes[int(array.dtype)])
+                                : nb::steal(PyObject_Call(new_empty.ptr(), shape.ptr(), nullptr));
+    if (!made) throw nb::python_error();
+    read_array(made, "the result", array);
+    return made;
   }
 };
 
@@ -113,7 +127,7 @@ void run(const Problem& problem, const Allocator& allocate, const ProgramHandle*
 
 nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
   ParsedCall call(fields);
-  const Allocator allocate{allocator, fields[0]};
+  const Allocator allocate{allocator, fields[0], call.a->dtype};
   const bool in_place = call.in_place();
   const nb::object made = in_place ? nb::none() : allocate(call.result);
   if (!call.result.empty()) run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
@@ -190,12 +204,13 @@ void define(nb::module_& module) {
         return std::pair(launches, problem.transposed);
       });
 
-  module.def("connect", [](nb::capsule exchange_api, nb::object planner, nb::object threads) {
+  module.def("connect", [](nb::capsule exchange_api, nb::object dtypes, nb::object planner, nb::object threads) {
     use_exchange_api(exchange_api);
+    torch_dtypes = dtypes.release();
     find_program = planner.release();
     cpu_threads = threads.release();
   });
-  module.def("multiply", multiply, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("signature", [](nb::tuple fields) {
     const ParsedCall call(fields);
     return nb::make_tuple(to_python(signature_of(call.problem())), call.result.empty());

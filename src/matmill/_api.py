@@ -1,24 +1,20 @@
 """The public functions."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from matmill._calls import parse, run
+from matmill._calls import Array, parse, run
 
 if TYPE_CHECKING:
     from matmill._plan import Plan
 
-Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
 
-
-def _multiply(out: Any, *arguments: Any) -> Any:
-    if is_dynamo_compiling():  # break the graph here, and run eagerly
-        return torch.compiler.disable(_multiply)(out, *arguments)
-    kind, call = parse(*arguments)
-    return run(kind, call, out)
+def _eagerly(out: Array | None, *arguments: Any) -> Array:
+    """For torch.compile, which breaks its graph here."""
+    result: Array = torch.compiler.disable(lambda: run(*parse(*arguments), out))()
+    return result
 
 
 def matmul(
@@ -35,23 +31,26 @@ def matmul(
 ) -> Array:
     """Returns `activation(alpha * a @ b + beta * c + bias)`, rounded once.
 
-    Shapes are those of `torch.matmul`, with any strides. Sums are float32, or float64 for float64 operands.
+    Shapes are those of `torch.matmul`, with any strides. Sums are float32; float64 for float64, int32 for integers.
 
     Args:
-        a, b: torch tensors or NumPy arrays that share one of float16, bfloat16, float32 and float64.
+        a, b: torch tensors or NumPy arrays that share one of float16, bfloat16, float32, float64, int8 and int32,
+            or are each float8.
         c, bias: arrays that broadcast to the result, with its dtype or float32. With `beta=0`, `c` is not read.
         alpha, beta: real numbers. `beta` counts only with `c`.
         activation: None, "relu", "gelu", "gelu_tanh" or "silu".
         out: where to write the result. It may be `c`, or overlap any input.
-        out_dtype: the result's dtype, if it is not that of the operands.
+        out_dtype: the result's dtype. By default that of the operands, but int32 for int8 and bfloat16 for float8.
 
     Raises:
         TypeError: for a wrong type. Nothing has been written.
         ValueError: for a wrong shape, device or value. Nothing has been written.
         NotImplementedError: where a gradient, autocast or tracing would be needed.
     """
-    result: Array = _multiply(out, a, b, c, alpha, beta, bias, activation, out, out_dtype)
-    return result
+    if is_dynamo_compiling():
+        return _eagerly(out, a, b, c, alpha, beta, bias, activation, out, out_dtype)
+    kind, call = parse(a, b, c, alpha, beta, bias, activation, out, out_dtype)
+    return run(kind, call, out)
 
 
 def linear(
@@ -64,8 +63,10 @@ def linear(
     out_dtype: Any = None,
 ) -> Array:
     """Returns `activation(x @ weight.mT + bias)`, for a weight stored as (N, K). The rules are those of `matmul`."""
-    result: Array = _multiply(out, x, weight, None, 1.0, 1.0, bias, activation, out, out_dtype, True)
-    return result
+    if is_dynamo_compiling():
+        return _eagerly(out, x, weight, None, 1.0, 1.0, bias, activation, out, out_dtype, True)
+    kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, out, out_dtype, True)
+    return run(kind, call, out)
 
 
 def _keywords_of_matmul(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
     """Times the candidate plans of `matmul(a, b, **keywords)`, and stores and returns the fastest.
 
     From then on, every process on the same GPU model uses it for products of this kind and about this size. No
-    argument is written to. The CPU has one plan for each product, which is returned as it is.
+    argument is written to. Only NVIDIA GPUs are tuned: elsewhere the default plan is returned.
     """
     from matmill import _tuner
 

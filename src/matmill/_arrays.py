@@ -12,6 +12,9 @@ DTYPE_NAMES = tuple(_native.DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# Looked up once, as every call asks them.
+_dispatch_modes, _transforms_active = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
+_tracing, _any_autocast = torch._C._is_tracing, torch._C._is_any_autocast_enabled
 
 
 def _refuse_dtype(subject: str, dtype: object) -> NoReturn:
@@ -25,18 +28,25 @@ def _refuse_kind(name: str, x: object, wanted: str) -> NoReturn:
 class Tensors:
     """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
 
+    allocate = None  # the runtime calls new_empty() itself
+
     @staticmethod
-    def check_context() -> None:
+    def check_context(*arrays: Any) -> None:
         """Refuses the modes that would record or change a product, as they cannot see ours."""
-        if (
-            torch._C._len_torch_dispatch_stack()
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._is_tracing()
-        ):
+        if _dispatch_modes() or _transforms_active() or _tracing():
             raise NotImplementedError(
                 "matmill cannot run under torch.export, torch.jit.trace, a torch.func transform or a dispatch mode, "
                 "which would miss its product; use torch.matmul there"
             )
+        if _any_autocast() or forward_ad._current_level >= 0:
+            for x in (x for x in arrays if isinstance(x, torch.Tensor)):
+                if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
+                    raise NotImplementedError(
+                        "matmill does not follow autocast; convert the operands yourself, and call it under "
+                        f"torch.autocast({x.device.type!r}, enabled=False)"
+                    )
+                if forward_ad.unpack_dual(x).tangent is not None:
+                    raise NotImplementedError("an argument has a tangent, and matmill computes no gradients; detach it")
 
     @staticmethod
     def view(name: str, x: Any) -> Any:
@@ -46,17 +56,10 @@ class Tensors:
             _refuse_kind(name, x, "a torch.Tensor")
         if x.dtype not in _TORCH_CODES:
             _refuse_dtype(f"{name} has dtype", x.dtype)
-        if (x.requires_grad and torch.is_grad_enabled()) or (
-            forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
-        ):
+        if x.requires_grad and torch.is_grad_enabled():
             raise NotImplementedError(
                 f"{name} needs a gradient, which matmill does not compute; call it under torch.no_grad(), "
                 f"or pass {name}.detach()"
-            )
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-            raise NotImplementedError(
-                f"matmill does not follow autocast; convert {name} yourself, and call it under "
-                f"torch.autocast({x.device.type!r}, enabled=False)"
             )
         if x.is_neg():
             if name == "out":
@@ -69,11 +72,6 @@ class Tensors:
         if not isinstance(dtype, torch.dtype) or dtype not in _TORCH_CODES:
             raise TypeError(f"out_dtype is {dtype!r}, but must be one of {', '.join(map(str, TORCH_DTYPES))}")
         return _TORCH_CODES[dtype]
-
-    @staticmethod
-    def allocate(like: torch.Tensor, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
-        made = torch.empty(size=shape, dtype=TORCH_DTYPES[code], device=like.device)
-        return made, made
 
     @staticmethod
     def deliver(out: torch.Tensor, elsewhere: torch.Tensor | None) -> None:
@@ -96,7 +94,7 @@ class NumpyArrays:
     """NumPy arrays, which the runtime reads as tuples of their address, dtype, device, shape and strides."""
 
     @staticmethod
-    def check_context() -> None:
+    def check_context(*arrays: Any) -> None:
         """No mode of torch concerns them."""
 
     @staticmethod
@@ -126,7 +124,7 @@ class NumpyArrays:
             _refuse_dtype("out_dtype is", repr(dtype))
 
     @staticmethod
-    def allocate(like: object, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
+    def allocate(shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
         made = np.empty(shape, _numpy_dtype(code))
         return made, NumpyArrays.view("the result", made)
 

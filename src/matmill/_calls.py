@@ -2,18 +2,20 @@
 
 import os
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from matmill import _native, _options
-from matmill._arrays import Kind, NumpyArrays, Tensors
+from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 
+Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
 Call = tuple[Any, ...]  # a, b, c, bias and out, and then what parse() lists
 BACKEND = 10
 
+_NDARRAY = np.ndarray
 _NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
 _TRITON = _native.BACKENDS.index("triton")
 _ACTIVATION_CODES = {name if code else None: code for code, name in enumerate(_native.ACTIVATIONS)}
@@ -65,8 +67,8 @@ def parse(
     linear: bool = False,
 ) -> tuple[Kind, Call]:
     """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
-    kind: Kind = NumpyArrays if isinstance(a, np.ndarray) else Tensors
-    kind.check_context()
+    kind: Kind = NumpyArrays if isinstance(a, _NDARRAY) else Tensors
+    kind.check_context(a, b, c, bias, out)
     view, backend = kind.view, _options.current("backend")
     call = (
         view("x" if linear else "a", a),
@@ -80,7 +82,7 @@ def parse(
         0 if activation is None else _activation_code(activation),
         linear,
         0 if backend is None else _backend_code(backend, "x" if linear else "a", a),
-        a.dtype is torch.float32 and not a.is_cpu and _allows_tf32(),
+        kind is Tensors and not a.is_cpu and a.dtype is torch.float32 and _allows_tf32(),
     )
     return kind, call
 
@@ -88,17 +90,18 @@ def parse(
 def is_native(call: Call) -> bool:
     """Whether the native runtime can run it. Otherwise it is for Triton's own launcher."""
     a = call[0]
-    return type(a) is tuple or (a.is_cuda and _NVIDIA) or (a.is_cpu and call[BACKEND] != _TRITON)
+    return type(a) is tuple or (call[BACKEND] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
 
 
-def run(kind: Kind, call: Call, out: Any, program: _native.Program | None = None) -> Any:
+def run(kind: Any, call: Call, out: Array | None, program: _native.Program | None = None) -> Array:
     """Runs a parsed call, with its cached plan unless `program` is given."""
+    result: Any
     try:
         result = _native.multiply(call, kind.allocate, program) if is_native(call) else _run_by_triton(call)
     except UnknownConventionError:
         result = _run_by_triton(call)
     if out is None:
-        return result
+        return result  # type: ignore[no-any-return]
     kind.deliver(out, result)  # `result` is None, unless writing to `out` directly would have changed an input
     return out
 
@@ -115,4 +118,4 @@ def _find_program(signature: tuple[Any, ...]) -> _native.Program:
     return _planning.find_program(signature)
 
 
-_native.connect(torch.Tensor.__dlpack_c_exchange_api__, _find_program, torch.get_num_threads)
+_native.connect(torch.Tensor.__dlpack_c_exchange_api__, TORCH_DTYPES, _find_program, torch.get_num_threads)

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -16,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 import matmill
 from matmill import _cache, _native, _planning, _tuning
 from matmill._backends.hopper import compiler, planner
+from matmill._backends.triton.compiler import triton_version
 from matmill._bench import measure, report
 from matmill._bench.cases import SUITES, Case, short_selection
 from matmill._bench.shapes_file import parse_size, read_shapes
@@ -61,8 +62,8 @@ def _with_progress(items: Sequence[Item], labels: Iterable[object]) -> Generator
 
 
 def _best_device() -> torch.device:
-    nvidia = torch.cuda.is_available() and torch.version.hip is None
-    return torch.device("cuda", torch.cuda.current_device()) if nvidia else torch.device("cpu")
+    """The benchmark's timing needs CUDA graphs, which ROCm has too."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _parse_shape(text: str) -> Case:
@@ -135,8 +136,8 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
     """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
     with _plain_errors():
         device, cases = _best_device(), list(dict.fromkeys(read_shapes(shapes)))
-        if device.type == "cpu":
-            typer.echo("There is no GPU here, and the CPU has one plan for each product. Nothing to tune for:")
+        if device.type == "cpu" or torch.version.hip:
+            typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
             typer.echo("\n".join(f"  {case}" for case in cases))
             return
         with contextlib.closing(_with_progress(cases, cases)) as steps:
@@ -146,39 +147,44 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
         typer.echo(f"Stored in {_tuning.path_for(_planning.machine_of(device.index))}")
 
 
-def _hopper_status() -> list[str]:
-    """A line for each GPU. Raises RuntimeError with every reason why the back end cannot work."""
+def _problems(*requirements: Callable[[], object]) -> list[str]:
     reasons = []
-    if torch.version.cuda is None:
-        reasons.append("this PyTorch is not a CUDA build; install one")
-    for requirement in (lambda: _native.gpu_properties(0), compiler.nvrtc_version):
+    for requirement in requirements:
         try:
             requirement()
         except RuntimeError as error:
             reasons.append(str(error))
+    return reasons
+
+
+def _hopper_status() -> list[str]:
+    """The verdict, and then its details."""
+    reasons = ["this PyTorch is not a CUDA build; install one"] * (torch.version.cuda is None)
+    reasons += _problems(lambda: _native.gpu_properties(0), compiler.nvrtc_version)
     if not reasons and not torch.cuda.is_available():
         reasons.append(f"PyTorch cannot use the GPU; install a driver for CUDA {torch.version.cuda}")
     if reasons:
-        raise RuntimeError("\n  - ".join(["does not work here", *reasons]))
-    lines = [f"works, with NVRTC {compiler.nvrtc_version()}"]
-    for index in range(torch.cuda.device_count()):
-        gpu = _planning.machine_of(index)
-        limit = "" if gpu.capability == planner.CAPABILITY else "; not a Hopper GPU, so only the slow plain kernel runs"
-        lines.append(
-            f"  - cuda:{index} is {gpu.name} (sm_{gpu.capability}, {gpu.multiprocessors} multiprocessors){limit}"
-        )
-    return lines
+        return ["does not work here", *reasons]
+    gpus = [_planning.machine_of(index) for index in range(torch.cuda.device_count())]
+    lines = [f"cuda:{index} is {gpu.name} (sm_{gpu.capability})" for index, gpu in enumerate(gpus)]
+    if all(gpu.capability != planner.CAPABILITY for gpu in gpus):
+        return ["does not work here", f"it needs an H100 or an H200 (sm_{planner.CAPABILITY})", *lines]
+    return [f"works, with NVRTC {compiler.nvrtc_version()}", *lines]
+
+
+def _triton_status() -> list[str]:
+    device = _best_device()
+    reasons = _problems(triton_version) + ["PyTorch sees no GPU"] * (device.type == "cpu")
+    return ["does not work here", *reasons] if reasons else [f"works, with Triton {triton_version()}, on {device}"]
 
 
 @app.command()
 def info() -> None:
     """Say which back ends work here, and why the others do not."""
     typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
-    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))} ({', '.join(_native.CPU_ISAS)})")
-    try:
-        typer.echo("hopper: " + "\n".join(_hopper_status()))
-    except RuntimeError as error:
-        typer.echo(f"hopper: {error}")
+    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}, with {', '.join(_native.CPU_ISAS)}")
+    for name, status in (("hopper", _hopper_status), ("triton", _triton_status)):
+        typer.echo(f"{name}: " + "\n  - ".join(status()))
     typer.echo(f"cache: {_cache.folder()}")
 
 

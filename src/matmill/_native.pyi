@@ -19,12 +19,19 @@ class Program:
         """The value of every slot in each launch of this call, and whether a and b changed places. Needs no GPU."""
 
 def connect(
-    exchange_api: object, find_program: Callable[[tuple[Any, ...]], Program], cpu_threads: Callable[[], int], /
+    exchange_api: object,
+    dtypes: tuple[Any, ...],
+    find_program: Callable[[tuple[Any, ...]], Program],
+    cpu_threads: Callable[[], int],
+    /,
 ) -> None:
-    """Gives the runtime torch's DLPack functions, the planner to ask on a cache miss, and the thread count."""
+    """Gives the runtime torch's DLPack functions and dtypes, the planner to ask on a cache miss, and the thread count."""
 
-def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]], forced: Program | None, /) -> Any:
-    """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it."""
+def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | None, forced: Program | None, /) -> Any:
+    """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it.
+
+    `allocate(shape, dtype code)` gives a new array and its tuple. Without it, new arrays are tensors beside `a`.
+    """
 
 def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
     """Checks the call. Returns what a planner may know of it, and whether the result is empty."""

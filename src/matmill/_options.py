@@ -22,7 +22,8 @@ _defaults: dict[str, Any] = {}
 
 def current(name: str) -> Any:
     """The option's value on this thread, or None if nobody has set it."""
-    return _local.values.get(name, _defaults.get(name))
+    values = _local.values
+    return values[name] if name in values else _defaults.get(name)
 
 
 def _checked(backend: str | None, allow_tf32: bool | None) -> dict[str, Any]:

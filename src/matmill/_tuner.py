@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from matmill import _calls, _native, _planning, _timing, _tuning
-from matmill._arrays import Tensors
 from matmill._plan import Plan
 from matmill._problem import Problem
 
@@ -40,7 +39,7 @@ def rehearsals(a: torch.Tensor, b: torch.Tensor, keywords: dict[str, Any]) -> li
 
 
 def _rehearse(program: _native.Program, call: _calls.Call) -> object:
-    return _native.multiply(call, Tensors.allocate, program)
+    return _native.multiply(call, None, program)
 
 
 def measure(plans: list[Plan], calls: list[_calls.Call], rounds: int, sample_us: float) -> dict[Plan, float]:

@@ -40,7 +40,7 @@ def probe_plan(size: int, capability: int) -> Plan:
 def bandwidth(device: torch.device) -> float:
     """Bytes a second, of a kernel that only reads far more than the caches hold."""
     data = torch.rand(2**26 if device.type == "cpu" else 2**28, device=device)
-    if device.type == "cpu":
+    if device.type == "cpu" or torch.version.hip:
         return data.nbytes / _timing.compare({"read": torch.sum}, [data], device, rounds=5)["read"] * 1e6
     program = _planning.load(probe_plan(data.nbytes, _planning.machine_of(device.index).capability), device.index)
     kind, call = _calls.parse(data, data)

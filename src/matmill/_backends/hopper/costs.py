@@ -17,61 +17,64 @@ Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 1.02  # the share of the nominal bandwidth that can be had
-    sharpness: float = 1.96  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 1.75  # in a step of the tile kernel
-    stream_sharpness: float = 1.48  # in the stream kernel
-    idle_memory: float = 0.1  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 2.71
-    copy_strided: float = 12.2  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 1.43
-    reduce_each: float = 0.0167
+    efficiency: float = 1.0  # the share of the nominal bandwidth that can be had
+    sharpness: float = 2.34  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 2.1  # in a step of the tile kernel
+    stream_sharpness: float = 1.46  # in the stream kernel
+    idle_memory: float = 0.13  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 2.66
+    copy_strided: float = 26.3  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 1.42
+    reduce_each: float = 0.0178
 
-    mma: float = 0.436  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.14  # how much longer that takes at the power limit
-    feed: float = 0.000756  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.633  # what a multicast line counts for
-    l2_feed: float = 0.000657  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 1.5  # what a line counts for if it lies across two of the cache's
-    overhang: float = 3.0  # and each column of a 64 x 64 box that lies outside the matrix
-    least_step: float = 0.066
-    reread: float = 0.551  # the share of a wave's operands that is read again from memory
+    mma: float = 0.471  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.104  # how much longer that takes at the power limit
+    feed: float = 0.000723  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.563  # what a multicast line counts for
+    l2_feed: float = 0.000867  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.63  # what a line counts for if it lies across two of the cache's
+    overhang: float = 3.05  # and each column of a 64 x 64 box that lies outside the matrix
+    least_step: float = 0.0656
+    reread: float = 0.609  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.57
-    pair_launch: float = 0.272
-    persistent_tile: float = 0.193
-    store: float = 0.163  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.422  # and what each of these adds to it
+    persistent_launch: float = 1.39
+    pair_launch: float = 0.388
+    persistent_tile: float = 0.17
+    store: float = 0.225  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.478  # and what each of these adds to it
     store_addend: float = 0.5
-    store_activation: float = 0.606
-    store_exposed: float = 0.909  # the share of `store` that a deferred epilogue does not hide
+    store_activation: float = 0.556
+    store_exposed: float = 1.19  # what `store` counts for where the consumers share a tile
+    finish_exposed: float = 1.0  # and the addends and the activation
+    last_writes: float = 0.4  # the share of the last wave's writes that nothing overlaps
 
-    split_launch: float = 1.32
-    split_wave: float = 1.22
-    split_cluster: float = 0.109
-    split_feed: float = 1.5  # how much slower `feed` is, as neighbours in a cluster read nothing in common
-    split_peer: float = 0.0956
-    split_chunk: float = 0.0383
-    split_scattered: float = 0.651  # 1 MB of results, stored from registers
-    split_finish: float = 0.0785  # a chunk's addends and activation
-    split_crowding: float = 1.07  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.36
+    split_wave: float = 1.11
+    split_cluster: float = 0.0519
+    split_feed: float = 1.49  # how much slower `feed` is, as neighbours in a cluster read nothing in common
+    split_peer: float = 0.0806
+    split_chunk: float = 0.0287
+    split_scattered: float = 0.681  # 1 MB of results, stored from registers
+    split_finish: float = 0.103  # a chunk's addends and activation
+    split_crowding: float = 1.26  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.14
-    stream_trip: float = 0.207  # to memory and back
-    stream_block: float = 1.66
-    stream_tail: float = 0.2  # the share of a block's life that a second wave adds at once
-    stream_memory: float = 1.0  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.766
-    stream_issue: float = 3.42e-06  # one instruction of one thread
-    stream_chain: float = 0.000736  # one instruction, as the last thread waits for it
-    stream_setup: float = 89.3  # instructions
-    stream_narrow: float = 1.86  # how many times slower memory is without 16-byte loads
-    stream_across: float = 1.02  # and with threads along N
-    stream_row: float = 0.0156  # and for each row of a
+    stream_launch: float = 1.11
+    stream_trip: float = 0.257  # to memory and back
+    stream_block: float = 1.18
+    stream_tail: float = 0.752  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.08  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.987  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.565
+    stream_issue: float = 1.95e-06  # one instruction of one thread
+    stream_chain: float = 0.000952  # one instruction, as the last thread waits for it
+    stream_setup: float = 96.7  # instructions
+    stream_narrow: float = 1.95  # how many times slower memory is without 16-byte loads
+    stream_across: float = 1.03  # and with threads along N
+    stream_row: float = 0.00959  # and for each row of a
 
-    plain_launch: float = 1.25
-    plain_trip: float = 1.1
-    plain_step: float = 0.71
+    plain_launch: float = 1.04
+    plain_trip: float = 1.15
+    plain_step: float = 0.764
 
 
 FITTED = Constants()
@@ -89,9 +92,13 @@ def _bytes_of(problem: Problem, x: Layout, length: int) -> int:
     return problem.distinct(x) * length * problem.k * x.itemsize
 
 
+def _result_bytes(problem: Problem) -> int:
+    return problem.batches * problem.m * problem.n * problem.out.itemsize
+
+
 def _traffic(problem: Problem) -> int:
     """The least that must pass through memory."""
-    results = problem.batches * problem.m * problem.n * problem.out.itemsize * (2 if problem.c else 1)
+    results = _result_bytes(problem) * (2 if problem.c else 1)
     return _bytes_of(problem, problem.a, problem.m) + _bytes_of(problem, problem.b, problem.n) + results
 
 
@@ -153,11 +160,16 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     store = share * (fit.store + fit.store_direct * (not tile.stores_by_tma(problem))) * problem.out.itemsize / 2
     finish = share * fit.store_addend * (problem.c is not None)
     finish += share * fit.store_activation * (problem.activation not in ("none", "relu"))
-    each = max(loop, (loop + store + finish) / 2) if plan.pingpong else loop + fit.store_exposed * store + finish
+    each = (
+        max(loop, (loop + store + finish) / 2)
+        if plan.pingpong
+        else loop + fit.store_exposed * store + fit.finish_exposed * finish
+    )
     busy = (waves - 1) * each + loop
     return (
         _longer(fit.sharpness, busy, _tile_memory(problem, plan.tile_m, plan.tile_n, fill, machine, fit))
         + fit.persistent_launch
+        + fit.last_writes * _moving(_result_bytes(problem) / waves, machine, fit)
         + fit.pair_launch * (plan.sharers > 1)
         + store
         + finish
@@ -213,6 +225,7 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
     return (
         _longer(fit.stream_sharpness, waiting, issuing, memory)
         + fit.stream_launch
+        + fit.stream_drain * memory / max(1, waves)
         + fit.stream_chain * instructions_of_thread
         + fit.stream_cluster * clustered
         + (_copy(problem, problem.a, problem.m, False, machine, fit) if plan.copies_a(problem) else 0)

@@ -64,9 +64,47 @@ def _int32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _top_half(bits: tl.tensor) -> tl.tensor:
+    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _thirds(x: tl.tensor) -> tl.tuple:
+    """Three bfloat16 values that add up to x exactly. Masks are several times cheaper here than conversions."""
+    high = (x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000
+    rest = x - high.to(tl.float32, bitcast=True)
+    middle = rest.to(tl.int32, bitcast=True) & -0x10000
+    low = (rest - middle.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
+    return _top_half(high), _top_half(middle), _top_half(low)
+
+
+@triton.jit
+def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """bf16x6: the six products that matter, smallest first, as the tensor cores cut off where they could round."""
+    a0, a1, a2 = _thirds(a)
+    b0, b1, b2 = _thirds(b)
+    small = tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))
+    return tl.dot(a0, b0, tl.dot(a0, b1, tl.dot(a1, b0, small)))
+
+
+@triton.jit
 def _magnitude(x: tl.tensor) -> tl.tensor:
     """Orders float32 values by size, but with zero last."""
     return (x.to(tl.uint32, bitcast=True) << 1) - 1
+
+
+@triton.jit
+def _step(x: tl.tensor, y: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
+    """`state` is the sums, and for split products the least magnitudes that each operand has had."""
+    sums, least_x, least_y = state
+    if x.dtype == tl.int32:
+        sums += _int32_dot(x, y)
+    elif PRECISION == "bf16x6":
+        sums += _split_dot(x, y)
+        least_x, least_y = tl.minimum(least_x, _magnitude(x)), tl.minimum(least_y, _magnitude(y))
+    else:
+        sums = tl.dot(x, y, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+    return sums, least_x, least_y
 
 
 @triton.jit
@@ -86,22 +124,21 @@ def _multiply(
     m, n, k = sizes
     along = tl.arange(0, TILE_K)
     a_next, b_next = _at(a, rows, along.to(tl.int64)), _at(b, along.to(tl.int64), columns)
+    a_inside, b_inside = rows[:, None] < m, columns[None, :] < n
+    most: tl.constexpr = 0xFFFFFFFF
     sums = tl.zeros((rows.shape[0], columns.shape[0]), SUM)
-    least_a, least_b = tl.full(a_next.shape, 0xFFFFFFFF, tl.uint32), tl.full(b_next.shape, 0xFFFFFFFF, tl.uint32)
-    for step in range(tl.cdiv(k, TILE_K)):
-        left = tl.minimum(k - step * TILE_K, TILE_K).to(tl.int32)
-        x = _decoded(tl.load(a_next, (rows[:, None] < m) & (along[None, :] < left), 0), A_TYPE)
-        y = _decoded(tl.load(b_next, (columns[None, :] < n) & (along[:, None] < left), 0), B_TYPE)
-        if x.dtype == tl.int32:
-            sums += _int32_dot(x, y)
-        elif x.dtype == tl.float32:
-            sums = tl.dot(x, y, sums, input_precision=PRECISION)
-        else:
-            sums = tl.dot(x, y, sums, out_dtype=SUM)
-        if PRECISION == "bf16x6":
-            least_a, least_b = tl.minimum(least_a, _magnitude(x)), tl.minimum(least_b, _magnitude(y))
+    state = (sums, tl.full(a_next.shape, most, tl.uint32), tl.full(b_next.shape, most, tl.uint32))
+    for _ in range((k // TILE_K).to(tl.int32)):
+        x, y = tl.load(a_next, a_inside, 0), tl.load(b_next, b_inside, 0)
+        state = _step(_decoded(x, A_TYPE), _decoded(y, B_TYPE), state, PRECISION)
         a_next += TILE_K * a[2]
         b_next += TILE_K * b[1]
+    if k % TILE_K != 0:
+        last = k // TILE_K * TILE_K + along
+        x_last = tl.load(_at(a, rows, last), a_inside & (last[None, :] < k), 0)
+        y_last = tl.load(_at(b, last, columns), b_inside & (last[:, None] < k), 0)
+        state = _step(_decoded(x_last, A_TYPE), _decoded(y_last, B_TYPE), state, PRECISION)
+    sums, least_a, least_b = state
     unsafe = False
     if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the sums
         tiny = tl.minimum(tl.min(least_a), tl.min(least_b)) < (SMALLEST_SPLIT_EXPONENT << 24)
@@ -125,7 +162,7 @@ def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _narrowed(x: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
     """Rounds once, to nearest even."""
-    if OUT == tl.int8:  # adding 1.5 * 2^52 leaves the whole number in the low bits
+    if tl.int8 == OUT:  # adding 1.5 * 2^52 leaves the whole number in the low bits
         x = tl.where(x == x, tl.minimum(tl.maximum(x, -128), 127), 0)
         x = (x + 6755399441055744.0).to(tl.int64, bitcast=True)
     elif x.dtype == tl.float64 and OUT.primitive_bitwidth == 16:  # an odd last bit records that a step was inexact
@@ -138,7 +175,7 @@ def _narrowed(x: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _factor(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
     bits = tl.cast(bits, tl.int64)
-    if REAL != tl.float64:
+    if tl.float64 != REAL:
         bits = bits.to(tl.int32)
     return bits.to(REAL, bitcast=True)
 

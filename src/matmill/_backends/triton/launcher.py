@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from matmill import _native
-from matmill._arrays import TORCH_DTYPES, Tensors
+from matmill._arrays import TORCH_DTYPES
 from matmill._backends.triton import compiler, planner
 from matmill._plan import Loaded, Plan, encode
 from matmill._problem import OPERANDS, Machine, Problem
@@ -107,7 +107,7 @@ def multiply(call: Call) -> torch.Tensor | None:
     from matmill._backends.triton.kernel import product
 
     shape, code, in_place = _native.result(_described(call))
-    made: torch.Tensor | None = None if in_place else Tensors.allocate(call[0], shape, code)[0]
+    made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
     call = (*call[:4], call[4] if in_place else made, *call[5:])
     described = _described(call)
     signature, empty = _native.signature(described)

@@ -19,21 +19,28 @@ class Tiling:
     tile_k: int
     warps: int
     stages: int
-    rate: float  # what a full H100 reaches with it, in TFLOPS
+    together: int
+    rate: float  # about what a full H100 reaches with it, in TFLOPS
 
     def __str__(self) -> str:
-        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}"
+        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{f'-by{self.together}' * (self.together > 1)}"
 
 
-# By the method of multiplying: the tile, warps, the most stages, and the rate.
+# By the method of multiplying: the tile, warps, the most stages, the blocks that share a multiprocessor, and the rate.
 _TILINGS = {
-    "16bit": [(128, 256, 64, 8, 4, 640), (128, 128, 64, 8, 5, 560), (64, 128, 64, 4, 4, 430), (16, 64, 128, 4, 4, 70)],
-    "8bit": [(128, 128, 64, 8, 3, 300), (16, 64, 128, 4, 3, 50)],
-    "int32": [(64, 64, 32, 4, 2, 20)],
-    "float32": [(128, 128, 16, 8, 3, 44), (32, 64, 32, 4, 3, 25)],
-    "bf16x6": [(128, 128, 32, 8, 3, 65)],
-    "tf32": [(128, 128, 32, 8, 3, 150), (32, 64, 32, 4, 3, 60)],
-    "float64": [(64, 64, 16, 4, 3, 55), (16, 32, 32, 4, 3, 20)],
+    "16bit": [
+        (128, 256, 64, 8, 3, 1, 680),
+        (128, 128, 64, 4, 3, 2, 650),
+        (128, 128, 64, 4, 5, 1, 590),
+        (128, 64, 128, 8, 4, 1, 400),
+        (16, 64, 128, 4, 4, 1, 70),
+    ],
+    "8bit": [(128, 128, 64, 8, 3, 1, 300), (16, 64, 128, 4, 3, 1, 50)],
+    "int32": [(64, 64, 32, 4, 2, 1, 20)],
+    "float32": [(128, 128, 16, 8, 3, 1, 43), (32, 64, 32, 4, 3, 1, 37)],
+    "bf16x6": [(128, 128, 32, 8, 3, 1, 78), (64, 64, 32, 4, 3, 1, 50)],
+    "tf32": [(256, 128, 32, 8, 3, 1, 145), (32, 64, 32, 4, 3, 1, 95)],
+    "float64": [(64, 64, 16, 2, 3, 4, 52), (64, 32, 16, 2, 3, 2, 46), (16, 32, 32, 4, 3, 1, 23)],
 }
 
 
@@ -59,22 +66,23 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
     """Each with as many stages as fit the shared memory. The last of a method is the smallest, and always stays."""
     found = []
     for method in _methods(problem, machine):
-        for m, n, k, warps, stages, rate in _TILINGS[method]:
+        for m, n, k, warps, stages, together, rate in _TILINGS[method]:
             # Split products and decoded float8 go through shared memory once more, and so does the result.
             stage_bytes = (m + n) * k * problem.a.itemsize
             fitting = machine.shared_bytes // stage_bytes - (2 if method in ("8bit", "bf16x6", "int32") else 0)
             fits = fitting >= 2 and m * n * problem.out.itemsize <= machine.shared_bytes
             if fits or (m, n) == _TILINGS[method][-1][:2]:
-                found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), rate))
+                found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), together, rate))
     return found
 
 
 def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
     tiles = problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
     step = 2 * tiling.tile_m * tiling.tile_n * tiling.tile_k / (tiling.rate * 1e6 / 132)
-    steps = ceil_div(problem.k, tiling.tile_k) + 2  # filling the pipeline, and the epilogue
+    steps = ceil_div(problem.k, tiling.tile_k) + 4 / tiling.together  # filling the pipeline, and the epilogue
     size = problem.batches * ((problem.m + problem.n) * problem.k * problem.a.itemsize)
-    busy = steps * max(ceil_div(tiles, machine.multiprocessors) * step, 0.3)
+    each = ceil_div(tiles, machine.multiprocessors * tiling.together) * tiling.together
+    busy = steps * max(each * step, 0.3)
     return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6)
 
 
