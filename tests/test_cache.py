@@ -61,7 +61,8 @@ def test_eight_processes_compile_one_kernel(own_cache):
 
         def build(_):
             barrier.wait()
-            return hashlib.sha256(compiler.Kernel("pad", 90, (compiler.constants(In="float16"),)).binary().cubin).hexdigest()
+            kernel = compiler.Kernel("pad", 90, (compiler.constants(In="float16"),))
+            return hashlib.sha256(kernel.binary().cubin).hexdigest()
 
         context = multiprocessing.get_context("fork")
         barrier = context.Barrier(8)

@@ -25,7 +25,7 @@ def connect(
     cpu_threads: Callable[[], int],
     /,
 ) -> None:
-    """Gives the runtime torch's DLPack functions and dtypes, the planner to ask on a cache miss, and the thread count."""
+    """Gives the runtime torch's DLPack functions and dtypes, the planner for a cache miss, and the thread count."""
 
 def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | None, forced: Program | None, /) -> Any:
     """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it.

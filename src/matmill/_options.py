@@ -40,7 +40,7 @@ def options(*, backend: str | None = None, allow_tf32: bool | None = None) -> It
 
     Args:
         backend: "hopper", "triton" or "cpu". A product that this back end cannot take is refused.
-        allow_tf32: whether float32 operands may be rounded to TF32 on a GPU. If nobody has set it, torch's setting holds.
+        allow_tf32: whether float32 operands may be cut to TF32 on a GPU. Unset, it follows torch's setting.
     """
     outer = _local.values
     _local.values = outer | _checked(backend, allow_tf32)

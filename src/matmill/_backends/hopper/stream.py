@@ -85,6 +85,8 @@ def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Strea
         tiles = problem.batches * ceil_div(problem.n, block.columns)
         for threads in (64, 128, 256, 512):
             reach = threads * block.vector // (1 if block.k_major else block.columns)  # along K, in one pass
-            if threads <= block.most_threads and (threads == 64 or reach < 2 * problem.k):
+            # With one row there is little to add up at the end, and short-lived blocks keep the memory busiest.
+            slow = block.rows == 1 and block.k_major and wide and threads < block.most_threads and problem.k > 3 * reach
+            if threads <= block.most_threads and not slow and (threads == 64 or reach < 2 * problem.k):
                 for slices in ways_to_slice(tiles, problem.k // (2 * reach), 8 * machine.multiprocessors):
                     yield Stream(wide, threads, swap, slices)

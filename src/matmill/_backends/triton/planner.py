@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from matmill._backends.triton import compiler
 from matmill._plan import Plan, Step, words64
 from matmill._problem import OPERANDS, Layout, Machine, Problem, ceil_div
-from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, K, M, N, count_of
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, K, M, N, Value, count_of
 
 _LAUNCH_US = 2.5
 
@@ -119,7 +119,7 @@ def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
     }
     dtypes, aligned = tuple((x or problem.out).dtype for x in layouts), tuple(bool(x and x.aligned) for x in layouts)
     kernel = compiler.Kernel(machine.capability, dtypes, aligned, tuple(choices.items()), tiling.warps, tiling.stages)
-    values = [
+    values: list[Value] = [
         *(MATRICES[name][0] for name in OPERANDS),
         *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
         *(INNER, M, N, K, ALPHA, BETA),
