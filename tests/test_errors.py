@@ -15,6 +15,12 @@ class Subclass(torch.Tensor):
     pass
 
 
+def freed(x):
+    view = x[1:]
+    x.untyped_storage().resize_(0)
+    return view
+
+
 def integers(t):
     return {"a": t(3, 4, dtype=I32), "b": t(4, 5, dtype=I32), "out": t(3, 5, dtype=I32)}
 
@@ -53,6 +59,9 @@ REFUSALS = [
     (TypeError, "b is a ndarray", lambda t: {"b": t(4, 5).cpu().numpy()}),
     (TypeError, "a is a Subclass, but must be a plain", lambda t: {"a": t(3, 4).as_subclass(Subclass)}),
     (TypeError, "a has no strided data", lambda t: {"a": t(3, 4).to_sparse()}),
+    (TypeError, "a has no strided data to read, as its storage has been freed", lambda t: {"a": freed(t(4, 4))}),
+    (ValueError, "alpha is 1e-09", lambda t: integers(t) | {"alpha": 1e-9}),
+    (ValueError, "whole number below 2.53", lambda t: integers(t) | {"alpha": 2**53 + 1}),
     (TypeError, "alpha is a str, but must be a real number", lambda t: {"alpha": "2"}),
     (TypeError, "beta is a Tensor", lambda t: {"beta": t()}),
     (TypeError, "activation is <built-in", lambda t: {"activation": torch.relu}),

@@ -1,14 +1,17 @@
+import pytest
 from support import output_of, start_python
 
 
-def test_a_child_forked_after_a_threaded_product_computes_too():
-    code = """
-        import os, signal, numpy, torch, matmill
+@pytest.mark.parametrize("before", ["import matmill; matmill.matmul(a, a)", "torch.from_numpy(a).exp()"])
+def test_a_child_forked_after_threaded_work_computes_too(before):
+    code = f"""
+        import os, signal, numpy, torch
         torch.set_num_threads(2)
         a = numpy.ones((512, 512), numpy.float32)
-        matmill.matmul(a, a)
+        {before}
         if os.fork() == 0:
             signal.alarm(60)
+            import matmill
             os._exit(int(matmill.matmul(a, a).min() != 512))
         print("child:", os.wait()[1])
     """

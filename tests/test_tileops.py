@@ -36,6 +36,12 @@ def test_tuning(own_cache):
     assert bool(list(own_cache.glob("tuning/*.json"))) == (device == "cuda")
 
 
+def test_tuning_takes_any_type_and_leaves_the_random_numbers_alone(own_cache):
+    state = torch.get_rng_state()
+    assert GemmOp(1, 8, 8, trans_b=True, dtype=torch.int8, tune=True).kernel.config["plan"]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_replacement_kernel_class_is_used():
     class Sevens:
         def __init__(self, m, n, k, dtype, trans_a, trans_b, tune):

@@ -77,6 +77,11 @@ def test_without_triton_any_nvidia_gpu_gets_the_plain_kernel(monkeypatch):
     assert step.kernel.binary().cubin.startswith(b"\x7fELF")
 
 
+def test_a_gpu_too_old_for_triton_gets_the_plain_kernel():
+    (step,) = _planning.choose(problem(torch.bfloat16), replace(H100, capability=75))._steps
+    assert (step.kernel.name, step.kernel.binary().cubin[:4]) == ("plain", b"\x7fELF")
+
+
 def test_a_device_that_nothing_takes_is_told_what_would_do():
     a = torch.ones(2, 2, device="meta")
     with pytest.raises(ValueError, match=r"a is on meta, which no back end takes .* runs on the CPU, on NVIDIA GPUs"):
@@ -107,11 +112,13 @@ def test_float32_errs_no_more_than_cublas():
 @pytest.mark.parametrize("dtype", DTYPES[1:-1], ids=str)
 def test_an_unknown_calling_convention_falls_back_to_tritons_launcher(dtype, own_cache, monkeypatch):
     monkeypatch.setattr(compiler, "PARAMETERS", 0)
+    monkeypatch.setattr(compiler, "_refused", set())
     monkeypatch.setattr(_planning, "_functions", {})
     a, b = whole_numbers((3, 130, 72), dtype, "cuda"), whole_numbers((72, 1), dtype, "cuda")
     with matmill.options(backend="triton"):
         check(a, b, alpha=2)
         check(a, a.mT)
+        assert matmill.tune(a, a.mT).backend == "triton"
     assert _native.cached_programs() == 0
 
 

@@ -66,6 +66,13 @@ def test_a_file_that_cannot_be_read_is_reported_and_never_overwritten(content, r
     assert path.read_text() == content
 
 
+def test_a_folder_that_cannot_be_written_is_found_out_before_tuning(own_cache):
+    own_cache.write_text("a file in the folder's place")
+    assert "tuned" not in str(_planning.choose(problem(64), H100))
+    with pytest.raises(ValueError, match="set MATMILL_CACHE_DIR to a writable folder"):
+        _tuning.check_storable(H100)
+
+
 def test_tune_leaves_the_tensors_alone_and_its_plan_is_used(own_cache, backend, device):
     a, b, c = (whole_numbers((256, 256), BF16, device) for _ in range(3))
     copies = [x.clone() for x in (a, b, c)]

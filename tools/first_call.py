@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 
-CASES = [(1, 4096, 4096, None), (16, 4096, 4096, None), (4096, 4096, 4096, None), (4095, 4095, 4095, "gelu_tanh")]
+CASES = [(16, 4096, 4096, None), (4096, 4096, 4096, None), (4095, 4095, 4095, "gelu_tanh")]
 
 
 def time_first_call(m: int, n: int, k: int, activation: str | None) -> float:
@@ -29,5 +29,6 @@ if __name__ == "__main__":
     for index, case in enumerate(CASES):
         with tempfile.TemporaryDirectory() as folder:
             command, environment = [sys.executable, __file__, str(index)], os.environ | {"MATMILL_CACHE_DIR": folder}
+            environment["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
             empty, warm = (subprocess.check_output(command, env=environment, text=True).strip() for _ in range(2))
         print(f"{case}: {empty} s with an empty cache, {warm} s with a warm one")

@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -36,12 +37,17 @@ DType result_dtype(const Call& call, Named a, Named b) {
   return asked;
 }
 
+std::string number_text(double value) {
+  char text[32];
+  return {text, std::to_chars(text, text + sizeof text, value).ptr};
+}
+
 // An int32 result is computed in integers from end to end.
 void check_integer_epilogue(const Call& call) {
   for (const auto& [name, value] : {std::pair("alpha", call.alpha), std::pair("beta", call.c ? call.beta : 0)})
-    if (!(std::abs(value) <= 0x1p53) || value != std::trunc(value))
-      throw ValueError(std::string(name) + " is " + std::to_string(value) +
-                       ", but an int32 result needs a whole number within 2^53; ask for a float or int8 out_dtype");
+    if (!(std::abs(value) < 0x1p53) || value != std::trunc(value))
+      throw ValueError(std::string(name) + " is " + number_text(value) +
+                       ", but an int32 result needs a whole number below 2^53; ask for a float or int8 out_dtype");
   if (call.activation != Activation::none && call.activation != Activation::relu)
     throw ValueError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
                      "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");

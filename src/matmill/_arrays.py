@@ -61,6 +61,8 @@ class Tensors:
                 f"{name} needs a gradient, which matmill does not compute; call it under torch.no_grad(), "
                 f"or pass {name}.detach()"
             )
+        if x.storage_offset() and not x.untyped_storage().nbytes() and x.numel():  # DLPack would give the bare offset
+            raise TypeError(f"{name} has no strided data to read, as its storage has been freed")
         if x.is_neg():
             if name == "out":
                 raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from matmill import _calls, _native, _planning, _timing, _tuning
+from matmill._backends.triton import UnknownConventionError
 from matmill._plan import Plan
 from matmill._problem import Problem
 
@@ -60,11 +61,14 @@ def tune(a: Any, b: Any, keywords: dict[str, Any]) -> Plan:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("tune() has to synchronise, so it cannot run while a CUDA graph is captured; call it before")
     problem, machine = Problem.from_signature(signature), _planning.machine_of(signature[0])
-    _tuning.read(_tuning.path_for(machine))  # fails now, if the result could not be stored later
+    _tuning.check_storable(machine)
 
     plans = [build() for build in list(_planning.ranked(problem, machine).values())[:_ENTRANTS]]
     calls = rehearsals(a, b, keywords)
-    heats = measure(plans, calls, rounds=3, sample_us=1000)
+    try:
+        heats = measure(plans, calls, rounds=3, sample_us=1000)
+    except UnknownConventionError:  # Triton's own launcher runs only its default plan
+        return _planning.explain(call)
     finalists = [plans[0], *sorted(plans[1:], key=heats.__getitem__)[:_FINALISTS]]
     times = measure(finalists, calls, rounds=9, sample_us=3000)
     best = min(finalists, key=times.__getitem__)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -69,6 +70,19 @@ def lookup(problem: Problem, machine: Machine) -> str | None:
             warnings.warn(f"matmill uses its default plans, as it {error}", stacklevel=1)
     entry = _loaded[path].get(_key(_describe(problem))) if _loaded[path] else None
     return None if entry is None else str(entry["plan"])
+
+
+def check_storable(machine: Machine) -> None:
+    """Raises ValueError before any time is spent on a result that could not be kept."""
+    path = path_for(machine)
+    read(path)
+    try:
+        _cache.make_folder(path.parent)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot write to {path.parent} ({error.strerror}); set MATMILL_CACHE_DIR to a writable folder"
+        ) from error
 
 
 def store(problem: Problem, machine: Machine, configuration: str, microseconds: float) -> None:

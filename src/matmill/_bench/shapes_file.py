@@ -57,11 +57,12 @@ def _case(cells: dict[str, str]) -> Case:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells of each row that is neither empty nor a comment."""
+    """The line number and the cells of each row that is not empty, a comment or a spreadsheet's total."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip().lstrip("'") for cell in row]  # a spreadsheet marks text with an apostrophe
-        if any(cells) and not cells[0].startswith("#"):
+        summary = any(re.fullmatch(r"((grand |sub)?totals?|sum|average|mean):?", cell.lower()) for cell in cells)
+        if any(cells) and not summary and not re.match(r"#(?![A-Z/0]+[!?]?$)|```", cells[0]):  # #N/A is no comment
             yield reader.line_num, cells
 
 

@@ -42,7 +42,12 @@ class _Gemm:
         return {"backend": plan.backend, "plan": plan._configuration}
 
     def autotune(self) -> None:
-        matmill.tune(*self._stand_ins(torch.randn))
+        generator = torch.Generator(self._device)  # the caller's random numbers stay as they would have been
+
+        def random(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+            return torch.randn(shape, device=device, generator=generator).to(dtype)
+
+        matmill.tune(*self._stand_ins(random))
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         self._device = a.device

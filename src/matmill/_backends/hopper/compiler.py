@@ -1,6 +1,7 @@
 """Turns the sources in kernels/ into binaries, with NVRTC. It needs no GPU and no CUDA toolkit."""
 
 import functools
+import importlib.metadata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,17 @@ def nvrtc_version() -> str:
     """Raises RuntimeError, with what to install, if there is no NVRTC."""
     _status, major, minor = _nvrtc().nvrtcVersion()
     return f"{major}.{minor}"
+
+
+@functools.cache
+def _identity() -> str:
+    """Tells compilers apart. Opening NVRTC takes 0.1 s, which a warm cache is spared if pip installed it."""
+    try:
+        bindings = importlib.metadata.version("cuda-bindings")
+        package = "nvidia-cuda-nvrtc-cu12" if bindings.startswith("12.") else "nvidia-cuda-nvrtc"
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:
+        return nvrtc_version()
 
 
 @functools.cache
@@ -69,7 +81,7 @@ class Kernel:
             nvrtc.nvrtcDestroyProgram(program)
 
     def binary(self) -> Binary:
-        return Binary(_cache.cached_binary(self.name, (nvrtc_version(), self._inputs()), lambda: self.compile()[0]))
+        return Binary(_cache.cached_binary(self.name, (_identity(), self._inputs()), lambda: self.compile()[0]))
 
 
 def constants(**values: int | str) -> tuple[str, str]:

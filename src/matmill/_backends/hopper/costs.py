@@ -18,63 +18,65 @@ class Constants:
     """In microseconds, unless a comment says otherwise."""
 
     efficiency: float = 1.01  # the share of the nominal bandwidth that can be had
-    sharpness: float = 2.48  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 2.61  # in a step of the tile kernel
-    stream_sharpness: float = 1.33  # in the stream kernel
-    idle_memory: float = 0.194  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 2.59
-    copy_strided: float = 22.6  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 1.55
-    reduce_each: float = 0.0176
+    sharpness: float = 2.49  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 2.51  # in a step of the tile kernel
+    stream_sharpness: float = 1.39  # in the stream kernel
+    idle_memory: float = 0.196  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 2.58
+    copy_strided: float = 21.8  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 1.58
+    reduce_each: float = 0.0168
 
-    mma: float = 0.512  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.0635  # how much longer that takes at the power limit
-    feed: float = 0.000662  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.7  # what a multicast line counts for
-    l2_feed: float = 0.00111  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 1.73  # what a line counts for if it lies across two of the cache's
-    overhang: float = 3.67  # and each column of a 64 x 64 box that lies outside the matrix
-    least_step: float = 0.0774
-    reread: float = 1.05  # the share of a wave's operands that is read again from memory
+    mma: float = 0.507  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.0538  # how much longer that takes at the power limit
+    feed: float = 0.00064  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.705  # what a multicast line counts for
+    l2_feed: float = 0.00109  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.74  # what a line counts for if it lies across two of the cache's
+    overhang: float = 3.64  # and each column of a 64 x 64 box that lies outside the matrix
+    least_step: float = 0.0754
+    reread: float = 1.52  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.34
-    pair_launch: float = 0.288
-    persistent_tile: float = 0.265
-    store: float = 0.173  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.498  # and what each of these adds to it
+    persistent_launch: float = 1.25
+    pair_launch: float = 0.313
+    persistent_tile: float = 0.315
+    store: float = 0.236  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.507  # and what each of these adds to it
     store_addend: float = 0.5
-    store_activation: float = 0.512
-    store_exposed: float = 1.19  # what `store` counts for where the consumers share a tile
-    finish_exposed: float = 2.09  # and the addends and the activation
-    last_writes: float = 0.337  # the share of the last wave's writes that nothing overlaps
+    store_activation: float = 0.498
+    store_exposed: float = 0.633  # what `store` counts for where the consumers share a tile
+    finish_exposed: float = 2.39  # and the addends and the activation
+    last_writes: float = 0.16  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.561  # and where the consumers share a tile
 
-    split_launch: float = 1.36
+    split_launch: float = 1.37
     split_wave: float = 1.42
-    split_cluster: float = 0.0406
-    split_feed: float = 1.55  # how much slower `feed` is, as neighbours in a cluster read nothing in common
-    split_peer: float = 0.0825
-    split_chunk: float = 0.0301
-    split_scattered: float = 0.746  # 1 MB of results, stored from registers
+    split_cluster: float = 0.033
+    split_feed: float = 1.57  # how much slower `feed` is, as neighbours in a cluster read nothing in common
+    split_peer: float = 0.0812
+    split_chunk: float = 0.0282
+    split_scattered: float = 0.76  # 1 MB of results, stored from registers
     split_finish: float = 0.108  # a chunk's addends and activation
-    split_crowding: float = 0.842  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_crowding: float = 0.865  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.13
-    stream_trip: float = 0.298  # to memory and back
-    stream_block: float = 0.803
-    stream_tail: float = 0.949  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.0885  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.915  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.672
-    stream_issue: float = 1.81e-06  # one instruction of one thread
-    stream_chain: float = 0.000681  # one instruction, as the last thread waits for it
-    stream_setup: float = 76.2  # instructions
-    stream_narrow: float = 1.14  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.974  # and with threads along N
-    stream_row: float = 0.00659  # and for each row of a
+    stream_launch: float = 1.12
+    stream_trip: float = 0.313  # to memory and back
+    stream_block: float = 0.902
+    stream_tail: float = 0.932  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0764  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.959  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.6
+    stream_issue: float = 1.95e-06  # one instruction of one thread
+    stream_chain: float = 0.000676  # one instruction, as the last thread waits for it
+    stream_setup: float = 96.3  # instructions
+    stream_narrow: float = 1.11  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.955  # and with threads along N
+    stream_single: float = 0.9  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.00391  # and for each row of a
 
-    plain_launch: float = 0.907
-    plain_trip: float = 1.21
-    plain_step: float = 0.831
+    plain_launch: float = 0.854
+    plain_trip: float = 1.23
+    plain_step: float = 0.848
 
 
 FITTED = Constants()
@@ -169,7 +171,8 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     return (
         _longer(fit.sharpness, busy, _tile_memory(problem, plan.tile_m, plan.tile_n, fill, machine, fit))
         + fit.persistent_launch
-        + fit.last_writes * _moving(_result_bytes(problem) / waves, machine, fit)
+        + (fit.last_writes if plan.pingpong else fit.last_writes_shared)
+        * _moving(_result_bytes(problem) / waves, machine, fit)
         + fit.pair_launch * (plan.sharers > 1)
         + store
         + finish
@@ -221,6 +224,7 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
     instructions_of_thread = instructions + fit.stream_setup
     issuing = -(-blocks // usable) * plan.threads * instructions_of_thread * fit.stream_issue
     memory = _moving(_traffic(problem), machine, fit) * fit.stream_memory * (1 + fit.stream_row * (block.rows - 1))
+    memory *= fit.stream_single if block.rows == 1 and block.k_major and plan.wide else 1
     memory *= (1 if plan.wide else fit.stream_narrow) * (1 if block.k_major else fit.stream_across)
     return (
         _longer(fit.stream_sharpness, waiting, issuing, memory)

@@ -17,6 +17,7 @@ _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "
 _INTEGERS = {"strides": (("i64",) * 4,) * 5, "extents": ("i64",) * 4, "factors": ("i64",) * 2}
 PARAMETERS = 5 + 5 * 4 + 4 + 2
 
+_refused: set["Kernel"] = set()  # so that each call does not compile them again to find out
 _lock = threading.Lock()  # Triton's compiler is not known to be safe on several threads
 
 
@@ -70,12 +71,16 @@ class Kernel:
             return triton.compile(source, GPUTarget(*target or ("cuda", self.capability, 32)), options)
 
     def _build(self) -> bytes:
+        refusal = UnknownConventionError(f"Triton {triton_version()} passes a kernel's parameters in an unknown way")
+        if self in _refused:
+            raise refusal
         compiled = self.compile()
         entry = re.search(rf"\.entry {self.name}\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
         scratch = any(getattr(compiled.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
         usual = entry and entry[1].count(".param") == PARAMETERS + HIDDEN_PARAMETERS
         if not usual or scratch or compiled.metadata.num_warps != self.warps:
-            raise UnknownConventionError(f"Triton {triton_version()} passes a kernel's parameters in an unknown way")
+            _refused.add(self)
+            raise refusal
         return int(compiled.metadata.shared).to_bytes(4, "little") + bytes(compiled.asm["cubin"])
 
     def binary(self) -> Binary:

@@ -122,7 +122,12 @@ DEVICE T narrow(Real x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
     return y;
   } else {
+#if __CUDA_ARCH__ >= 800
     return T{u16(narrow_pair<T>(x, 0))};
+#else
+    const u32 bits = __float_as_uint(x);
+    return T{u16(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
   }
 }
 
