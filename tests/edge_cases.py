@@ -82,6 +82,17 @@ EDGES = [
         ]
         for sizes in [(3, 131, 2100), (1301, 3459, 70)]
     ),
+    # Rows of whole 16 bytes, which the copy engine stores and brings c from.
+    Edge(2177, 4296, 130),
+    *(
+        Edge(1301, 3464, 70, **options)
+        for options in [
+            {"bias": "row", "activation": "gelu_tanh"},
+            {"dtype": F16, "bias": "row32", "activation": "gelu"},
+            {"c": "N", "bias": "row"},
+            {"out_dtype": F32, "c": "N"},
+        ]
+    ),
     Edge(70, 131, 300, out_dtype=F64, c="N"),
     *(
         Edge(3, 131, 1301, layouts, dtype, bias="row")
@@ -96,7 +107,12 @@ EDGES = [
             {"dtype": I32, "out_dtype": I8, "c": "Nf"},
             {"dtype": E4M3, "out_dtype": BF16},
         ]
-        for sizes, layouts in [((3, 131, 1301), "N T N"), ((1, 131, 1301), "N N N"), ((131, 145, 161), "N T N")]
+        for sizes, layouts in [
+            ((3, 131, 1301), "N T N"),
+            ((1, 131, 1301), "N N N"),
+            ((3, 131, 1301), "N N N"),
+            ((131, 145, 161), "N T N"),
+        ]
     ),
     Edge(33, 65, 97, "T N N", E5M2, F32),
     Edge(33, 65, 97, "Nu Tu N", I8, F16, bias="row32"),

@@ -138,12 +138,14 @@ def fit(paths: list[Path], steps: int = 15) -> None:
 
 
 @app.command()
-def compare(seed: int = 2, count: int = 80) -> None:
+def compare(seed: int = 2, count: int = 80, suites: bool = True) -> None:
     """Tunes the suites and random problems into a scratch cache, then times each default plan beside the tuned one."""
     groups = {
         "suites": [case for suite in ("dense", "gemv", "decode", "odd", "fused") for case in SUITES[suite]],
         "random": random_cases(seed, count),
     }
+    if not suites:
+        del groups["suites"]
     for name, cases in groups.items():
         ratios = []
         for case in cases:

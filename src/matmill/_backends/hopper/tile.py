@@ -205,13 +205,11 @@ class Split:
 
 def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
     shapes = [(128, 64, False), (128, 128, True), (128, 256, False)]
-    plain_bias = not problem.bias or (read_of(problem.bias, problem.out) == "READ_SAME_ROWS" and stores_by_tma(problem))
-    if (
-        not problem.c
-        and plain_bias
-        and problem.activation in ("none", "relu")
-        and (problem.bias or problem.a).itemsize == 2
-    ):
+    bias = problem.bias
+    short_bias = not bias or (
+        read_of(bias, problem.out) == "READ_SAME_ROWS" and bias.itemsize == 2 and stores_by_tma(problem)
+    )
+    if not problem.c and short_bias and problem.activation != "gelu":
         shapes.append((128, 192, True))  # its 192 accumulators leave no registers for a longer epilogue
     for tile_m, tile_n, pingpong in shapes:
         if tile_n < 2 * max(problem.n, 64):

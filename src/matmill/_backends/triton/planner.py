@@ -23,7 +23,8 @@ class Tiling:
     rate: float  # about what a full H100 reaches with it, in TFLOPS
 
     def __str__(self) -> str:
-        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{f'-by{self.together}' * (self.together > 1)}"
+        together = f"-by{self.together}" * (self.together > 1)
+        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{together}"
 
 
 # By the method of multiplying: the tile, warps, the most stages, the blocks that share a multiprocessor, and the rate.

@@ -58,9 +58,15 @@ DEVICE float widen(float16 x) {
 }
 DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float8_e5m2 x) { return widen(float16{u16(x.bits << 8)}); }
-DEVICE float widen(float8_e4m3fn x) {  // a float16 with these fields is 256 times too small, subnormal or not
+DEVICE float widen(float8_e4m3fn x) {
+#if __CUDA_ARCH__ >= 890
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
+  return widen(float16{u16(pair)});
+#else  // a float16 with these fields is 256 times too small, subnormal or not
   const u32 size = x.bits & 0x7f;
   return widen(float16{u16(size == 0x7f ? 0x7e00 : (x.bits & 0x80) << 8 | size << 7)}) * 256;
+#endif
 }
 DEVICE int32 widen(int8 x) { return x; }
 DEVICE int32 widen(int32 x) { return x; }

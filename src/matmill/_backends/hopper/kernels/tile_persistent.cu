@@ -86,6 +86,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
       while (sent < PIECES) send_held();
 
       writer.batch = tile.batch, writer.warp_row = tile.m + own_row, writer.tile_column = tile.n;
+      writer.add_bias_first(sums, row_addends);
       const bool hold = DEFER && index + stride < schedule.tiles;
 #pragma unroll(ROLLED ? 1 : PIECES)
       for (int piece = 0; piece < PIECES; ++piece) {

@@ -10,6 +10,9 @@ constexpr int PIECES_PER_SLAB = TILE_N / PIECE_N, PIECES = SLABS * PIECES_PER_SL
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
 static_assert(TILE_N % PIECE_N == 0 && sizeof(Out) <= 4);
 
+// The commonest bias is added to the accumulators in place, ahead of the rest, which frees its registers for that.
+constexpr bool BIAS_FIRST = BIAS_READ == READ_SAME_ROWS && !HAS_C;
+
 using Piece = Pack<u32, 16>;
 
 DEVICE int lane() { return threadIdx.x % 32; }
@@ -149,6 +152,25 @@ struct Writer {
     }
   };
 
+  DEVICE void add_bias_first(Accumulators& sums, const RowAddends& row_addends) const {
+    if constexpr (BIAS_FIRST) {
+#pragma unroll
+      for (int piece = 0; piece < PIECES_PER_SLAB; ++piece) {
+        const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, row_addends.bias, piece);
+#pragma unroll
+        for (int j = 0; j < PER_THREAD / 4; ++j) {
+          const float4 q = bias[j];
+#pragma unroll
+          for (int e = 0; e < 4 * SLABS; ++e) {
+            float& sum = sums.at[e / 4][piece * PER_THREAD + 4 * j + e % 4];
+            sum = result.alpha * sum + (e % 2 ? q.y : q.x);
+            pin(sum);
+          }
+        }
+      }
+    }
+  }
+
   DEVICE Piece finish(const Accumulators& sums, const RowAddends& row_addends, int piece) const {
     float own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
 #pragma unroll
@@ -162,9 +184,11 @@ struct Writer {
     Piece words;
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
-      const float4 p = c[j], q = bias[j];
-      const float x = result.finish(own[4 * j], p.x, q.x), y = result.finish(own[4 * j + 1], p.y, q.y);
-      const float z = result.finish(own[4 * j + 2], p.z, q.z), w = result.finish(own[4 * j + 3], p.w, q.w);
+      const float4 p = c[j], q = BIAS_FIRST ? float4{} : bias[j];
+      const auto value = [&](int e, float c_value, float bias_value) {
+        return BIAS_FIRST ? activate(own[4 * j + e]) : result.finish(own[4 * j + e], c_value, bias_value);
+      };
+      const float x = value(0, p.x, q.x), y = value(1, p.y, q.y), z = value(2, p.z, q.z), w = value(3, p.w, q.w);
       if constexpr (sizeof(Out) == 2) {
         words.at[2 * j] = narrow_pair<Out>(x, y), words.at[2 * j + 1] = narrow_pair<Out>(z, w);
       } else {
