@@ -39,9 +39,10 @@ class Block:
         # Along K, as many lines as rows keep the reads of a from outnumbering those of b. Along N, a cache line.
         columns = max(4, rows) if k_major else 8 * vector if wide else 32
         unroll = (8 // columns if k_major else 4) * (1 if wide else 2)
-        if vector == 16 and rows > 1:  # twice the elements to a load take twice the registers
-            unroll //= 2
-        return cls(rows, columns, k_major, vector, unroll, {1: 512, 4: 256, MOST_ROWS: 128}[rows])
+        most_threads = {1: 512, 4: 256, MOST_ROWS: 128}[rows]  # two such blocks share a multiprocessor's registers
+        if vector == 16:  # twice the elements to a load take twice the registers
+            most_threads //= 2
+        return cls(rows, columns, k_major, vector, unroll, most_threads)
 
 
 @dataclass(frozen=True)
