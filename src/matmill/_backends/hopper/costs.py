@@ -45,7 +45,7 @@ class Constants:
     store_addend: float = 0.5
     store_activation: float = 0.498
     store_exposed: float = 0.633  # what `store` counts for where the consumers share a tile
-    finish_exposed: float = 2.39  # and the addends and the activation
+    finish_exposed: float = 4.0  # and the addends and the activation
     last_writes: float = 0.16  # the share of the last wave's writes that nothing overlaps
     last_writes_shared: float = 0.561  # and where the consumers share a tile
 
