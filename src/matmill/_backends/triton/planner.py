@@ -20,7 +20,7 @@ class Tiling:
     warps: int
     stages: int
     together: int
-    rate: float  # about what a full H100 reaches with it, in TFLOPS
+    rate: float  # TFLOPS on a full H100; only estimated for 8bit, int32 and the 16-row tile of 16bit
 
     def __str__(self) -> str:
         together = f"-by{self.together}" * (self.together > 1)
