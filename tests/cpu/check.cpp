@@ -118,7 +118,8 @@ double activated(Activation activation, double x) {
 struct Case : Problem {
   std::deque<Guarded> operands;
 
-  Case(i64 batches, i64 m, i64 n, i64 k) : Problem{{}, {1, batches}, m, n, k, 1, 0, Activation::none, CPU, {}} {}
+  Case(i64 batches, i64 m, i64 n, i64 k)
+      : Problem{{}, {1, batches}, m, n, k, 1, 0, Activation::none, {}, CPU, false, {}} {}
 
   Guarded& add(Operand operand, DType dtype, Layout layout = ROWS) {
     matrices[operand] = operands.emplace_back(dtype, batch[1], rows(operand), columns(operand), layout);
