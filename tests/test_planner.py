@@ -7,7 +7,7 @@ import torch
 from edge_cases import EDGES
 from support import H100, as_if_on_gpu, problem_of
 
-from matmill import _native, _slots
+from matmill import _native, _planning, _slots
 from matmill._backends.hopper import planner
 from matmill._plan import Loaded, Plan, Step, encode, words32
 from matmill._slots import Encoder
@@ -20,8 +20,7 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def default_plan(a, b, machine=H100, **keywords):
-    problem = problem_of(a, b, **keywords)
-    return planner.build(planner.ranked(problem, machine)[0], problem, machine)
+    return _planning.choose(problem_of(a, b, **keywords), machine)
 
 
 def evaluator(plan, call):

@@ -82,9 +82,9 @@ def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0) -> N
     for case in random_cases(seed, count, least_mb):
         calls, signature = _prepare(case)
         problem = Problem.from_signature(signature)
-        sides, ranked = (problem, problem.transposed()), planner.ranked(problem, machine)[:40]
-        guesses = [costs.microseconds(each, sides[each.swap], machine) for each in ranked]
-        plans = [planner.build(x, problem, machine) for x, t in zip(ranked, guesses, strict=True) if t < 3 * guesses[0]]
+        guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
+        ranked = sorted(guesses, key=guesses.__getitem__)[:40]
+        plans = [planner.build(each, problem, machine) for each in ranked if guesses[each] < 3 * guesses[ranked[0]]]
         times = _tuner.measure(plans, calls, rounds=3, sample_us=300)
         named = {plan._configuration: round(time, 3) for plan, time in times.items()}
         records.append({"case": str(case), "signature": signature, "times": named})

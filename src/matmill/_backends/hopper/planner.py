@@ -24,12 +24,6 @@ def microseconds(configuration: Configuration, problem: Problem, machine: Machin
     return costs.microseconds(configuration, problem.transposed() if configuration.swap else problem, machine)
 
 
-def ranked(problem: Problem, machine: Machine) -> list[Configuration]:
-    """The candidates, cheapest first."""
-    sides = (problem, problem.transposed())
-    return sorted(candidates(problem, machine), key=lambda each: costs.microseconds(each, sides[each.swap], machine))
-
-
 def build(configuration: Configuration, problem: Problem, machine: Machine) -> Plan:
     builder = Builder(problem, machine, configuration.swap)
     configuration.add_steps(builder)
