@@ -77,7 +77,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_call(item):
     try:
         return (yield)
-    except TypeError as error:
+    except (TypeError, RuntimeError) as error:
         if "interpreter computes bfloat16 wrongly" in str(error):
             pytest.skip(str(error))
         raise

@@ -6,11 +6,21 @@ The GPU tests run every candidate plan of each. Without a GPU, the same plans ar
 from dataclasses import dataclass
 
 import torch
-from support import FLOAT8S, FLOATS, HALF, INTEGERS, blank, whole_numbers
+from support import FLOAT8S, FLOATS, HALF, INTEGERS, blank, powers_of_two, scale_shape, whole_numbers
 
 F16, BF16, F32, F64 = FLOATS
 I8, I32 = INTEGERS
 E4M3, E5M2 = FLOAT8S
+# How many lines (rows of a, columns of b) and how much of K share a scale.
+GRAINS = {
+    "none": None,
+    "tensor": (None, None),
+    "line": (1, None),
+    "lines": (128, None),
+    "run": (1, 128),
+    "square": (128, 128),
+    "slab": (None, 128),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Edge:
     c: str = ""  # its layout, with "f" for float32
     bias: str = ""  # "row", "column" or "scalar", with "32" for float32
     activation: str | None = None
+    scales: str = ""  # of a and of b, as keys of GRAINS
 
     def __str__(self):
         fields = [f"{self.m}x{self.n}x{self.k}", *list(vars(self).values())[3:]]
@@ -45,6 +56,11 @@ class Edge:
             keywords["alpha"] = -3 if out_dtype == I32 else 1 / 16
         a = whole_numbers((*self.a_batch, self.m, self.k), self.dtype, device, a_layout)
         b = whole_numbers((*self.b_batch, self.k, self.n), self.dtype, device, b_layout)
+        a_grain, b_grain = (GRAINS[name] for name in (self.scales or "none none").split())
+        if a_grain:
+            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_grain), device, a_layout)
+        if b_grain:
+            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_grain), device, b_layout).mT
         return a, b, keywords
 
 
@@ -117,4 +133,18 @@ EDGES = [
     Edge(33, 65, 97, "T N N", E5M2, F32),
     Edge(33, 65, 97, "Nu Tu N", I8, F16, bias="row32"),
     *(Edge(131, 145, 161, layouts, dtype) for dtype in (F32, F64, I32) for layouts in ("N N N", "Tu T Nu")),
+    # Scales: on the stream kernel, on both sides of a swap with split-K, and with more tiles than blocks.
+    *(
+        Edge(*sizes, dtype=dtype, out_dtype=HALF, scales=scales)
+        for dtype, scales in [(I8, "line line"), (E4M3, "line line"), (E4M3, "run square"), (I8, "run run")]
+        for sizes in [(1, 300, 2049), (19, 391, 4200), (2113, 4296, 300)]
+    ),
+    Edge(300, 520, 1700, dtype=E4M3, out_dtype=F32, scales="square run", bias="row32", activation="silu"),
+    Edge(300, 520, 130, dtype=I8, out_dtype=HALF, scales="lines tensor", bias="row", activation="gelu_tanh"),
+    Edge(300, 528, 130, dtype=I8, out_dtype=I8, scales="tensor lines", bias="row", activation="relu"),
+    Edge(300, 521, 130, "N T Nu", I8, I8, c="N", bias="row32"),
+    Edge(300, 520, 130, dtype=I8, out_dtype=I32, c="N", bias="row"),
+    Edge(3, 131, 300, "Tu Nu Nu", I8, F64, scales="none line", c="T"),
+    Edge(259, 131, 300, "Tu Nu Nu", E5M2, F16, scales="slab line", c="T"),
+    Edge(131, 259, 257, "T N N", I8, F32, (2, 1), (3,), c="N", scales="line square"),
 ]

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 
 import matmill
-from matmill import _calls, _native, _planning
-from matmill._problem import Machine, Problem
+from matmill import _calls, _native, _planning, _quantize
+from matmill._arrays import TORCH_DTYPES
+from matmill._problem import OPERANDS, Machine, Problem, Quantization
 
 H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * 2**20, 3.352e12)
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -71,8 +72,27 @@ def surroundings_intact(out):
     return bool((memory == PATTERN).all())
 
 
-def reference(a, b, c=None, alpha=1.0, beta=1.0, bias=None, activation=None, **_):
-    result = alpha * (a.double() @ b.double())
+def scale_shape(shape, block):
+    """`block` is as for quantize()."""
+    return (*shape[:-2], *(-(-size // each) if each else 1 for size, each in zip(shape[-2:], block, strict=True)))
+
+
+def powers_of_two(shape, device, layout="N"):
+    """Scales that keep sums of whole numbers exact, with NaN all around them."""
+    return whole_numbers(shape, torch.float32, device, layout, limit=1).exp2_()
+
+
+def dequantized(x, scale):
+    if scale is None:
+        return x.double()
+    for axis in range(-min(x.dim(), scale.dim(), 2), 0):
+        if scale.shape[axis] not in (1, x.shape[axis]):
+            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, x.shape[axis])
+    return x.double() * scale.double()
+
+
+def reference(a, b, c=None, alpha=1.0, beta=1.0, bias=None, activation=None, a_scale=None, b_scale=None, **_):
+    result = alpha * (dequantized(a, a_scale) @ dequantized(b, b_scale))
     if c is not None and beta != 0:
         result = result + beta * c.double()
     if bias is not None:
@@ -156,26 +176,34 @@ def check_every_plan(a, b, **keywords):
         assert "out" not in keywords or surroundings_intact(result), f"{name} wrote outside out"
 
 
-def as_if_on_gpu(a, b, **keywords):
-    """The native call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
-    tensors = [a, b, *(keywords.get(name) for name in ("c", "bias", "out"))]
+def _moved_to_gpu(call):
     arrays = tuple(
         None
         if x is None
         else (
             (slot + 1 << 44) + x.storage_offset() * x.element_size(),
-            list(_native.DTYPES).index(str(x.dtype).removeprefix("torch.")),
+            TORCH_DTYPES.index(x.dtype),
             0,
             tuple(x.shape),
             x.stride(),
         )
-        for slot, x in enumerate(tensors)
+        for slot, x in enumerate(call[: len(OPERANDS)])
     )
-    return arrays + _calls.parse(a, b, **keywords)[1][len(arrays) :]
+    return arrays + call[len(arrays) :]
+
+
+def as_if_on_gpu(a, b, **keywords):
+    """The native call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
+    return _moved_to_gpu(_calls.parse(a, b, **keywords)[1])
 
 
 def problem_of(a, b, **keywords):
     return Problem.from_signature(_native.signature(as_if_on_gpu(a, b, **keywords))[0])
+
+
+def quantization_of(source, dtype, block, layout="N"):
+    call = _quantize.parse(laid_out((4096, 4096), layout, source, "meta", 0), dtype, block)[2]
+    return Quantization.from_signature(_native.signature(_moved_to_gpu(call))[0])
 
 
 def start_python(code, *arguments, **options):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import matmill
 from matmill import _cache
-from matmill._bench.cases import SUITES
+from matmill._bench.cases import SUITES, Case, Quantizing
 from matmill._cli import app
 
 
@@ -41,6 +41,25 @@ def test_bench_checks_prints_and_writes(shapes, tmp_path):
     assert "matmill: 3x40x64 TN float32" in {event.get("name") for event in events}
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(16, 128, 512, "int8", batch=2, scales="rows"),
+        Case(16, 256, 512, "float8_e4m3fn", scales="blocks"),
+        Case(5, 130, 200, "float8_e5m2", "NN", scales="blocks"),
+        Quantizing(256, 256, 0, to="float8_e4m3fn", block=(1, 128)),
+    ],
+    ids=str,
+)
+def test_bench_takes_quantised_cases_and_checks_them(case, monkeypatch, tmp_path):
+    monkeypatch.setitem(SUITES, "own", [case])
+    result = run("bench", "own", "--output", tmp_path, "--profile")
+    assert (result.exit_code, str(case) in result.output) == (0, True), result.output
+    monkeypatch.setattr(matmill, "matmul", lambda a, b, real=matmill.matmul, **_: real(a, b))
+    monkeypatch.setattr(matmill, "quantize", lambda x, real=matmill.quantize, **keywords: real(x * 2, **keywords))
+    assert "is wrong" in run("bench", "own").output
+
+
 @pytest.mark.parametrize("fault", [0.5, float("nan")])
 def test_one_wrong_element_fails_the_run(fault, monkeypatch):
     def faulty(a, b, real=matmill.matmul):
@@ -69,7 +88,17 @@ def test_bad_arguments(arguments, message):
 
 
 def test_the_suites_have_their_cases():
-    sizes = {"dense": 10, "gemv": 4, "decode": 20, "odd": 2, "fused": 2, "strided": 10, "wide": 3}
+    sizes = {
+        "dense": 10,
+        "gemv": 4,
+        "decode": 20,
+        "odd": 2,
+        "fused": 2,
+        "strided": 10,
+        "wide": 3,
+        "int8": 24,
+        "fp8": 12,
+    }
     assert {name: len(set(SUITES[name])) for name in sizes} == sizes
 
 

@@ -1,5 +1,6 @@
 """Every kernel compiles for sm_90a without spills. NVRTC needs no GPU for that."""
 
+import itertools
 import os
 import re
 import sys
@@ -8,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from edge_cases import EDGES
-from support import H100, problem_of
+from support import FLOAT8S, FLOATS, H100, problem_of, quantization_of
 
 from matmill import _native
-from matmill._backends.hopper import compiler, planner
+from matmill._backends.hopper import compiler, planner, quantizer
 from matmill._bench.roofline import probe_plan
 
 
@@ -22,6 +23,9 @@ def kernels_of_the_edge_cases():
         problem = problem_of(a, b, **keywords)
         plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
+    blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])
+    for source, block, layout in itertools.product(FLOATS[1:], blocks, ("N", "Tu")):
+        kernels.add(quantizer.build(quantization_of(source, next(targets), block, layout), H100)._steps[0].kernel)
     return list(kernels)
 
 
@@ -34,7 +38,7 @@ def test_no_kernel_spills_or_draws_a_warning():
     faults = [
         f"{kernel.headers[0][1]}{report}"
         for kernel, report in zip(kernels, reports, strict=True)
-        if " 0 bytes spill stores" not in report or re.search(r"[1-9]\d* bytes spill|warning|C75\d\d", report)
+        if " 0 bytes spill stores" not in report or re.search(r"[1-9]\d* bytes (spill|stack)|warning|C75\d\d", report)
     ]
     assert not faults, "\n".join(faults)
 

@@ -1,6 +1,7 @@
 """What is particular to the CPU back end: its paths, threads and memory."""
 
 import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -24,6 +25,10 @@ SHAPES = [
     ("small", 301, 13, 11, 37, "NN"),
 ]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+every_8_bit_type = pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+every_block = pytest.mark.parametrize(
+    "block", [block for block in itertools.product([1, 128, None], repeat=2) if block != (1, 1)], ids=str
+)
 every_isa = pytest.mark.parametrize("isa", _native.CPU_ISAS)
 
 
@@ -100,6 +105,80 @@ def test_on_the_main_path_a_row_does_not_depend_on_the_others(isa, dtype):
 
 
 @every_shape
+@every_8_bit_type
+@pytest.mark.parametrize("blocks", [((1, None), (None, 1)), ((1, 128), (128, 128)), ((128, None), (128, 1))], ids=str)
+def test_scaled_bits_do_not_depend_on_the_threads(shape, dtype, blocks):
+    a, b = operands(shape, lambda size: (20 * torch.randn(size)).to(dtype))
+    a_scale, b_scale = (
+        torch.rand_like(matmill.quantize(x.float(), dtype, block)[1]) for x, block in zip((a, b), blocks, strict=True)
+    )
+    results = []
+    for count in (1, 2, 7):
+        with threads(count):
+            results.append(dict(every_plan(a, b, a_scale=a_scale, b_scale=b_scale, out_dtype=torch.float32)))
+    assert f"{shape[0]} {_native.CPU_ISAS[0]}" in results[0]
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+@every_isa
+@every_8_bit_type
+@pytest.mark.parametrize("x_block", [(1, None), (1, 128)], ids=str)
+@pytest.mark.parametrize("weight_block", [(1, None), (1, 128), (128, 128)], ids=str)
+def test_on_the_main_path_a_scaled_row_does_not_depend_on_the_others(isa, dtype, x_block, weight_block):
+    x, x_scale = matmill.quantize(torch.randn(150, 1300), dtype, x_block)
+    weight, weight_scale = matmill.quantize(torch.randn(333, 1300), dtype, weight_block)
+
+    def product(rows):
+        scales = {"a_scale": x_scale[rows], "b_scale": weight_scale.T}
+        return matmill.matmul(x[rows], weight.T, alpha=0.3, out_dtype=torch.float32, **scales)
+
+    with forced_cpu(isa, main_path=True):
+        whole = product(slice(None))
+        for rows in (slice(7, 8), slice(3, 8), slice(100, 117), slice(1, 90)):
+            assert torch.equal(product(rows), whole[rows])
+
+
+@every_shape
+@pytest.mark.parametrize("out_layout", ["N", "T"])
+def test_alpha_multiplies_a_scale_first(shape, out_layout):
+    a, b = operands(shape, lambda size: torch.randint(-128, 128, size, dtype=torch.int8))
+    _, batch, m, n, _, _ = shape
+    a_scale, b_scale = torch.rand(m, 1), torch.rand(1, n)
+    out = torch.empty(batch, m, n) if out_layout == "N" else torch.empty(batch, n, m).mT
+    expected = (a.double() @ b.double()).float() * ((0.3 * a_scale) * b_scale)
+    for name, result in every_plan(a, b, alpha=0.3, a_scale=a_scale, b_scale=b_scale, out=out):
+        assert torch.equal(result, expected), name
+
+
+def quantized_by_torch(x, dtype, block):
+    top = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
+    (m, n), (height, width) = x.shape, (extent or length for extent, length in zip(block, x.shape, strict=True))
+    padded = torch.nn.functional.pad(x.float(), (0, -n % width, 0, -m % height))
+    blocks = padded.reshape(-1, height, padded.shape[1] // width, width)
+    scale = (blocks.abs().amax((1, 3), keepdim=True) / top).clamp(min=2.0**-126)
+    q = (blocks / scale).clamp(-top, top).reshape(padded.shape)[:m, :n]
+    return (q if dtype.is_floating_point else q.round()).to(dtype), scale[:, 0, :, 0]
+
+
+@every_block
+@pytest.mark.parametrize("size", [(300, 1100), (1, 200_001), (70_001, 3)], ids=str)
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [(torch.bfloat16, torch.int8), (torch.float32, torch.float8_e4m3fn), (torch.float64, torch.float8_e5m2)],
+    ids=str,
+)
+def test_quantize_has_the_bits_of_torch_on_any_threads(block, size, source, dtype):
+    x = (torch.randn(size) * torch.randn(size).mul(4).exp()).to(source)
+    expected, expected_scale = quantized_by_torch(x, dtype, block)
+    for isa, count, view in itertools.product(_native.CPU_ISAS, (1, 3), (x, x.T.contiguous().T)):
+        with forced_cpu(isa), threads(count):
+            q, scale = matmill.quantize(view, dtype, block)
+        assert torch.equal(scale, expected_scale)
+        assert torch.equal(q.view(torch.int8), expected.view(torch.int8))
+
+
+@every_shape
 def test_int8_is_exact_at_its_extremes(shape):
     check_every_plan(*operands(shape, lambda size: torch.where(torch.rand(size) < 0.99, -128, 127).to(torch.int8)))
 
@@ -160,6 +239,24 @@ def test_memory_does_not_grow_with_the_operands():
         print(peak() - before)
     """
     assert int(output_of(start_python(code)).split()[-1]) <= 14  # MiB; one operand in float32 is 34
+
+
+def test_scales_and_quantize_need_no_memory_of_an_operands_size():
+    code = """
+        import re, torch, matmill
+        def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
+        torch.set_num_threads(2)
+        x, out = (torch.ones(3000, 3000, dtype=torch.bfloat16) for _ in range(2))
+        matmill.quantize(x[:8, :8], torch.int8)
+        before = peak()
+        kept = [matmill.quantize(x.T, torch.int8, (None, None)), matmill.quantize(x, torch.int8, (1, 128))]
+        quantized, (q, scale) = peak(), kept[1]
+        matmill.linear(q, q, x_scale=scale, weight_scale=scale, out=out)
+        print(quantized - before - 2 * q.numel() // 2**20, peak() - quantized)
+    """
+    quantizing, multiplying = map(int, output_of(start_python(code)).split()[-2:])
+    assert quantizing <= 6  # MiB; x in float32 is 34
+    assert multiplying <= 14
 
 
 def test_a_product_that_needs_few_threads_does_not_end_the_others():

@@ -1,4 +1,4 @@
-"""Builds cpu/check.cpp, and runs it on each instruction set: under emulation, where this machine lacks it."""
+"""Builds the checker in cpu/, and runs it on each instruction set: under emulation, where this machine lacks it."""
 
 import functools
 import os
@@ -18,7 +18,8 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emul
 
 TESTS = Path(__file__).parent
 CPU = TESTS.parent / "native" / "cpu"
-SOURCES = [*sorted(CPU.glob("isa/*.cpp")), TESTS / "cpu" / "check.cpp", *sorted(CPU.glob("*.cpp"))]
+RUNTIME = [CPU.parent / "runtime" / f"{name}.cpp" for name in ("problem", "scales", "array")]
+SOURCES = [*sorted(CPU.glob("isa/*.cpp")), *sorted(TESTS.glob("cpu/*.cpp")), *sorted(CPU.glob("*.cpp")), *RUNTIME]
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fopenmp", f"-I{CPU.parent}"]
 SIMDE = (
     "-DMATMILL_EMULATED_INTRINSICS",

@@ -95,7 +95,7 @@ def test_explain_and_tune_name_the_keywords_that_they_take():
 
 
 def test_a_tensor_without_data():
-    with pytest.raises((TypeError, ValueError), match=r"^b "):
+    with pytest.raises(ValueError, match="b is on meta"):
         matmill.matmul(torch.ones(2, 2), torch.ones(2, 2, device="meta"))
 
 

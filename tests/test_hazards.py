@@ -180,7 +180,8 @@ def test_int8_is_exact_at_its_extremes_and_past_2_to_the_24(m, device):
 def test_long_positive_float8_sums_are_accurate(dtype, device):
     a, b = torch.rand(70, 16384, device=device).to(dtype), torch.rand(40, 16384, device=device).to(dtype).mT
     for name, result in every_plan(a, b, out_dtype=F32):
-        assert ((result / reference(a, b) - 1).abs() < 2e-4).all(), name
+        # Hopper's tensor cores cut off a sum of 128 such terms by 5e-4. Left to them, the whole would be off by 25%.
+        assert ((result / reference(a, b) - 1).abs() < 1e-3).all(), name
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter is for one thread")

@@ -57,6 +57,33 @@ def test_a_weight_written_by_the_last_call_is_not_read_early():
         assert_right(result, reference(x[: len(result)], source.mT))
 
 
+@pytest.mark.parametrize("block", [(1, None), (1, 128), (None, None)], ids=str)
+@pytest.mark.parametrize("m", [1, 16, 1024])
+def test_a_chain_of_quantisers_and_products_reads_no_stale_scale(m, block):
+    """Each round doubles x, which changes only its scales."""
+    eye, two = torch.eye(1024, dtype=torch.int8, device="cuda"), torch.tensor(2.0, device="cuda")
+    start = whole_numbers((m, 1024), BF16, "cuda").contiguous()
+    start[:, ::128] = 127
+    x, graph = start, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(12):
+            q, scale = matmill.quantize(x, torch.int8, block)
+            x = matmill.linear(q, eye, x_scale=scale, weight_scale=two)
+    graph.replay()
+    assert torch.equal(x, start * 2**12)
+
+
+@pytest.mark.parametrize("steps", [1, 32])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("m", [1, 64, 4096])
+def test_a_scaled_product_needs_no_memory_beyond_the_result(m, dtype, steps):
+    weight, scale = torch.ones(4096, 4096, device="cuda").to(dtype), torch.ones(4096, steps, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    result = matmill.linear(weight[:m], weight, x_scale=scale[:m], weight_scale=scale)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+    assert (result == 4096).all()
+
+
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_work_is_ordered_on_the_current_stream_and_streams_share_no_scratch(sizes):
     pairs, streams, results = [operands(*sizes) for _ in range(2)], [torch.cuda.Stream(), torch.cuda.Stream()], []

@@ -127,6 +127,19 @@ def test_only_what_the_copy_engine_cannot_address_is_copied():
     assert "copy b" in steps(meta(4096, 4096), meta(4096, 4095))
 
 
+def test_8_bit_operands_are_copied_only_if_they_do_not_lie_along_k():
+    x, scale = meta(4096, 4096, dtype=torch.int8), meta(4096, 32, dtype=torch.float32)
+    assert len(default_plan(x, x.mT, a_scale=scale, b_scale=scale.mT)._steps) == 1
+    assert "copy b to aligned memory, transposed" in str(default_plan(x, x))
+    assert "copy a to aligned memory, transposed" in str(default_plan(x.mT, x.mT))
+
+
+def test_scales_fold_with_their_rows_unless_they_cover_several():
+    x, weight = meta(4, 256, 64, dtype=torch.int8), meta(64, 16, dtype=torch.int8)
+    for rows, sizes in {256: ((1, 1), 1024), 2: ((1, 4), 256), 1: ((1, 4), 256)}.items():
+        assert sizes_of(problem_of(x, weight, a_scale=meta(4, rows, 1, dtype=torch.float32)))[:2] == sizes
+
+
 def test_a_slower_or_smaller_gpu_gets_plans_that_fit_it():
     small = replace(H100, multiprocessors=114, bandwidth=2e12)
     a, b = meta(4096, 4096), meta(4096, 4096)

@@ -34,6 +34,11 @@ def test_files_as_people_save_them(content, tmp_path):
     assert read(tmp_path, content) == EXPECTED
 
 
+def test_the_scales_column(tmp_path):
+    cases = read(tmp_path, "m,n,k,dtype,Scale\n1,2,3,fp8,Block\n1,2,3,i8,rows\n1,2,3,i8,\n1,2,3,bf16,None\n")
+    assert [case.scales for case in cases] == ["blocks", "rows", None, None]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -50,6 +55,8 @@ def test_files_as_people_save_them(content, tmp_path):
         ("m,n,k\n1,4.000,3\n", "could be 4 or 4000"),
         ("m,n,k\n1,4,096,3\n", "more cells than the header"),
         ("m,n,k,dtype\n1,2,3,int4\n", "dtype is 'int4', but must be one of float16"),
+        ("m,n,k,dtype,scales\n1,2,3,int8,yes\n", "scales is 'yes', but must be one of none, rows, blocks"),
+        ("m,n,k,scales\n1,2,3,rows\n", "only int8 and float8 take scales, not bfloat16"),
         ("m,n,k,layout\n1,2,3,row\n", "layout is 'row', but must be one of NN, NT, TN, TT"),
     ],
 )

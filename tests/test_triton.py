@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DTYPES, H100, check, output_of, problem_of, start_python, whole_numbers
+from support import DTYPES, H100, check, output_of, problem_of, quantization_of, start_python, whole_numbers
 
 import matmill
 from matmill import _native, _planning
 from matmill._backends.triton import compiler, planner
+from matmill._problem import Scale
 
 # Triton's target, and the GPU as the planner sees it.
 TARGETS = {
@@ -48,6 +49,18 @@ def test_the_default_plan_compiles_and_fits_another_gpu(name, dtype):
     compiled = planner.build(tiling, problem(dtype), machine)._steps[0].kernel.compile(target)
     assert compiled.asm["hsaco" if name == "gfx942" else "cubin"]
     assert compiled.metadata.shared <= machine.shared_bytes
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_block_scales_and_the_quantiser_compile_for_another_gpu(name):
+    target, machine = TARGETS[name]
+    scaled = replace(problem(torch.float8_e4m3fn), a_scale=Scale("element", "block"), b_scale=Scale("block", "block"))
+    plans = [
+        planner.build(planner.candidates(scaled, machine)[0], scaled, machine),
+        planner.build_quantization(quantization_of(torch.bfloat16, torch.float8_e4m3fn, (1, 128)), machine),
+    ]
+    for plan in plans:
+        assert plan._steps[0].kernel.compile(target).metadata.shared <= machine.shared_bytes
 
 
 def test_which_back_end_takes_what():
@@ -118,6 +131,7 @@ def test_an_unknown_calling_convention_falls_back_to_tritons_launcher(dtype, own
     with matmill.options(backend="triton"):
         check(a, b, alpha=2)
         check(a, a.mT)
+        assert (matmill.quantize(a.float(), torch.int8, (None, None))[0] == (a.float() * 127 / 3).round()).all()
         assert matmill.tune(a, a.mT).backend == "triton"
     assert _native.cached_programs() == 0
 

@@ -10,6 +10,7 @@ from support import H100, check, output_of, problem_of, start_python, whole_numb
 
 import matmill
 from matmill import _cache, _planning, _tuning
+from matmill._problem import Scale
 
 BF16 = torch.bfloat16
 
@@ -30,6 +31,13 @@ def test_a_file_of_version_1_opens_whole_and_wins_over_the_cost_model(path):
     assert "persistent-128x64 (tuned)" in str(_planning.choose(problem(990), H100))
     assert "tuned" not in str(_planning.choose(problem(2000), H100))
     assert "tuned" not in str(_planning.choose(problem(990), replace(H100, name="NVIDIA H200")))
+
+
+def test_scales_are_part_of_what_is_stored(path):
+    rows, blocks = (replace(problem(64), a_scale=Scale("element", grain)) for grain in ("whole", "block"))
+    _tuning.store(blocks, H100, "plain", 1.0)
+    assert json.loads(path.read_text())["results"][0]["problem"]["a_scale"] == "1 by 128"
+    assert [_tuning.lookup(each, H100) for each in (problem(64), rows, blocks)] == [None, None, "plain"]
 
 
 def test_an_unknown_name_is_ignored_but_kept(path):

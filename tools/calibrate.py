@@ -33,7 +33,7 @@ app = typer.Typer(add_completion=False, help=__doc__)
 
 
 def random_case(rng: random.Random) -> Case:
-    """From the ranges that models use: decoding, prefill and training, batches of heads, and long thin sums."""
+    """From the ranges that models use: decoding, prefill, training, batches of heads or experts, and thin sums."""
 
     def between(low: int, high: int, multiple: int = 1) -> int:
         return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
@@ -41,7 +41,7 @@ def random_case(rng: random.Random) -> Case:
     def width(low: int, high: int) -> int:
         return between(low, high, rng.choices((1, 8, 64, 256, 1024), (1, 1, 3, 6, 5))[0] if low >= 256 else 8)
 
-    kind = rng.choices(("decode", "large", "batch", "thin", "wide type"), (9, 8, 2, 2, 1))[0]
+    kind = rng.choices(("decode", "large", "batch", "experts", "thin", "wide type"), (8, 8, 1.5, 4, 1.5, 1))[0]
     layout = rng.choices(LAYOUTS, (3, 8, 1.5, 0.5))[0]
     if kind == "decode":
         case = Case(between(1, 256), width(768, 32768), width(512, 16384), layout=layout)
@@ -49,6 +49,8 @@ def random_case(rng: random.Random) -> Case:
         case = Case(between(128, 8192, rng.choice((1, 8, 256))), width(256, 16384), width(256, 8192), layout=layout)
     elif kind == "batch":
         case = Case(between(1, 1024), width(32, 1024), width(32, 1024), layout=layout, batch=between(2, 256))
+    elif kind == "experts":
+        case = Case(between(1, 2048, rng.choice((1, 8, 32))), width(768, 8192), width(512, 8192), batch=between(4, 32))
     elif kind == "thin":
         case = Case(between(1, 1024), between(1, 512), width(16, 131072), layout=layout)
     else:
@@ -59,6 +61,9 @@ def random_case(rng: random.Random) -> Case:
             rng.choice(("float32", "float32", "float64", "int32", "int8")),
             layout,
         )
+    if kind != "wide type" and rng.random() < 0.5:
+        dtype, scales = rng.choice([("int8", "rows")] * 2 + [("float8_e4m3fn", "rows"), ("float8_e4m3fn", "blocks")])
+        case = replace(case, dtype=dtype, scales=scales, layout=case.layout if rng.random() < 0.2 else "NT")
     if case.operations > 6e11 or case.bytes > 6e8:
         return random_case(rng)
     return replace(case, fused=case.batch == 1 and kind != "wide type" and rng.random() < 0.12)
@@ -141,7 +146,9 @@ def fit(paths: list[Path], steps: int = 15) -> None:
 def compare(seed: int = 2, count: int = 80, suites: bool = True) -> None:
     """Tunes the suites and random problems into a scratch cache, then times each default plan beside the tuned one."""
     groups = {
-        "suites": [case for suite in ("dense", "gemv", "decode", "odd", "fused") for case in SUITES[suite]],
+        "suites": [
+            case for suite in ("dense", "gemv", "decode", "odd", "fused", "int8", "fp8") for case in SUITES[suite]
+        ],
         "random": random_cases(seed, count),
     }
     if not suites:

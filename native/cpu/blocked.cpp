@@ -8,6 +8,8 @@
 //
 // Tasks share nothing, so no thread waits for another. Only the depth of a slice decides the order of a sum, and that
 // is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
+//
+// With block scales, the panels of a slice are packed block by block, and a strip takes one block after another.
 #include "cpu/paths.h"
 
 namespace matmill::cpu {
@@ -23,7 +25,7 @@ struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
   int slice_k, panels_n;
   bool keeps_a, keeps_sums;  // whether they are used again after their strip
-  i64 a_pitch, sums_pitch, a_offset, sums_offset, scratch_bytes;
+  i64 a_pitch, sums_pitch, a_offset, sums_offset, block_offset, scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
@@ -49,9 +51,23 @@ Blocking blocking_of(const Job& job) {
   x.sums_pitch = round_up(x.panels_n * word, CACHE_LINE);
   x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
   x.sums_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
-  x.scratch_bytes =
-      x.sums_offset + (x.keeps_sums ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.sums_pitch;
+  x.block_offset = x.sums_offset + (x.keeps_sums ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.sums_pitch;
+  x.scratch_bytes = x.block_offset + (job.has_block_scales() ? TILE_M * x.sums_pitch : 0);
   return x;
+}
+
+// multiply_panels() with block scales. Each row of `panels` holds those of one block.
+void multiply_scaled(const Kernels& kernels, int rows, int columns, int words, Words a, Words panels,
+                     BlockScales scales, Sums block_sums, Sums sums, bool add, Ahead ahead) {
+  const int block_words = SCALE_BLOCK / kernels.group, block_bytes = block_words * kernels.word_bytes;
+  for (; words > 0; words -= block_words, add = true) {
+    kernels.multiply_panels(rows, columns, std::min(words, block_words), a, panels.data, block_sums, false, ahead);
+    kernels.add_block(rows, columns, block_sums, scales, sums, add);
+    a.data += block_bytes;
+    ahead.rows.data += block_bytes / CACHE_LINE * ahead.step;
+    panels = panels.from(1);
+    for (Scales* each : {&scales.a, &scales.b}) each->data += each->block_stride;
+  }
 }
 
 void multiply_block(const Job& job, const Blocking& x, const Product& product, i64 row, i64 column, char* scratch) {
@@ -62,13 +78,18 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
   const int rows_per_pack = contiguous ? TILE_M : TRANSPOSED_ROWS;
   const int source_step = CACHE_LINE / kernels.word_bytes * kernels.group * bytes_of(product.matrices[A].dtype);
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
-  const Sums all_sums = {scratch + x.sums_offset, x.sums_pitch};
+  const Sums all_sums = {scratch + x.sums_offset, x.sums_pitch}, block_sums = {scratch + x.block_offset, x.sums_pitch};
+  const bool scaled = job.has_block_scales();
+  const int run = scaled ? SCALE_BLOCK : x.slice_k;  // the depth of a panel
 
   for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
     const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.group);
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
-      job.kernels(B).pack_panels(columns_of_b(product, column + j, k, width, depth), scratch);
+      const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.group) * kernels.word_bytes;
+      for (int done = 0; done < depth; done += run)
+        job.kernels(B).pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
+                                   scratch + done / run * run_pitch);
       for (int i = 0; i < rows; i += TILE_M) {
         const int height = std::min(TILE_M, rows - i);
         const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
@@ -78,7 +99,12 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
         const Ahead ahead = j > 0 ? Ahead{strip.from(TILE_M), CACHE_LINE}
                                   : Ahead{source_rows.from(TILE_M), contiguous ? source_step : 0};
         const Sums sums = all_sums.from(x.keeps_sums ? j / x.panels_n * x.block_m + i : 0);
-        kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, sums, k > 0, ahead);
+        if (scaled) {
+          multiply_scaled(kernels, height, width, words, strip, {scratch, run_pitch},
+                          block_scales(product, row + i, column + j, k), block_sums, sums, k > 0, ahead);
+        } else {
+          kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, sums, k > 0, ahead);
+        }
         if (k + depth == job.k) finish(product, row + i, column + j, height, width, sums);
       }
     }

@@ -48,15 +48,50 @@ struct Ahead {
 
 // One matrix of a batch, or all of them.
 struct Product {
-  std::array<Matrix, OPERANDS> matrices;
+  Matrices matrices;
   i64 m, n, k;
   double alpha, beta;
   Activation activation;
+  bool transposed;  // matrices[A] is the caller's b
+};
+
+// The scales of an operand's lines, from one line and one block of K on. Kernels read those of adjacent columns
+// together, so the first column must be a multiple of `lanes`: then no vector lies across two blocks of columns.
+struct Scales {
+  const char* data;
+  i64 line_stride, block_stride, first_line;
+  int shift;  // from a line to its scale
+
+  const char* at(int line, int block = 0) const {
+    return data + ((first_line + line) >> shift) * line_stride + block * block_stride;
+  }
+  Scales from(int line) const { return {data, line_stride, block_stride, first_line + line, shift}; }
+};
+
+// A scale applies either to each block's sum or to the whole sum. For the other of the two, it counts as 1.
+inline Scales scales_of(const Product& product, Operand scale, bool for_blocks, i64 line, i64 k = 0) {
+  constexpr int BYTES = sizeof(float), BLOCK_SHIFT = 7, WHOLE_SHIFT = 63;
+  static_assert(1 << BLOCK_SHIFT == SCALE_BLOCK);
+  static constexpr float ONE = 1;
+  const Matrix& x = product.matrices[scale];
+  if (!x.present || scales_blocks(product.matrices, scale) != for_blocks)
+    return {reinterpret_cast<const char*>(&ONE), 0, 0, line, WHOLE_SHIFT};
+  const i64 across = (scale == A_SCALE ? x.row : x.column) * BYTES,
+            along = (scale == A_SCALE ? x.column : x.row) * BYTES;
+  const Grain grain = x.grain[scale == B_SCALE];
+  const int shift = grain == Grain::element ? 0 : grain == Grain::block ? BLOCK_SHIFT : WHOLE_SHIFT;
+  return {x.data + k / SCALE_BLOCK * along, across, along, line, shift};
+}
+
+struct BlockScales {
+  Scales a, b;
+
+  BlockScales from(int row) const { return {a.from(row), b}; }
 };
 
 // Writes the results for `rows` x `columns` sums, the first of which belongs at (row, column). It reads whole vectors
-// of sums, up to a cache line past a row of 32-bit sums and two past float64 ones, but only the elements of c, bias and
-// out that it is asked for. A result does not depend on its place in the block.
+// of sums, up to a cache line past a row of 32-bit sums and two past float64 ones, but only the elements of c, bias,
+// the scales and out that it is asked for. A result does not depend on its place in the block.
 using Finish = void(const Product& product, i64 row, i64 column, int rows, int columns, Sums sums);
 
 // What one instruction set does with operands of one type.
@@ -86,7 +121,22 @@ struct Kernels {
   // Any number of rows from pack_rows(), times b where it lies. Its lines must each be contiguous.
   void (*multiply_along)(int rows, Words a, const Lines& b, Sums sums, bool add);
 
-  Finish *finish_float32, *finish_float64, *finish_int32;  // by epilogue_dtype()
+  // For 8-bit types: scales the sums of one block of K, in 1 to TILE_M rows, and sets float32 `sums` to them or adds
+  // them. It reads and writes whole vectors of sums.
+  void (*add_block)(int rows, int columns, Sums block, const BlockScales& scales, Sums sums, bool add);
+
+  // multiply_along() and add_block() for each block in turn, without breaking off the run along a line.
+  void (*multiply_along_blocks)(int rows, Words a, const Lines& b, const BlockScales& scales, Sums sums, bool add);
+
+  Finish *finish_float32, *finish_float64, *finish_int32;  // for its type of sums, by epilogue_dtype()
+
+  // For the types that can be quantised: pack_rows(), with float32 words.
+  void (*pack_float32)(const Lines& lines, Rows<char> words);
+
+  // For the types that they become. Both read whole vectors of such words, and take one number for all of x, or whole
+  // vectors of one for each column. measure() raises it to the largest magnitude, or NaN. encode() divides by it.
+  void (*measure)(int rows, int columns, Words x, bool each_column, float* largest);
+  void (*encode)(int rows, int columns, Words x, bool each_column, const float* scales, Rows<char> q);
 };
 
 using KernelTable = std::array<Kernels, std::size(DTYPES)>;  // by DType

@@ -14,6 +14,7 @@ constexpr Path BLOCKED = {"blocked", multiply_blocked}, SMALL = {"small", multip
 constexpr Path ALONG = {"skinny-along", multiply_along}, ACROSS = {"skinny-across", multiply_across};
 
 constexpr int SMALL_SIDE = 64, SMALL_K = 128;
+static_assert(SMALL_K <= SCALE_BLOCK, "the small path relies on scales that do not change along K");
 constexpr int ALONG_ROWS = 2 * DOT_M, ACROSS_ROWS = 2 * TILE_M;
 constexpr int SWAPPED_ROWS = 64;
 
@@ -46,12 +47,10 @@ Choice choose(const Problem& problem, bool main_path) {
 }
 
 void transpose(Product& product) {
+  product.transposed = !product.transposed;
   std::swap(product.m, product.n);
-  std::swap(product.matrices[A], product.matrices[B]);
-  for (Matrix& x : product.matrices) std::swap(x.row, x.column);
+  matmill::transpose(product.matrices);
 }
-
-const Isa& isa_of(Forced forced) { return forced.isa ? *forced.isa : usable_isas().front(); }
 
 }  // namespace
 
@@ -61,18 +60,15 @@ void multiply(const Problem& problem, int threads, Forced forced) {
   constexpr double MOVE = 4;
   const double m = problem.m, n = problem.n, k = problem.k, batches = problem.batch[0] * problem.batch[1];
   const Team team = team_for(threads, batches * (m * n * k + MOVE * (m * k + k * n + m * n)));
-  for_each_launch(problem, [&](const std::array<Matrix, OPERANDS>& matrices) {
-    Job job = {{matrices, problem.m, problem.n, problem.k, problem.alpha, problem.beta, problem.activation},
-               {problem.batch[0], problem.batch[1]},
-               &isa_of(forced),
-               team};
+  for_each_launch(problem, [&](const Matrices& matrices) {
+    Job job = job_of(problem, matrices, forced.chosen_isa(), team);
     if (choice.transposed) transpose(job);
     choice.path->run(job);
   });
 }
 
 std::string plan_name(const Problem& problem, Forced forced) {
-  return std::string(choose(problem, forced.main_path).path->name) + " " + isa_of(forced).name;
+  return std::string(choose(problem, forced.main_path).path->name) + " " + forced.chosen_isa().name;
 }
 
 }  // namespace matmill::cpu

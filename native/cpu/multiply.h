@@ -12,10 +12,15 @@ namespace matmill::cpu {
 struct Forced {
   const Isa* isa = nullptr;  // one of usable_isas()
   bool main_path = false;    // where a row's bits do not depend on the other rows
+
+  const Isa& chosen_isa() const { return isa ? *isa : usable_isas().front(); }
 };
 
 // Computes a product that is not empty, on up to `threads` threads. The bits do not depend on how many.
 void multiply(const Problem& problem, int threads, Forced forced = {});
+
+// Carries out a quantisation that is not empty.
+void quantize(const Problem& problem, int threads, Forced forced = {});
 
 // The path and the instruction set that multiply() takes, such as "blocked avx2".
 std::string plan_name(const Problem& problem, Forced forced = {});

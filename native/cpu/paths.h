@@ -18,9 +18,11 @@ struct Job : Product {
   // Whether the micro-kernel can read the rows of a where they lie.
   bool a_is_words() const { return matrices[A].column == 1 && bytes_of(matrices[A].dtype) >= 4; }
 
+  bool has_block_scales() const { return scales_blocks(matrices, A_SCALE) || scales_blocks(matrices, B_SCALE); }
+
   Finish* finish() const {
-    const DType real = epilogue_dtype(matrices[A].dtype, matrices[OUT].dtype);
-    const Kernels& own = kernels(A);
+    const DType real = epilogue_dtype(matrices);
+    const Kernels& own = has_block_scales() ? (*isa->kernels)[int(DType::float32)] : kernels(A);
     return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
   }
 
@@ -40,6 +42,14 @@ struct Job : Product {
   }
 };
 
+inline Job job_of(const Problem& problem, const Matrices& matrices, const Isa& isa, Team team) {
+  return {
+      {matrices, problem.m, problem.n, problem.k, problem.alpha, problem.beta, problem.activation, problem.transposed},
+      {problem.batch[0], problem.batch[1]},
+      &isa,
+      team};
+}
+
 inline Lines rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
   const Matrix& a = product.matrices[A];
   const i64 bytes = bytes_of(a.dtype);
@@ -52,6 +62,10 @@ inline Lines columns_of_b(const Product& product, i64 column, i64 k, int count, 
   return {b.data + (k * b.row + column * b.column) * bytes, b.column * bytes, b.row * bytes, count, depth};
 }
 
+inline BlockScales block_scales(const Product& product, i64 row, i64 column, i64 k) {
+  return {scales_of(product, A_SCALE, true, row, k), scales_of(product, B_SCALE, true, column, k)};
+}
+
 // The pitch for rows of `bytes`: an odd number of cache lines, so that they spread over the cache's sets.
 constexpr i64 pitch_for(i64 bytes) { return (ceil_div(bytes, CACHE_LINE) | 1) * CACHE_LINE; }
 
@@ -62,7 +76,7 @@ void multiply_blocked(const Job& job);
 void multiply_along(const Job& job);
 void multiply_across(const Job& job);
 
-// Matrices that fit a cache whole.
+// Matrices that fit a cache whole, without block scales.
 void multiply_small(const Job& job);
 
 }  // namespace matmill::cpu

@@ -54,6 +54,8 @@ void read_tensor(nb::handle tensor, const char* name, Array& array) {
   DLTensor view;
   if (exchange_api->view(tensor.ptr(), &view) != 0) {
     PyErr_Clear();
+    if (nb::cast<bool>(tensor.attr("is_meta")))
+      throw ValueError(std::string(name) + " is on meta, and has no data to read");
     refuse(name, NO_DATA);
   }
   if (view.device_type != DL_CPU && view.device_type != DL_PINNED && view.device_type != DL_CUDA)

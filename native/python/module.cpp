@@ -28,22 +28,39 @@ struct ProgramHandle {
   ProgramCache::Entry program;
 };
 
-// A checked Call, read from the tuple that _calls.py makes.
+// The fields that follow the arrays in the tuples that _calls.py makes.
+enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, ALLOW_TF32, BACKEND };
+enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_BACKEND };
+
+const Array* read_scale(nb::handle object, const char* name, const Scaled& side, Array& array) {
+  try {
+    return read_array(object, name, array);
+  } catch (const TypeError& error) {
+    throw TypeError(error.what() + ("; " + side.rule()));
+  } catch (const ValueError& error) {
+    throw ValueError(error.what() + ("; " + side.rule()));
+  }
+}
+
+// A checked Call.
 struct ParsedCall : Call {
   Array arrays[OPERANDS], result;
 
   explicit ParsedCall(const nb::tuple& fields) {
-    linear = nb::cast<bool>(fields[9]);
-    a = read_array(fields[0], linear ? "x" : "a", arrays[A]);
-    b = read_array(fields[1], linear ? "weight" : "b", arrays[B]);
-    c = read_array(fields[2], "c", arrays[C]);
-    bias = read_array(fields[3], "bias", arrays[BIAS]);
-    out = read_array(fields[4], "out", arrays[OUT]);
-    if (!fields[5].is_none()) out_dtype = DType(nb::cast<int>(fields[5]));
-    alpha = nb::cast<double>(fields[6]);
-    beta = nb::cast<double>(fields[7]);
-    activation = Activation(nb::cast<int>(fields[8]));
-    options = {Backend(nb::cast<int>(fields[10])), nb::cast<bool>(fields[11])};
+    linear = nb::cast<bool>(fields[int(LINEAR)]);
+    const auto field = [&](int index) -> nb::handle { return fields[index]; };
+    a = read_array(field(A), linear ? "x" : "a", arrays[A]);
+    b = read_array(field(B), linear ? "weight" : "b", arrays[B]);
+    c = read_array(field(C), "c", arrays[C]);
+    bias = read_array(field(BIAS), "bias", arrays[BIAS]);
+    out = read_array(field(OUT), "out", arrays[OUT]);
+    a_scale = read_scale(field(A_SCALE), linear ? "x_scale" : "a_scale", scaled_a(), arrays[A_SCALE]);
+    b_scale = read_scale(field(B_SCALE), linear ? "weight_scale" : "b_scale", scaled_b(), arrays[B_SCALE]);
+    if (!field(OUT_DTYPE).is_none()) out_dtype = DType(nb::cast<int>(field(OUT_DTYPE)));
+    alpha = nb::cast<double>(field(ALPHA));
+    beta = nb::cast<double>(field(BETA));
+    activation = Activation(nb::cast<int>(field(ACTIVATION)));
+    options = {Backend(nb::cast<int>(field(BACKEND))), nb::cast<bool>(field(ALLOW_TF32))};
     check(*this, result);
   }
 
@@ -51,17 +68,32 @@ struct ParsedCall : Call {
   Problem problem() const { return canonical(*this, in_place() ? *out : result); }
 };
 
+Problem read_quantization(const nb::tuple& fields) {
+  const auto number = [&](int index) { return nb::cast<int>(fields[index]); };
+  Array x, q, scale;
+  read_array(fields[int(A)], "x", x);
+  read_array(fields[int(OUT)], "the result", q);
+  read_array(fields[int(A_SCALE)], "the scale", scale);
+  return quantization(x, q, scale, {Grain(number(ROW_GRAIN)), Grain(number(COLUMN_GRAIN))},
+                      {Backend(number(QUANTIZATION_BACKEND)), false});
+}
+
+Problem read_problem(const nb::tuple& fields) {
+  return fields[int(B)].is_none() ? read_quantization(fields) : ParsedCall(fields).problem();
+}
+
 nb::tuple to_python(const Signature& signature) {
-  const DType a = signature.layouts[A].dtype;
-  nb::list layouts;
+  nb::list layouts, scales;
   for (const auto& [dtype, order, aligned, whole_vectors, on_cache_lines, repeats] : signature.layouts) {
     const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned, whole_vectors, on_cache_lines,
                                              nb::make_tuple(repeats[0], repeats[1], repeats[2], repeats[3]));
     layouts.append(order == Order::absent ? nb::none() : layout);
   }
+  for (const auto& [present, grain] : signature.scales)
+    scales.append(present ? nb::object(nb::make_tuple(GRAINS[int(grain[0])], GRAINS[int(grain[1])])) : nb::none());
   return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
-                        signature.n, signature.k, layouts, ACTIVATIONS[int(signature.activation)],
-                        name_of(sum_dtype(a)), name_of(epilogue_dtype(a, signature.layouts[OUT].dtype)),
+                        signature.n, signature.k, layouts, scales, ACTIVATIONS[int(signature.activation)],
+                        name_of(signature.sum_dtype), name_of(signature.epilogue_dtype),
                         BACKENDS[int(signature.options.backend)], signature.options.allow_tf32);
 }
 
@@ -110,7 +142,7 @@ void run(const Problem& problem, const Allocator& allocate, const ProgramHandle*
   if (problem.device == CPU) {
     const int threads = nb::cast<int>(cpu_threads());
     const nb::gil_scoped_release unlocked;
-    return cpu::multiply(problem, threads, forced_on_cpu);
+    return (problem.matrices[B].present ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
   }
   const ProgramCache::Entry program = forced ? forced->program : program_for(problem);
   Array workspace;
@@ -132,6 +164,11 @@ nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle*
   const nb::object made = in_place ? nb::none() : allocate(call.result);
   if (!call.result.empty()) run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
   return made;
+}
+
+void quantize(nb::tuple fields, const ProgramHandle* forced) {
+  const Problem problem = read_quantization(fields);
+  run(problem, {nb::none(), fields[0], problem.matrices[A].dtype}, forced);
 }
 
 using OperationFields = std::tuple<int, i64, i64>;
@@ -187,6 +224,8 @@ void define(nb::module_& module) {
   module.attr("DTYPES") = dtypes;
   module.attr("ACTIVATIONS") = names(ACTIVATIONS);
   module.attr("BACKENDS") = names(BACKENDS);
+  module.attr("GRAINS") = names(GRAINS);
+  module.attr("SCALE_BLOCK") = SCALE_BLOCK;
   module.attr("OPERATIONS") = names(OPERATIONS);
   module.attr("ARGUMENTS") = names(ARGUMENTS);
   module.attr("INPUT_SLOTS") = INPUT_SLOTS;
@@ -196,9 +235,9 @@ void define(nb::module_& module) {
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", make_program)
       .def("evaluate", [](const ProgramHandle& self, nb::tuple fields, std::uintptr_t workspace) {
-        const Problem problem = ParsedCall(fields).problem();
+        const Problem problem = read_problem(fields);
         std::vector<std::vector<i64>> launches;
-        for_each_launch(problem, [&](const std::array<Matrix, OPERANDS>& matrices) {
+        for_each_launch(problem, [&](const Matrices& matrices) {
           launches.push_back(self.program->evaluate(problem, matrices, reinterpret_cast<void*>(workspace)));
         });
         return std::pair(launches, problem.transposed);
@@ -211,9 +250,14 @@ void define(nb::module_& module) {
     cpu_threads = threads.release();
   });
   module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("quantize", quantize, nb::arg(), nb::arg().none());
   module.def("signature", [](nb::tuple fields) {
-    const ParsedCall call(fields);
-    return nb::make_tuple(to_python(signature_of(call.problem())), call.result.empty());
+    const Problem problem = read_problem(fields);
+    return nb::make_tuple(to_python(signature_of(problem)), problem.empty());
+  });
+  module.def("scale_rule", [](const char* name, nb::tuple fields, bool k_is_last) {
+    Array operand;
+    return Scaled{name, *read_array(fields, name, operand), k_is_last}.rule();
   });
   module.def("result", [](nb::tuple fields) {
     const ParsedCall call(fields);

@@ -27,13 +27,16 @@ DType result_dtype(const Call& call, Named a, Named b) {
   if (call.out && call.out_dtype && out->dtype != *call.out_dtype)
     throw TypeError(out.has_dtype() + ", but out_dtype is " + name_of(*call.out_dtype) +
                     "; pass only one of them, or make them agree");
+  const bool scaled = call.a_scale || call.b_scale;
   if (!call.out && !call.out_dtype)
-    return is_float8(a->dtype) ? DType::bfloat16 : is_integer(a->dtype) ? DType::int32 : a->dtype;
+    return is_float8(a->dtype) || scaled ? DType::bfloat16 : is_integer(a->dtype) ? DType::int32 : a->dtype;
   const DType asked = call.out ? out->dtype : *call.out_dtype;
-  if (is_float8(asked) || (is_integer(asked) && !is_integer(a->dtype)))
+  if (is_float8(asked) || (is_integer(asked) && !is_integer(a->dtype)) || (asked == DType::int32 && scaled))
     throw TypeError((call.out ? out.has_dtype() : "out_dtype is " + name_of(asked)) + ", but a product of " +
-                    name_of(a->dtype) + " must give float16, bfloat16, float32" +
-                    (is_integer(a->dtype) ? ", float64, int8 or int32" : " or float64"));
+                    name_of(a->dtype) + (scaled ? " with scales" : "") + " must give float16, bfloat16, float32" +
+                    (!is_integer(a->dtype) ? " or float64"
+                     : scaled              ? ", float64 or int8"
+                                           : ", float64, int8 or int32"));
   return asked;
 }
 
@@ -99,7 +102,7 @@ void check_out(Named out, const Array& result) {
 }  // namespace
 
 void check(const Call& call, Array& result) {
-  const Named a{call.linear ? "x" : "a", call.a}, b{call.linear ? "weight" : "b", call.b};
+  const Named a{call.scaled_a().name, call.a}, b{call.scaled_b().name, call.b};
   const Named c{"c", call.c}, bias{"bias", call.bias}, out{"out", call.out};
   for (Named x : {b, c, bias, out})
     if (x.array && x->device != a->device)
@@ -109,6 +112,9 @@ void check(const Call& call, Array& result) {
   result.dtype = result_dtype(call, a, b);
   find_shape(call, a, b, result);
   result.make_contiguous();
+  const int batch_rank = std::max({a->rank, b->rank, 2}) - 2;
+  if (call.a_scale) call.scaled_a().check(*call.a_scale, result, batch_rank);
+  if (call.b_scale) call.scaled_b().check(*call.b_scale, result, batch_rank);
   for (Named x : {c, bias})
     if (x.array) check_addend(x, result);
   if (result.dtype == DType::int32) check_integer_epilogue(call);
@@ -118,10 +124,11 @@ void check(const Call& call, Array& result) {
 bool out_clobbers_input(const Call& call) {
   if (!call.out) return false;
   const Array& out = *call.out;
+  for (const Array* x : {call.a, call.b, call.a_scale, call.b_scale})
+    if (x && may_overlap(out, *x)) return true;
   // Every kernel reads an element of c or bias just before it writes that element of out.
   const auto clobbers = [&](const Array* addend) { return !same_view(out, *addend) && may_overlap(out, *addend); };
-  return may_overlap(out, *call.a) || may_overlap(out, *call.b) || (call.reads_c() && clobbers(call.c)) ||
-         (call.bias && clobbers(call.bias));
+  return (call.reads_c() && clobbers(call.c)) || (call.bias && clobbers(call.bias));
 }
 
 }  // namespace matmill

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "runtime/array.h"
+#include "runtime/scales.h"
 
 namespace matmill {
 
@@ -19,10 +19,10 @@ struct Options {
   bool allow_tf32;
 };
 
-// out = activation(alpha * a @ b + beta * c + bias)
+// out = activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)
 struct Call {
   const Array *a, *b;
-  const Array *c, *bias, *out;  // each may be null
+  const Array *c, *bias, *out, *a_scale, *b_scale;  // each may be null
   std::optional<DType> out_dtype;
   double alpha, beta;
   Activation activation;
@@ -32,6 +32,8 @@ struct Call {
   int b_k_axis() const { return b->rank == 1 ? 0 : b->rank - (linear ? 1 : 2); }
   int b_n_axis() const { return b->rank - (linear ? 2 : 1); }
   bool reads_c() const { return c && beta != 0; }
+  Scaled scaled_a() const { return {linear ? "x" : "a", *a, true}; }
+  Scaled scaled_b() const { return {linear ? "weight" : "b", *b, linear}; }
 };
 
 // Checks the call, and describes a new, contiguous result for it, with no data yet.

@@ -28,7 +28,15 @@ enum DeviceAttribute {
 };
 enum FunctionAttribute { STATIC_SHARED = 1, MAX_DYNAMIC_SHARED = 8 };
 enum LaunchAttributeId { CLUSTER_DIMENSION = 4, DEPENDENT_LAUNCH = 6 };
-enum MapOption { UINT16 = 1, UINT32 = 2, NO_INTERLEAVE = 0, SWIZZLE_128B = 3, PROMOTE_128B = 2, FILL_ZEROS = 0 };
+enum MapOption {
+  UINT8 = 0,
+  UINT16 = 1,
+  UINT32 = 2,
+  NO_INTERLEAVE = 0,
+  SWIZZLE_128B = 3,
+  PROMOTE_128B = 2,
+  FILL_ZEROS = 0
+};
 constexpr int CAPTURE_RELAXED = 2;
 
 struct LaunchAttribute {
@@ -143,8 +151,12 @@ Properties properties(Device device) { return gpu(device).properties; }
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]) {
   const unsigned box_sizes[4] = {unsigned(box[0]), unsigned(box[1]), 1, 1}, element_steps[4] = {1, 1, 1, 1};
-  api().encode_tiled(&map, element_bytes == 2 ? UINT16 : UINT32, 4, address, sizes, byte_strides, box_sizes,
-                     element_steps, NO_INTERLEAVE, SWIZZLE_128B, PROMOTE_128B, FILL_ZEROS);
+  api().encode_tiled(&map,
+                     element_bytes == 1   ? UINT8
+                     : element_bytes == 2 ? UINT16
+                                          : UINT32,
+                     4, address, sizes, byte_strides, box_sizes, element_steps, NO_INTERLEAVE, SWIZZLE_128B,
+                     PROMOTE_128B, FILL_ZEROS);
 }
 
 DeviceScope::DeviceScope(Device device) : gpu_(gpu(device)) {

@@ -16,15 +16,27 @@ i64 stride_from_end(const Array* x, int back) {
 }
 
 Matrix matrix_of(const Array* x, i64 row, i64 column) {
-  return x ? Matrix{x->data, {0, 0}, row, column, x->dtype, true} : Matrix{};
+  return x ? Matrix{x->data, {0, 0}, row, column, x->dtype, true, {}} : Matrix{};
+}
+
+// With K as its columns.
+Matrix scale_of(const Scaled& side, const Array* scale) {
+  if (!scale) return {};
+  const Scaled::Axis lines = side.across_lines(*scale);
+  Matrix x = matrix_of(scale, lines.stride, side.along_k(*scale).stride);
+  x.grain[0] = lines.size == side.across_lines(side.operand).size || !x.row ? Grain::element : Grain::block;
+  x.grain[1] = Grain::block;
+  return x;
 }
 
 void transpose(Problem& problem, Axes& axes) {
   problem.transposed = !problem.transposed;
   std::swap(problem.m, problem.n);
-  std::swap(problem.matrices[A], problem.matrices[B]);
-  for (Matrix& x : problem.matrices) std::swap(x.row, x.column);
-  for (BatchAxis& axis : axes) std::swap(axis.strides[A], axis.strides[B]);
+  transpose(problem.matrices);
+  for (BatchAxis& axis : axes) {
+    std::swap(axis.strides[A], axis.strides[B]);
+    std::swap(axis.strides[A_SCALE], axis.strides[B_SCALE]);
+  }
 }
 
 // Leaves the axes in order of their stride in `out`, smallest first.
@@ -46,15 +58,17 @@ void merge_axes(Axes& axes) {
 
 // An axis along which b stays the same is only more rows, if they follow on at the same stride.
 void fold_into_rows(Problem& problem, Axes& axes) {
+  if (problem.matrices[A_SCALE].grain[0] != Grain::element) return;
   for (auto axis = axes.begin(); axis != axes.end();) {
-    bool folds = axis->strides[B] == 0 && problem.m * axis->size <= LONGEST_FOLD;
-    for (int x : {A, C, BIAS, OUT}) folds &= problem.m == 1 || axis->strides[x] == problem.matrices[x].row * problem.m;
+    bool folds = axis->strides[B] == 0 && axis->strides[B_SCALE] == 0 && problem.m * axis->size <= LONGEST_FOLD;
+    for (int x : {A, C, BIAS, OUT, A_SCALE})
+      folds &= problem.m == 1 || axis->strides[x] == problem.matrices[x].row * problem.m;
     if (!folds) {
       ++axis;
       continue;
     }
     if (problem.m == 1)
-      for (int x : {A, C, BIAS, OUT}) problem.matrices[x].row = axis->strides[x];
+      for (int x : {A, C, BIAS, OUT, A_SCALE}) problem.matrices[x].row = axis->strides[x];
     problem.m *= axis->size;
     axis = axes.erase(axis);
   }
@@ -81,11 +95,43 @@ void place_axes(Problem& problem, Axes& axes) {
   problem.outer = std::move(axes);
 }
 
+// The axes that lie before the last `ranks[x]` of each array.
+Axes batch_axes(const Array* const (&arrays)[OPERANDS], const std::array<int, OPERANDS>& ranks) {
+  Axes axes;
+  for (int back = 1, count = arrays[OUT]->rank - ranks[OUT]; back <= count; ++back) {
+    BatchAxis axis{arrays[OUT]->shape[count - back], {}};
+    for (int x = 0; x < OPERANDS; ++x) axis.strides[x] = stride_from_end(arrays[x], back + ranks[x]);
+    if (axis.size != 1) axes.push_back(axis);
+  }
+  merge_axes(axes);
+  return axes;
+}
+
 }  // namespace
+
+void transpose(Matrices& matrices) {
+  std::swap(matrices[A], matrices[B]);
+  std::swap(matrices[A_SCALE], matrices[B_SCALE]);
+  for (Matrix& x : matrices) x.transpose();
+}
+
+DType sum_dtype(const Matrices& x) {
+  if (is_integer(x[A].dtype) && !scales_blocks(x, A_SCALE) && !scales_blocks(x, B_SCALE)) return DType::int32;
+  return x[A].dtype == DType::float64 ? DType::float64 : DType::float32;
+}
+
+DType epilogue_dtype(const Matrices& x) {
+  const DType out = x[OUT].dtype;
+  if (out == DType::int32) return out;
+  const bool wide = x[A].dtype == DType::float64 || out == DType::float64 || (out == DType::int8 && !has_scales(x));
+  return wide ? DType::float64 : DType::float32;
+}
 
 Problem canonical(const Call& call, const Array& out) {
   const Array *a = call.a, *b = call.b;
-  const Array* arrays[OPERANDS] = {a, b, call.reads_c() ? call.c : nullptr, call.bias, &out};
+  const bool sums = a->shape[a->rank - 1] > 0;
+  const Array *a_scale = sums ? call.a_scale : nullptr, *b_scale = sums ? call.b_scale : nullptr;
+  const Array* arrays[OPERANDS] = {a, b, call.reads_c() ? call.c : nullptr, call.bias, &out, a_scale, b_scale};
   const bool has_m = a->rank > 1, has_n = b->rank > 1;  // a vector's axis is missing from the result
 
   Problem problem{};
@@ -103,22 +149,44 @@ Problem canonical(const Call& call, const Array& out) {
   for (int x : {C, BIAS, OUT})
     problem.matrices[x] = matrix_of(arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
                                     has_n ? stride_from_end(arrays[x], 1) : 0);
+  problem.matrices[A_SCALE] = scale_of(call.scaled_a(), a_scale);
+  problem.matrices[B_SCALE] = scale_of(call.scaled_b(), b_scale);
+  problem.matrices[B_SCALE].transpose();
 
-  Axes axes;
-  for (int back = 1, count = out.rank - has_m - has_n; back <= count; ++back) {
-    BatchAxis axis{out.shape[count - back], {}};
-    for (int x = 0; x < OPERANDS; ++x)
-      axis.strides[x] = stride_from_end(arrays[x], back + (x == A || x == B ? 2 : has_m + has_n));
-    if (axis.size != 1) axes.push_back(axis);
-  }
-  merge_axes(axes);
+  const int rank = has_m + has_n;
+  Axes axes = batch_axes(arrays, {2, 2, rank, rank, rank, 2, 2});
   for (int side = 0; side < 2; ++side) {
     fold_into_rows(problem, axes);
     transpose(problem, axes);
   }
   const Matrix& result = problem.matrices[OUT];
   if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
-  for (int x = 0; x < OPERANDS; ++x) settle_unit_axes(problem.matrices[x], problem.rows(x), problem.columns(x));
+  for (int x = A; x <= OUT; ++x) settle_unit_axes(problem.matrices[x], problem.rows(x), problem.columns(x));
+  for (int x : {A_SCALE, B_SCALE}) {
+    Matrix& scale = problem.matrices[x];
+    if (!scale.row) scale.grain[0] = Grain::whole;
+    if (!scale.column) scale.grain[1] = Grain::whole;
+  }
+  place_axes(problem, axes);
+  return problem;
+}
+
+Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<Grain, 2> grain, Options options) {
+  Problem problem{};
+  problem.batch[0] = problem.batch[1] = 1;
+  problem.m = x.rank > 1 ? x.shape[x.rank - 2] : 1;
+  problem.n = problem.k = x.shape[x.rank - 1];
+  problem.options = options;
+  problem.device = x.device;
+  const Array* arrays[OPERANDS] = {&x, nullptr, nullptr, nullptr, &q, &scale, nullptr};
+  for (int operand : {A, OUT, A_SCALE})
+    problem.matrices[operand] =
+        matrix_of(arrays[operand], stride_from_end(arrays[operand], 2), stride_from_end(arrays[operand], 1));
+  std::copy(grain.begin(), grain.end(), problem.matrices[A_SCALE].grain);
+
+  Axes axes = batch_axes(arrays, {2, 2, 2, 2, 2, 2, 2});
+  fold_into_rows(problem, axes);
+  for (int operand : {A, OUT}) settle_unit_axes(problem.matrices[operand], problem.m, problem.n);
   place_axes(problem, axes);
   return problem;
 }

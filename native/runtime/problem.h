@@ -1,22 +1,43 @@
 // A product in canonical form: what every back end computes, whichever entry point it came from.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "runtime/call.h"
 
 namespace matmill {
 
-enum Operand { A, B, C, BIAS, OUT, OPERANDS };
+enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OPERANDS };
 
-// A batch of matrices, with strides in elements. a is M x K, b is K x N and the others are M x N.
+// A batch of matrices, with strides in elements. a is M x K, b is K x N, and c, bias and out are M x N.
+// A scale lies over its operand, with strides from one block to the next, which are 0 where the grain is whole.
 struct Matrix {
   char* data;
   i64 batch[2], row, column;
   DType dtype;
   bool present;
+  Grain grain[2];  // of a scale, along rows and along columns
+
+  void transpose() {
+    std::swap(row, column);
+    std::swap(grain[0], grain[1]);
+  }
 };
+
+using Matrices = std::array<Matrix, OPERANDS>;
+
+// Makes them those of the product of b's transpose and a's.
+void transpose(Matrices& matrices);
+
+inline bool has_scales(const Matrices& x) { return x[A_SCALE].present || x[B_SCALE].present; }
+
+// Whether this scale changes along K, so that it applies to each block's sum. Any other applies to the whole sum.
+inline bool scales_blocks(const Matrices& x, Operand scale) {
+  return x[scale].present && x[scale].grain[scale == A_SCALE] == Grain::block;
+}
 
 struct BatchAxis {
   i64 size;
@@ -27,9 +48,11 @@ struct BatchAxis {
 // - batch axes are merged with each other, and into M or N, wherever the strides allow;
 // - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row;
 // - the stride of an axis of length 1 does not depend on what the caller had there;
-// - c is absent if beta is 0.
+// - c is absent if beta is 0, and scales are if K is.
+//
+// Without b, it is a quantisation: from a, it makes out and a_scale, and N equals K.
 struct Problem {
-  std::array<Matrix, OPERANDS> matrices;
+  Matrices matrices;
   i64 batch[2], m, n, k;
   double alpha, beta;
   Activation activation;
@@ -38,21 +61,26 @@ struct Problem {
   bool transposed;               // matrices[A] is the caller's b
   std::vector<BatchAxis> outer;  // kernels take two batch axes, and for_each_launch() walks any others
 
-  i64 rows(int operand) const { return operand == B ? k : m; }
-  i64 columns(int operand) const { return operand == A ? k : n; }
+  bool empty() const {
+    const auto vanishes = [](const BatchAxis& axis) { return axis.size == 0; };
+    return !m || !n || !batch[0] || !batch[1] || std::any_of(outer.begin(), outer.end(), vanishes);
+  }
+  i64 rows(int operand) const { return operand == B || operand == B_SCALE ? k : m; }
+  i64 columns(int operand) const { return operand == A || operand == A_SCALE ? k : n; }
 };
 
-// The type of the sums: int32, which wraps, for integer operands; float64 for float64; and otherwise float32.
-constexpr DType sum_dtype(DType a) { return is_integer(a) ? DType::int32 : a == DType::float64 ? a : DType::float32; }
+// The type of the sums: float64 for float64; int32, which wraps, for integers without block scales; else float32.
+DType sum_dtype(const Matrices& matrices);
 
-// The type that the epilogue computes in. float64 keeps an int8 result exact for whole alpha and beta.
-constexpr DType epilogue_dtype(DType a, DType out) {
-  if (out == DType::int32) return out;
-  return a == DType::float64 || out == DType::float64 || out == DType::int8 ? DType::float64 : DType::float32;
-}
+// The type that the epilogue computes in. float64 keeps an unscaled int8 result exact for whole alpha and beta.
+DType epilogue_dtype(const Matrices& matrices);
 
 // `call` has passed check(), and `out` is its `out` or its new result.
 Problem canonical(const Call& call, const Array& out);
+
+// `q` is contiguous and has the shape of `x`. `scale` is contiguous, with one value for each grain of the last two
+// axes.
+Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<Grain, 2> grain, Options options);
 
 // Calls `launch` with the matrices at each index of the outer batch axes: once, if there are none.
 template <class Launch>
@@ -60,7 +88,7 @@ void for_each_launch(const Problem& problem, Launch&& launch) {
   i64 count = 1;
   for (const BatchAxis& axis : problem.outer) count *= axis.size;
   for (i64 index = 0; index < count; ++index) {
-    std::array<Matrix, OPERANDS> matrices = problem.matrices;
+    Matrices matrices = problem.matrices;
     i64 rest = index;
     for (const BatchAxis& axis : problem.outer) {
       for (int x = 0; x < OPERANDS; ++x)

@@ -87,9 +87,8 @@ Program::Program(std::vector<Operation> operations, std::vector<Step> steps, Slo
   }
 }
 
-std::vector<i64> Program::evaluate(const Problem& problem, const std::array<Matrix, OPERANDS>& matrices,
-                                   void* workspace) const {
-  const DType real = epilogue_dtype(matrices[A].dtype, matrices[OUT].dtype);
+std::vector<i64> Program::evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const {
+  const DType real = epilogue_dtype(matrices);
   std::vector<i64> values;
   values.reserve(INPUT_SLOTS + operations_.size());
   for (const Matrix& x : matrices)
@@ -108,7 +107,7 @@ i64 Program::workspace_bytes(const Problem& problem) const {
 
 void Program::launch(const Problem& problem, void* workspace, driver::Stream stream) const {
   const driver::DeviceScope scope(problem.device);
-  for_each_launch(problem, [&](const std::array<Matrix, OPERANDS>& matrices) {
+  for_each_launch(problem, [&](const Matrices& matrices) {
     const std::vector<i64> values = evaluate(problem, matrices, workspace);
     for (const Step& step : steps_) {
       Parameter parameters[MAX_ARGUMENTS];

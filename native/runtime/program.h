@@ -8,7 +8,7 @@ namespace matmill {
 
 // Every number in a program is a slot: an index into one array of 64-bit values. The live inputs come first, in this
 // order, and each Operation appends one more value.
-//   for a, b, c, bias and out: data, batch[0], batch[1], row, column
+//   for a, b, c, bias, out, a_scale and b_scale: data, batch[0], batch[1], row, column
 //   batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, the workspace's address
 using Slot = int;
 constexpr int INPUT_SLOTS = 5 * OPERANDS + 8;
@@ -41,8 +41,7 @@ class Program {
   // Throws ValueError if a slot is out of range or a step has more arguments than a launch can hold.
   Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes);
 
-  std::vector<i64> evaluate(const Problem& problem, const std::array<Matrix, OPERANDS>& matrices,
-                            void* workspace) const;
+  std::vector<i64> evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const;
   i64 workspace_bytes(const Problem& problem) const;
 
   // Only enqueues: it neither allocates device memory nor synchronises, so a graph can capture it.

@@ -51,7 +51,12 @@ Signature signature_of(const Problem& problem) {
   signature.n = top_of_range(problem.n);
   signature.k = top_of_range(problem.k);
   signature.device = problem.device;
-  for (int x = 0; x < OPERANDS; ++x) signature.layouts[x] = layout_of(problem, x);
+  for (int x = A; x <= OUT; ++x) signature.layouts[x] = layout_of(problem, x);
+  for (int x : {A_SCALE, B_SCALE})
+    if (const Matrix& scale = problem.matrices[x]; scale.present)
+      signature.scales[x - A_SCALE] = {true, {scale.grain[0], scale.grain[1]}};
+  signature.sum_dtype = sum_dtype(problem.matrices);
+  signature.epilogue_dtype = epilogue_dtype(problem.matrices);
   signature.activation = problem.activation;
   signature.options = problem.options;
   return signature;

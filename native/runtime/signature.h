@@ -22,11 +22,19 @@ struct Layout {
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
 };
 
+// Kernels read a scale with any strides, so only this matters.
+struct ScaleLayout {
+  bool present;
+  Grain grain[2];
+};
+
 // Compared and hashed as bytes, so it has no padding.
 struct Signature {
   i64 batch[2], m, n, k;  // each rounded up to the top of its range
   Device device;
-  Layout layouts[OPERANDS];
+  Layout layouts[OUT + 1];
+  ScaleLayout scales[2];
+  DType sum_dtype, epilogue_dtype;
   Activation activation;
   Options options;
   bool unused[4];

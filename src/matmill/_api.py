@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from matmill import _quantize
 from matmill._calls import Array, parse, run
 
 if TYPE_CHECKING:
@@ -26,10 +27,12 @@ def matmul(
     beta: float = 1.0,
     bias: Array | None = None,
     activation: str | None = None,
+    a_scale: Array | None = None,
+    b_scale: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
 ) -> Array:
-    """Returns `activation(alpha * a @ b + beta * c + bias)`, rounded once.
+    """Returns `activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)`, rounded once.
 
     Shapes are those of `torch.matmul`, with any strides. Sums are float32; float64 for float64, int32 for integers.
 
@@ -39,8 +42,11 @@ def matmul(
         c, bias: arrays that broadcast to the result, with its dtype or float32. With `beta=0`, `c` is not read.
         alpha, beta: real numbers. `beta` counts only with `c`.
         activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+        a_scale, b_scale: float32 scales of int8 or float8 operands, oriented like them. Each of the last two
+            dimensions is 1, the operand's length, or ceil(length / 128) for blocks; along K only 1 or blocks.
         out: where to write the result. It may be `c`, or overlap any input.
-        out_dtype: the result's dtype. By default that of the operands, but int32 for int8 and bfloat16 for float8.
+        out_dtype: the result's dtype. By default that of the operands, but int32 for int8 without scales,
+            and bfloat16 for int8 with scales and for float8.
 
     Raises:
         TypeError: for a wrong type. Nothing has been written.
@@ -48,8 +54,8 @@ def matmul(
         NotImplementedError: where a gradient, autocast or tracing would be needed.
     """
     if is_dynamo_compiling():
-        return _eagerly(out, a, b, c, alpha, beta, bias, activation, out, out_dtype)
-    kind, call = parse(a, b, c, alpha, beta, bias, activation, out, out_dtype)
+        return _eagerly(out, a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
+    kind, call = parse(a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
     return run(kind, call, out)
 
 
@@ -59,14 +65,35 @@ def linear(
     bias: Array | None = None,
     *,
     activation: str | None = None,
+    x_scale: Array | None = None,
+    weight_scale: Array | None = None,
     out: Array | None = None,
     out_dtype: Any = None,
 ) -> Array:
-    """Returns `activation(x @ weight.mT + bias)`, for a weight stored as (N, K). The rules are those of `matmul`."""
+    """Returns `activation(x @ weight.mT + bias)`, for a weight stored as (N, K).
+
+    The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
+    """
     if is_dynamo_compiling():
-        return _eagerly(out, x, weight, None, 1.0, 1.0, bias, activation, out, out_dtype, True)
-    kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, out, out_dtype, True)
+        return _eagerly(out, x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
+    kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
     return run(kind, call, out)
+
+
+def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
+    """Returns `(q, scale)`, with `q * scale` close to `x` once each scale is repeated over its block.
+
+    A block's scale is its largest magnitude over the largest value of `dtype`, but at least 2^-126, and `q` is
+    `x / scale`, rounded to nearest even. Both are new and contiguous, and `matmul` and `linear` take them as they are.
+
+    Args:
+        x: a torch tensor or NumPy array of float16, bfloat16, float32 or float64, with any strides.
+        dtype: int8, float8_e4m3fn or float8_e5m2.
+        block: how many rows and columns of the last two dimensions share a scale: 1, 128, or None for all.
+    """
+    if is_dynamo_compiling():
+        return torch.compiler.disable(_quantize.quantize)(x, dtype, block)  # type: ignore[no-any-return]
+    return _quantize.quantize(x, dtype, block)
 
 
 def _keywords_of_matmul(function: str, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ def _refuse_kind(name: str, x: object, wanted: str) -> NoReturn:
 class Tensors:
     """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
 
+    ARRAY, FLOAT32 = torch.Tensor, torch.float32
     allocate = None  # the runtime calls new_empty() itself
 
     @staticmethod
@@ -76,6 +77,12 @@ class Tensors:
         return _TORCH_CODES[dtype]
 
     @staticmethod
+    def empty(beside: Any, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
+        """A new array, and the same as the runtime reads it."""
+        made = beside.new_empty(shape, dtype=TORCH_DTYPES[code])
+        return made, made
+
+    @staticmethod
     def deliver(out: torch.Tensor, elsewhere: torch.Tensor | None) -> None:
         if elsewhere is not None:
             out.detach().copy_(elsewhere)
@@ -83,17 +90,20 @@ class Tensors:
 
 
 def _numpy_dtype(code: int) -> np.dtype[Any]:
-    if DTYPE_NAMES[code] != "bfloat16":  # float8 is never a result
-        return np.dtype(DTYPE_NAMES[code])
+    name = DTYPE_NAMES[code]
+    if not name.startswith(("bfloat", "float8")):
+        return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError:
-        raise TypeError("a bfloat16 result in NumPy needs the package ml_dtypes; install it") from None
-    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+        raise TypeError(f"a {name} result in NumPy needs the package ml_dtypes; install it") from None
+    return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
 
 
 class NumpyArrays:
     """NumPy arrays, which the runtime reads as tuples of their address, dtype, device, shape and strides."""
+
+    ARRAY, FLOAT32 = np.ndarray, np.float32
 
     @staticmethod
     def check_context(*arrays: Any) -> None:
@@ -129,6 +139,10 @@ class NumpyArrays:
     def allocate(shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
         made = np.empty(shape, _numpy_dtype(code))
         return made, NumpyArrays.view("the result", made)
+
+    @staticmethod
+    def empty(beside: Any, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
+        return NumpyArrays.allocate(shape, code)
 
     @staticmethod
     def deliver(out: np.ndarray[Any, Any], elsewhere: np.ndarray[Any, Any] | None) -> None:

@@ -12,8 +12,8 @@ from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
-Call = tuple[Any, ...]  # a, b, c, bias and out, and then what parse() lists
-BACKEND = 10
+Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what parse() lists, which ends with the back end
+LINEAR = -3
 
 _NDARRAY = np.ndarray
 _NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
@@ -34,7 +34,7 @@ def _activation_code(activation: Any) -> int:
     return _ACTIVATION_CODES[activation]
 
 
-def _backend_code(backend: str, name: str, x: Any) -> int:
+def backend_code(backend: str, name: str, x: Any) -> int:
     device = x.device.type if isinstance(x, torch.Tensor) else "numpy"
     if backend == "cpu":
         fits, wanted = device in ("cpu", "numpy"), "on the CPU"
@@ -54,6 +54,20 @@ def _allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32" if chosen is None else chosen
 
 
+def scale_rule(name: str, operand: Any, k_is_last: bool) -> str:
+    shape = tuple(operand.shape)
+    return _native.scale_rule(name, (0, 0, _native.CPU, shape, shape), k_is_last)
+
+
+def _scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any) -> Any:
+    """The runtime checks the rest, but cannot read what is no array of a type that it knows."""
+    is_array = isinstance(scale, kind.ARRAY)
+    if is_array and scale.dtype == kind.FLOAT32:
+        return kind.view(f"{name}_scale", scale)
+    what = f"has dtype {scale.dtype}" if is_array else f"is a {type(scale).__name__}, not a {kind.ARRAY.__name__}"
+    raise TypeError(f"{name}_scale {what}; {scale_rule(name, operand, k_is_last)}")
+
+
 def parse(
     a: Any,
     b: Any,
@@ -62,13 +76,15 @@ def parse(
     beta: Any = 1.0,
     bias: Any = None,
     activation: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
     out: Any = None,
     out_dtype: Any = None,
     linear: bool = False,
 ) -> tuple[Kind, Call]:
     """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
     kind: Kind = NumpyArrays if isinstance(a, _NDARRAY) else Tensors
-    kind.check_context(a, b, c, bias, out)
+    kind.check_context(a, b, c, bias, out, a_scale, b_scale)
     view, backend = kind.view, _options.current("backend")
     call = (
         view("x" if linear else "a", a),
@@ -76,13 +92,15 @@ def parse(
         None if c is None else view("c", c),
         None if bias is None else view("bias", bias),
         None if out is None else view("out", out),
+        None if a_scale is None else _scale_view(kind, "x" if linear else "a", a, True, a_scale),
+        None if b_scale is None else _scale_view(kind, "weight" if linear else "b", b, linear, b_scale),
         None if out_dtype is None else kind.dtype_code(out_dtype),
         alpha if type(alpha) is float else _number("alpha", alpha),
         beta if type(beta) is float else _number("beta", beta),
         0 if activation is None else _activation_code(activation),
         linear,
-        0 if backend is None else _backend_code(backend, "x" if linear else "a", a),
         kind is Tensors and not a.is_cpu and a.dtype is torch.float32 and _allows_tf32(),
+        0 if backend is None else backend_code(backend, "x" if linear else "a", a),
     )
     return kind, call
 
@@ -90,7 +108,7 @@ def parse(
 def is_native(call: Call) -> bool:
     """Whether the native runtime can run it. Otherwise it is for Triton's own launcher."""
     a = call[0]
-    return type(a) is tuple or (call[BACKEND] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
+    return type(a) is tuple or (call[-1] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
 
 
 def run(kind: Any, call: Call, out: Array | None, program: _native.Program | None = None) -> Array:

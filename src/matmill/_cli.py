@@ -30,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_SHAPES_HELP = "A CSV file with the columns m, n, k, and optionally batch, dtype and layout."
+_SHAPES_HELP = "A CSV file with the columns m, n, k, and optionally batch, dtype, layout and scales."
 
 
 def _console(stderr: bool = False) -> Console:

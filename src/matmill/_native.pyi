@@ -1,4 +1,4 @@
-"""The native runtime (native/python/module.cpp). A `call` is the tuple that `_calls.parse` makes."""
+"""The native runtime (native/python/module.cpp). A `call` is a tuple from `_calls.parse` or `_quantize.parse`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 DTYPES: dict[str, int]  # bytes per element by name, in the order of their codes
 ACTIVATIONS: tuple[str, ...]
 BACKENDS: tuple[str, ...]
+GRAINS: tuple[str, ...]
+SCALE_BLOCK: int
 OPERATIONS: tuple[str, ...]
 ARGUMENTS: tuple[str, ...]
 INPUT_SLOTS: int
@@ -32,6 +34,12 @@ def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | N
 
     `allocate(shape, dtype code)` gives a new array and its tuple. Without it, new arrays are tensors beside `a`.
     """
+
+def quantize(call: tuple[Any, ...], forced: Program | None, /) -> None:
+    """Runs a quantisation that is not empty."""
+
+def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
+    """Says what would do as this operand's scale."""
 
 def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
     """Checks the call. Returns what a planner may know of it, and whether the result is empty."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from matmill import _native
 from matmill._slots import Encoder, Value
@@ -63,6 +63,10 @@ class Plan:
     _steps: tuple[Step, ...] = ()
     _workspace_bytes: Value = 0
     _tuned: bool = False
+
+    @classmethod
+    def of_nothing(cls, backend: str) -> Self:
+        return cls(backend, "an empty result", "nothing")
 
     def __str__(self) -> str:
         lines = [f"{self.backend}: {self._configuration}{' (tuned)' * self._tuned}, for {self._subject}"]

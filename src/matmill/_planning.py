@@ -9,10 +9,11 @@ from typing import Any
 
 from matmill import _calls, _native, _tuning
 from matmill._backends.hopper import planner as hopper
+from matmill._backends.hopper import quantizer as hopper_quantizer
 from matmill._backends.triton import launcher
 from matmill._backends.triton import planner as triton
 from matmill._plan import Kernel, Loaded, Plan, encode
-from matmill._problem import Machine, Problem
+from matmill._problem import Machine, Problem, Quantization, is_quantization
 from matmill._slots import Encoder
 
 _functions: dict[tuple[int, Kernel], Loaded] = {}  # by device; never unloaded, as captured graphs hold them
@@ -23,14 +24,18 @@ def machine_of(device: int) -> Machine:
     return Machine(*_native.gpu_properties(device))
 
 
+def _is_hopper(machine: Machine, backend: str) -> bool:
+    if backend == "hopper" and machine.capability != hopper.CAPABILITY:
+        raise ValueError(f"backend='hopper' takes an H100 or an H200, not {machine.name}; leave the back end unset")
+    return machine.capability == hopper.CAPABILITY
+
+
 def _planners(problem: Problem, machine: Machine) -> list[Any]:
     """The back ends that compete for a problem. Each has candidates(), microseconds() and build()."""
-    is_hopper = machine.capability == hopper.CAPABILITY
-    if problem.backend == "hopper" and not is_hopper:
-        raise ValueError(f"backend='hopper' takes an H100 or an H200, not {machine.name}; leave the back end unset")
+    is_hopper = _is_hopper(machine, problem.backend)
     if problem.backend == "triton":
         return [triton]
-    if problem.backend == "hopper" or (is_hopper and problem.a.itemsize == 2) or not triton.takes(machine):
+    if problem.backend == "hopper" or (is_hopper and problem.a.itemsize <= 2) or not triton.takes(machine):
         return [hopper]  # whose plain kernel runs on any NVIDIA GPU
     return [hopper, triton] if is_hopper else [triton]
 
@@ -52,6 +57,12 @@ def choose(problem: Problem, machine: Machine) -> Plan:
     return next(iter(builders.values()))()
 
 
+def plan_quantization(problem: Quantization, machine: Machine) -> Plan:
+    if _is_hopper(machine, problem.backend) and problem.backend != "triton":
+        return hopper_quantizer.build(problem, machine)
+    return triton.build_quantization(problem, machine)
+
+
 def explain(call: tuple[Any, ...]) -> Plan:
     if not _calls.is_native(call):
         return launcher.explain(call)
@@ -59,10 +70,8 @@ def explain(call: tuple[Any, ...]) -> Plan:
     device, problem = signature[0], Problem.from_signature(signature)
     if device != _native.CPU:
         plan = choose(replace(problem, batch=(1, 1), m=1, n=1) if empty else problem, machine_of(device))
-        return Plan(plan.backend, "an empty result", "nothing") if empty else plan
-    if empty:
-        return Plan("cpu", "an empty result", "nothing")
-    return Plan("cpu", f"sizes up to {problem}", _native.cpu_plan(call))
+        return Plan.of_nothing(plan.backend) if empty else plan
+    return Plan.of_nothing("cpu") if empty else Plan("cpu", f"sizes up to {problem}", _native.cpu_plan(call))
 
 
 def load_kernels(plans: Iterable[Plan], device: int) -> None:
@@ -84,4 +93,6 @@ def load(plan: Plan, device: int) -> _native.Program:
 
 def find_program(signature: tuple[Any, ...]) -> _native.Program:
     device = signature[0]
+    if is_quantization(signature):
+        return load(plan_quantization(Quantization.from_signature(signature), machine_of(device)), device)
     return load(choose(Problem.from_signature(signature), machine_of(device)), device)

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 from matmill import _native
 
-OPERANDS = ("a", "b", "c", "bias", "out")
+OPERANDS = ("a", "b", "c", "bias", "out", "a_scale", "b_scale")
+SCALE_BLOCK = _native.SCALE_BLOCK
+PHASES = ("all", "clear", "measure", "convert")  # of a quantiser
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,21 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """What shares one scale along each axis of its operand: an "element", a "block" or the "whole"."""
+
+    rows: str
+    columns: str
+
+    def transposed(self) -> Self:
+        return replace(self, rows=self.columns, columns=self.rows)
+
+    def __str__(self) -> str:
+        extents = {"element": "1", "block": str(SCALE_BLOCK), "whole": "all"}
+        return f"{extents[self.rows]} by {extents[self.columns]}"
+
+
+@dataclass(frozen=True)
 class Problem:
     """A canonical product. Each size is the top of a range, and one plan serves the whole range."""
 
@@ -51,6 +68,8 @@ class Problem:
     c: Layout | None
     bias: Layout | None
     out: Layout
+    a_scale: Scale | None
+    b_scale: Scale | None
     activation: str
     sum_dtype: str
     epilogue_dtype: str
@@ -59,19 +78,27 @@ class Problem:
 
     @classmethod
     def from_signature(cls, signature: tuple[Any, ...]) -> Self:
-        _device, batch, m, n, k, layouts, *rest = signature
+        _device, batch, m, n, k, layouts, scales, *rest = signature
         a, b, c, bias, out = (layout and Layout(*layout) for layout in layouts)
-        return cls(batch, m, n, k, a, b, c, bias, out, *rest)
+        a_scale, b_scale = (scale and Scale(*scale) for scale in scales)
+        return cls(batch, m, n, k, a, b, c, bias, out, a_scale, b_scale, *rest)
 
     @property
     def batches(self) -> int:
         return self.batch[0] * self.batch[1]
 
+    @property
+    def scales_blocks(self) -> tuple[bool, bool]:
+        """For a and for b: whether its scale changes along K, so that it applies to each block's sum."""
+        a, b = self.a_scale, self.b_scale
+        return bool(a and a.columns == "block"), bool(b and b.rows == "block")
+
     def transposed(self) -> Self:
         """The product of b's transpose and a's."""
         c, bias = (x and x.transposed() for x in (self.c, self.bias))
         a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
-        return replace(self, m=self.n, n=self.m, a=a, b=b, c=c, bias=bias, out=out)
+        a_scale, b_scale = (x and x.transposed() for x in (self.b_scale, self.a_scale))
+        return replace(self, m=self.n, n=self.m, a=a, b=b, c=c, bias=bias, out=out, a_scale=a_scale, b_scale=b_scale)
 
     def distinct(self, x: Layout) -> int:
         """How many different matrices an operand has."""
@@ -79,10 +106,47 @@ class Problem:
 
     def __str__(self) -> str:
         batch = f"{self.batches} of " if self.batches > 1 else ""
-        extras = [name for name in ("c", "bias") if getattr(self, name)] + [self.activation] * (
-            self.activation != "none"
-        )
+        extras = ["block scales" if any(self.scales_blocks) else "scales"] * bool(self.a_scale or self.b_scale)
+        extras += [name for name in ("c", "bias") if getattr(self, name)]
+        extras += [self.activation] * (self.activation != "none")
         return f"{batch}{self.m}x{self.n}x{self.k} {self.a.dtype}" + (f" with {', '.join(extras)}" if extras else "")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """From matrices `x` of M x N, to `q` and their scales. In a plan's slots, these are a, out and a_scale."""
+
+    batch: tuple[int, int]
+    m: int
+    n: int
+    x: Layout
+    q: Layout
+    scale: Scale
+    backend: str
+
+    @classmethod
+    def from_signature(cls, signature: tuple[Any, ...]) -> Self:
+        _device, batch, m, n, _k, (x, *_, q), (scale, _), *_, backend, _allow_tf32 = signature
+        return cls(batch, m, n, Layout(*x), Layout(*q), Scale(*scale), backend)
+
+    @property
+    def is_by_rows(self) -> bool:
+        """Whether each row has one scale of its own."""
+        return self.scale.columns == "whole" and (self.scale.rows == "element" or self.m == 1)
+
+    def phases(self, tile_m: int, tile_n: int) -> tuple[str, ...]:
+        """The launches of a kernel that holds such tiles. One does, unless a scale spans several tiles."""
+        spans = (self.scale.rows == "whole" and self.m > tile_m) or (self.scale.columns == "whole" and self.n > tile_n)
+        return PHASES[1:] if spans else PHASES[:1]
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n} {self.x.dtype} to {self.q.dtype} in blocks of {self.scale}"
+
+
+def is_quantization(signature: tuple[Any, ...]) -> bool:
+    """It has no b."""
+    _device, _batch, _m, _n, _k, (_a, b, *_), *_ = signature
+    return b is None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-// From sums to results: activation(alpha * sum + beta * c + bias), rounded once.
+// From sums to results: activation(alpha * scales * sum + beta * c + bias), rounded once.
 #pragma once
 
 #include "cpu/simd/activations.h"
-#include "cpu/simd/formats.h"
+#include "cpu/simd/scales.h"
 
 namespace matmill::cpu {
 namespace {
@@ -38,6 +38,8 @@ MATMILL_INLINE void scatter(char* data, i64 stride, int count, V x) {
   copy_elements<BYTES, LANES>(data, stride, elements, BYTES, count);
 }
 
+MATMILL_INLINE I32 sign_extend(I8 x) { return convert<I32>(convert<Vector<std::int16_t, LANES>>(x)); }
+
 // Reads `count` elements of c or bias, but no more than LANES, from (i, j) on.
 template <class Real>
 MATMILL_INLINE Real read(const Block& x, int i, int j, int count) {
@@ -46,11 +48,10 @@ MATMILL_INLINE Real read(const Block& x, int i, int j, int count) {
     return gather<U32>(data, x.column, count);
   } else if constexpr (std::is_same_v<Real, WideF64>) {
     if (x.dtype == DType::float64) return gather<WideF64>(data, x.column, count);
-    if (x.dtype == DType::int8)
-      return widen(convert<I32>(convert<Vector<std::int16_t, LANES>>(gather<I8>(data, x.column, count))));
     return widen(read<F32>(x, i, j, count));
   } else {
     if (x.dtype == DType::float32) return gather<F32>(data, x.column, count);
+    if (x.dtype == DType::int8) return convert<F32>(sign_extend(gather<I8>(data, x.column, count)));
     const U16 bits = gather<U16>(data, x.column, count);
     return x.dtype == DType::float16 ? from_float16(bits) : F32(zero_extend(bits) << 16);
   }
@@ -112,37 +113,78 @@ MATMILL_INLINE Real read_sums(Sums sums, int i, int j) {
   }
 }
 
-// The commonest epilogue, with every choice made outside the loops: alpha * sum, into contiguous rows of DTYPE.
-template <class Sum, class Real, DType DTYPE>
-MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Sums sums, LaneOf<Real> alpha) {
+// What multiplies the sums. Without scales, it is alpha everywhere.
+template <class Real, bool SCALED>
+struct Factors {
+  LaneOf<Real> alpha;
+
+  MATMILL_INLINE Factors(const Product& product, i64, i64) : alpha(factor<Real>(product.alpha)) {}
+  MATMILL_INLINE LaneOf<Real> of_row(int) const { return alpha; }
+  MATMILL_INLINE LaneOf<Real> at(LaneOf<Real> of_row, int, int) const { return of_row; }
+};
+
+// (alpha * a_scale) * b_scale, for the caller's a and b: the bits must not depend on whether the product is transposed.
+template <class Real>
+struct Factors<Real, true> {
+  Scales a, b;
+  LaneOf<Real> a_alpha, b_alpha;  // one of them is 1
+
+  MATMILL_INLINE Factors(const Product& product, i64 row, i64 column)
+      : a(scales_of(product, A_SCALE, false, row)),
+        b(scales_of(product, B_SCALE, false, column)),
+        a_alpha(product.transposed ? 1 : product.alpha),
+        b_alpha(product.transposed ? product.alpha : 1) {}
+
+  MATMILL_INLINE LaneOf<Real> of_row(int i) const { return a_alpha * load<float>(a.at(i)); }
+  MATMILL_INLINE Real at(LaneOf<Real> of_row, int j, int count) const {
+    if constexpr (std::is_same_v<Real, WideF64>) {
+      return of_row * (b_alpha * widen(read_scales(b, j, count)));
+    } else {
+      return of_row * (b_alpha * read_scales(b, j, count));
+    }
+  }
+};
+
+// The commonest epilogue, with every choice made outside the loops: factor * sum, into contiguous rows of DTYPE.
+template <class Sum, class Real, DType DTYPE, bool SCALED>
+MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Sums sums,
+                               const Factors<Real, SCALED>& factors) {
   const Block out = {block.data, block.row, bytes_of(DTYPE), DTYPE};
   for (int i = 0; i < rows; ++i) {
+    const auto of_row = factors.of_row(i);
     int j = 0;
-    for (; j + LANES <= columns; j += LANES) write(out, i, j, LANES, alpha * read_sums<Sum, Real>(sums, i, j));
-    if (j < columns) write(out, i, j, columns - j, alpha * read_sums<Sum, Real>(sums, i, j));
+    for (; j + LANES <= columns; j += LANES)
+      write(out, i, j, LANES, factors.at(of_row, j, LANES) * read_sums<Sum, Real>(sums, i, j));
+    if (j < columns)
+      write(out, i, j, columns - j, factors.at(of_row, j, columns - j) * read_sums<Sum, Real>(sums, i, j));
   }
 }
 
-template <class Sum, class Real>
+template <class Sum, class Real, bool SCALED = false>
 void finish(const Product& product, i64 row, i64 column, int rows, int columns, Sums sums) {
+  if constexpr (!SCALED && sizeof(Sum) == 4 && !std::is_same_v<Real, U32>)
+    if (has_scales(product.matrices)) return finish<Sum, Real, true>(product, row, column, rows, columns, sums);
   constexpr DType OWN = std::is_same_v<Real, U32>   ? DType::int32
                         : std::is_same_v<Real, F32> ? DType::float32
                                                     : DType::float64;
   const bool has_c = product.matrices[C].present, has_bias = product.matrices[BIAS].present;
   const Activation activation = product.activation;
   const Block out = block_of(product.matrices[OUT], row, column);
-  const auto alpha = factor<Real>(product.alpha);
+  const Factors<Real, SCALED> factors(product, row, column);
   if (!has_c && !has_bias && activation == Activation::none && product.matrices[OUT].column == 1) {
-    if (out.dtype == OWN) return only_scale<Sum, Real, OWN>(out, rows, columns, sums, alpha);
-    if constexpr (OWN == DType::float32)
-      return out.dtype == DType::float16 ? only_scale<Sum, Real, DType::float16>(out, rows, columns, sums, alpha)
-                                         : only_scale<Sum, Real, DType::bfloat16>(out, rows, columns, sums, alpha);
+    if (out.dtype == OWN) return only_scale<Sum, Real, OWN>(out, rows, columns, sums, factors);
+    if constexpr (OWN == DType::float32) {
+      if (out.dtype == DType::float16) return only_scale<Sum, Real, DType::float16>(out, rows, columns, sums, factors);
+      if (out.dtype == DType::bfloat16)
+        return only_scale<Sum, Real, DType::bfloat16>(out, rows, columns, sums, factors);
+    }
   }
   const Block c = block_of(product.matrices[C], row, column), bias = block_of(product.matrices[BIAS], row, column);
   const auto beta = factor<Real>(product.beta);
   for (int i = 0; i < rows; ++i) {
+    const auto of_row = factors.of_row(i);
     for (int j = 0; j < columns; j += LANES) {
-      Real values = alpha * read_sums<Sum, Real>(sums, i, j);
+      Real values = factors.at(of_row, j, columns - j) * read_sums<Sum, Real>(sums, i, j);
       if (has_c) values = values + beta * read<Real>(c, i, j, columns - j);
       if (has_bias) values = values + read<Real>(bias, i, j, columns - j);
       if (activation != Activation::none) values = activate(activation, values);

@@ -3,6 +3,7 @@
 
 #include "cpu/simd/dots.h"
 #include "cpu/simd/epilogue.h"
+#include "cpu/simd/quantize.h"
 #include "cpu/simd/tile.h"
 
 namespace matmill::cpu {
@@ -20,6 +21,14 @@ constexpr Kernels kernels_for() {
   kernels.multiply_panels = multiply_panels<typename Format::Packed>;
   kernels.multiply_across = multiply_across<Format>;
   kernels.multiply_along = multiply_along<Format>;
+  if constexpr (Format::BYTES == 1) {
+    kernels.add_block = add_block<typename Format::V>;
+    kernels.multiply_along_blocks = multiply_along_blocks<Format>;
+    kernels.measure = measure;
+    kernels.encode = encode<Format>;
+  } else if constexpr (std::is_floating_point_v<Sum>) {
+    kernels.pack_float32 = pack_rows<std::conditional_t<std::is_same_v<Sum, double>, NarrowedFloat64, Format>>;
+  }
   kernels.finish_float64 = finish<Sum, WideF64>;
   if constexpr (!std::is_same_v<Sum, double>) kernels.finish_float32 = finish<Sum, F32>;
   if constexpr (std::is_integral_v<Sum>) kernels.finish_int32 = finish<Sum, U32>;

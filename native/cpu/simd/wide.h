@@ -14,6 +14,7 @@ struct WideF64 {
 MATMILL_INLINE WideF64 operator+(WideF64 x, WideF64 y) { return {x.low + y.low, x.high + y.high}; }
 MATMILL_INLINE WideF64 operator-(WideF64 x, WideF64 y) { return {x.low - y.low, x.high - y.high}; }
 MATMILL_INLINE WideF64 operator*(double x, WideF64 y) { return {x * y.low, x * y.high}; }
+MATMILL_INLINE WideF64 operator*(WideF64 x, WideF64 y) { return {x.low * y.low, x.high * y.high}; }
 
 template <>
 MATMILL_INLINE WideF64 load<WideF64>(const char* data) {

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from matmill import _native
+from matmill._problem import ceil_div
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
+SCALES = ("rows", "blocks")
 
 
 class Inputs(NamedTuple):
@@ -31,6 +33,7 @@ class Case:
     pitch: int | None = None  # the row stride of all three, if it is not their length
     allow_tf32: bool = False
     backend: str | None = None
+    scales: str | None = None  # one for each row of a and column of b, or "blocks" of 1x128 in a and 128x128 in b
 
     def __str__(self) -> str:
         alpha, beta = self.factors or (1, 0)
@@ -40,13 +43,17 @@ class Case:
             f"beta={beta:g}": beta,
             f"stride {self.pitch}": self.pitch,
             "TF32": self.allow_tf32,
+            "+scales": self.scales == "rows",
+            "+block scales": self.scales == "blocks",
         }
         words = [f"{self.batch} of"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
         return " ".join(words + [note for note, applies in notes.items() if applies])
 
     @property
     def out_dtype(self) -> str:
-        return "int32" if self.dtype == "int8" else "bfloat16" if self.dtype.startswith("float8") else self.dtype
+        if self.scales or self.dtype.startswith("float8"):
+            return "bfloat16"
+        return "int32" if self.dtype == "int8" else self.dtype
 
     @property
     def operations(self) -> int:
@@ -70,10 +77,19 @@ class Case:
         drawn = torch.float16 if dtype.startswith("float8") else wanted
         return torch.randn(shape, dtype=drawn, device=device).to(wanted)[..., :columns]
 
+    def _scales(self, device: torch.device) -> dict[str, Any]:
+        """As `quantize` lays them out, for a and for a weight."""
+        steps, lines = (ceil_div(self.k, 128), ceil_div(self.n, 128)) if self.scales == "blocks" else (1, self.n)
+        a, b = (torch.rand(*(self.batch,) * (self.batch > 1), rows, steps, device=device) for rows in (self.m, lines))
+        return {"a_scale": a.add_(1e-6), "b_scale": b.add_(1e-6).mT}
+
     def make_inputs(self, device: torch.device) -> Inputs:
         """Standard normal values, or integers from -20 to 19. In a fused case the sums lie where gelu bends."""
         a = self._matrix(self.m, self.k, self.layout[0], self.dtype, device)
         b = self._matrix(self.k, self.n, self.layout[1], self.dtype, device)
+        if self.scales:
+            fused = {"bias": self._matrix(1, self.n, "N", self.out_dtype, device), "activation": "gelu_tanh"}
+            return Inputs(a, b, self._scales(device) | (fused if self.fused else {}))
         if self.fused:
             bias = torch.randn(self.n, dtype=a.dtype, device=device)
             return Inputs(a, b.mul_(self.k**-0.5), {"bias": bias, "activation": "gelu_tanh"})
@@ -81,6 +97,30 @@ class Case:
             c = self._matrix(self.m, self.n, "N", self.out_dtype, device)
             return Inputs(a, b, {"c": c, "out": c, "alpha": self.factors[0], "beta": self.factors[1]})
         return Inputs(a, b, {})
+
+
+@dataclass(frozen=True)
+class Quantizing(Case):
+    """`quantize` of an M x N matrix, which is `a` of its inputs. K is 0."""
+
+    to: str = "int8"
+    block: tuple[int | None, int | None] = (1, None)
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n} {self.dtype} to {self.to} by {self.block}"
+
+    @property
+    def input_bytes(self) -> int:
+        return self.m * self.n * _native.DTYPES[self.dtype]
+
+    @property
+    def bytes(self) -> int:
+        rows, columns = (ceil_div(size, each or size) for size, each in zip((self.m, self.n), self.block, strict=True))
+        return self.input_bytes + self.m * self.n + 4 * rows * columns
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        x = self._matrix(self.m, self.n, self.layout[0], self.dtype, device)
+        return Inputs(x, x, {"dtype": getattr(torch, self.to), "block": self.block})
 
 
 def _strided(dtype: str) -> list[Case]:
@@ -99,7 +139,7 @@ def _cpu(dtype: str) -> list[Case]:
     return [replace(case, backend="cpu") for case in cases]
 
 
-SUITES = {
+SUITES: dict[str, list[Case]] = {
     "dense": [
         Case(1024, 1024, 1024, "float16", "NN"),
         *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "NT", "TN")),
@@ -128,6 +168,21 @@ SUITES = {
         Case(4096, 4096, 4096, "float32", "NN"),
         Case(4096, 4096, 4096, "float32", "NN", allow_tf32=True),
         Case(4096, 4096, 4096, "float64", "NN"),
+    ],
+    "int8": [
+        Case(m, n, k, "int8", batch=16, scales="rows")
+        for n, k in ((1280, 8192), (8192, 1024))
+        for m in (1, 32, 64, 128, 192, 256, 320, 512, 1024, 2048, 4096, 8192)
+    ],
+    "fp8": [
+        Case(m, n, k, "float8_e4m3fn", scales=scales)
+        for scales in SCALES
+        for m in (16, 128, 4096)
+        for n, k in ((7168, 4096), (4096, 7168))
+    ],
+    "quantize": [
+        *(Quantizing(8192, 8192, 0, block=block) for block in ((1, None), (None, 1), (None, None))),
+        *(Quantizing(8192, 8192, 0, to="float8_e4m3fn", block=block) for block in ((1, None), (1, 128), (128, 128))),
     ],
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }

@@ -6,13 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import matmill
 from matmill import _timing
-from matmill._bench.cases import Case, Inputs
-from matmill._bench.peers import on_sets, peers_of, reference
+from matmill._bench import peers
+from matmill._bench.cases import Case, Inputs, Quantizing
+from matmill._bench.peers import on_sets, peers_of
 from matmill._bench.roofline import Roofline
 
 # A 16-bit result is rounded once. The others gather the rounding of their sums.
@@ -37,6 +39,8 @@ class Result:
     peer: str
     peer_microseconds: float
     roofline: Roofline
+    rms_error: float | None = None  # these two for float8, where libraries sum in different ways
+    peer_rms_error: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -63,8 +67,8 @@ def device_name(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def _ours(x: Inputs) -> torch.Tensor:
-    return matmill.matmul(x.a, x.b, **x.keywords)
+def _ours(x: Inputs) -> Any:
+    return matmill.quantize(x.a, **x.keywords) if "block" in x.keywords else matmill.matmul(x.a, x.b, **x.keywords)
 
 
 @contextlib.contextmanager
@@ -85,7 +89,12 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
 
 def check(case: Case, inputs: Inputs) -> float:
     """The largest error of any element, relative to its own size plus that of a typical one."""
-    expected = reference(inputs)
+    if isinstance(case, Quantizing):
+        pairs = zip(_ours(inputs), peers.quantized(inputs), strict=True)
+        if not all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs):
+            raise WrongResultError(f"{case} is wrong: it differs from the same steps in PyTorch")
+        return 0
+    expected = peers.reference(inputs)
     typical = max(float(expected.square().mean().sqrt()), 1 if case.fused else case.k**0.5)
     error = float(((_ours(inputs) - expected).abs_() / expected.abs_().add_(typical)).max())
     allowed = TOLERANCES["tf32" if case.allow_tf32 else case.out_dtype]
@@ -94,21 +103,34 @@ def check(case: Case, inputs: Inputs) -> float:
     return error
 
 
+def _rms_errors(case: Case, inputs: Inputs) -> list[float]:
+    """Of matmill and of its peer, relative to the size of the result."""
+    if not case.dtype.startswith("float8") or not peers.has_8bit_peer(case, inputs.a.device):
+        return []
+    expected, results = peers.reference(inputs), (_ours(inputs), peers.scaled_mm(peers.for_scaled_mm(inputs)))
+    return [float((result - expected).double().norm() / expected.double().norm()) for result in results]
+
+
+def _plan_of(case: Case, x: Inputs) -> tuple[str, bool]:
+    if isinstance(case, Quantizing):
+        return "quantize", False
+    plan = matmill.explain(x.a, x.b, **x.keywords)
+    return plan._configuration, plan._tuned
+
+
 def measure(suite: str, case: Case, best: torch.device) -> Result:
     device = _device_for(case, best)
     torch.manual_seed(0)
     sets = [case.make_inputs(device) for _ in range(_timing.rotation(case.input_bytes, device))]
     with _settings(case):
-        error = check(case, sets[0])
+        error, errors = check(case, sets[0]), _rms_errors(case, sets[0])
         rounds = _CPU_ROUNDS if device.type == "cpu" else _GPU_ROUNDS
         times = _timing.compare(
             {"matmill": on_sets(_ours, sets), **peers_of(case, sets)}, range(len(sets)), device, rounds
         )
-        plan, roofline = matmill.explain(sets[0].a, sets[0].b, **sets[0].keywords), Roofline.measure(case, device)
+        plan, roofline = _plan_of(case, sets[0]), Roofline.measure(case, device)
     ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
-    return Result(
-        suite, case, device_name(device), plan._configuration, plan._tuned, error, ours, peer, times[peer], roofline
-    )
+    return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], roofline, *errors)
 
 
 def host_times(device: torch.device) -> dict[str, float]:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from matmill._bench.cases import Case, Inputs
+from matmill._bench import cublas
+from matmill._bench.cases import Case, Inputs, Quantizing
 
 Peer = Callable[[Inputs], object]
 
@@ -31,13 +32,57 @@ def _addmm(x: Inputs) -> object:
 
 def _numpy(x: Inputs) -> object:
     a, b = x.a.numpy(), x.b.numpy()
-    if not x.keywords:
+    if "c" not in x.keywords:
         return np.matmul(a, b)
     c, alpha, beta = x.keywords["c"].numpy(), x.keywords["alpha"], x.keywords["beta"]
     if beta:
         return np.add(c if beta == 1 else beta * c, a @ b if alpha == 1 else alpha * (a @ b), out=c)
     np.matmul(a, b, out=c)
     return c if alpha == 1 else np.multiply(c, alpha, out=c)
+
+
+def _int8(x: Inputs) -> object:
+    return cublas.int8_batched(x.a, x.b)
+
+
+def scaled_mm(x: Inputs) -> torch.Tensor:
+    return torch._scaled_mm(x.a, x.b, x.keywords["a_scale"], x.keywords["b_scale"], out_dtype=torch.bfloat16)
+
+
+def for_scaled_mm(x: Inputs) -> Inputs:
+    """It always takes scales, and the block scales of a only transposed. That is done here, and not timed."""
+    a_scale, b_scale = (x.keywords.get(name, torch.ones((), device=x.a.device)) for name in ("a_scale", "b_scale"))
+    return Inputs(x.a, x.b, {"a_scale": a_scale.t().contiguous().t(), "b_scale": b_scale})
+
+
+def has_8bit_peer(case: Case, device: torch.device) -> bool:
+    """cuBLAS takes few layouts and sizes in these types."""
+    if device.type != "cuda" or torch.version.hip or case.layout != "NT" or case.n % 16 or case.k % 16:
+        return False
+    if case.dtype == "int8":
+        return not case.factors
+    capability = torch.cuda.get_device_capability(device)
+    takes_blocks = capability == (9, 0) and case.m % 4 == case.n % 128 == case.k % 512 == 0
+    fits = case.batch == 1 and capability >= (8, 9) and (case.scales != "blocks" or takes_blocks)
+    return case.dtype == "float8_e4m3fn" and fits
+
+
+def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize` in plain PyTorch, for a matrix of whole blocks."""
+    dtype, (m, n) = x.keywords["dtype"], x.a.shape
+    rows, columns = (extent or size for extent, size in zip(x.keywords["block"], (m, n), strict=True))
+    blocks = x.a.float().view(m // rows, rows, n // columns, columns)
+    largest = x.a.new_full((), torch.finfo(dtype).max if dtype.is_floating_point else 127, dtype=torch.float32)
+    scale = blocks.abs().amax((1, 3), keepdim=True) / largest
+    q = blocks / scale
+    return (q if dtype.is_floating_point else q.round_()).to(dtype).view(m, n), scale[:, 0, :, 0]
+
+
+def _dequantized(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    for axis in (-2, -1):
+        if scale.shape[axis] not in (1, x.shape[axis]):
+            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, x.shape[axis])
+    return x.mul_(scale)
 
 
 def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
@@ -53,19 +98,28 @@ def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
 
 def reference(x: Inputs) -> torch.Tensor:
     """The result in a wider type, where there is one."""
-    narrow = x.a.is_floating_point() and x.a.element_size() <= 2
+    narrow = "a_scale" in x.keywords or (x.a.is_floating_point() and x.a.element_size() <= 2)
     a, b, keywords = converted(x, torch.float32 if narrow else torch.float64)
+    if "a_scale" in keywords:
+        a, b = _dequantized(a, keywords["a_scale"]), _dequantized(b, keywords["b_scale"])
     result = torch.matmul(a, b)
     if "c" in keywords:
         return keywords["alpha"] * result + keywords["beta"] * keywords["c"]  # type: ignore[no-any-return]
-    return F.gelu(result.add_(keywords["bias"]), approximate="tanh") if keywords else result
+    return F.gelu(result.add_(keywords["bias"]), approximate="tanh") if "bias" in keywords else result
 
 
 def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
     """Each takes the number of a set of inputs.
 
-    Where PyTorch has no product of this type, or on the CPU one that can take minutes, they work on float32 copies.
+    Where PyTorch has no product of this type, or on the CPU one that can take minutes, they work on float32 copies,
+    and leave out any scales.
     """
+    if isinstance(case, Quantizing):
+        return {"PyTorch's operators": on_sets(quantized, sets)}
+    if has_8bit_peer(case, sets[0].a.device):
+        if case.dtype == "int8":
+            return {"cuBLAS, without scaling": on_sets(_int8, sets)}
+        return {"torch._scaled_mm": on_sets(scaled_mm, list(map(for_scaled_mm, sets)))}
     on_cpu = sets[0].a.device.type == "cpu"
     peers: dict[str, Peer] = {"torch.addmm": _addmm} if case.factors else {"torch.matmul": _matmul}
     if case.fused:

@@ -43,9 +43,12 @@ def _cells(result: Result) -> list[str]:
 
 def _summary(results: list[Result]) -> str:
     ratios, peers = [result.ratio for result in results], dict.fromkeys(result.peer for result in results)
-    return (
+    text = (
         f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x. Peer: {', '.join(peers)}."
     )
+    if errors := [x.rms_error / x.peer_rms_error for x in results if x.rms_error and x.peer_rms_error]:
+        text += f" The RMS error is {min(errors):.4f} to {max(errors):.4f} times the peer's."
+    return text
 
 
 def _ceilings(device: str, results: list[Result]) -> str:

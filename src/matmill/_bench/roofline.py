@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from matmill import _calls, _planning, _timing
+from matmill import _calls, _native, _planning, _timing
 from matmill._backends.hopper.compiler import Kernel, constants
 from matmill._bench.cases import Case, Inputs
 from matmill._bench.peers import peers_of
@@ -21,7 +21,7 @@ def peak_rate(dtype: str, allow_tf32: bool, device: torch.device) -> float:
 
     `allow_tf32` only tells results apart: the caller has set it.
     """
-    size = 1024 if device.type == "cpu" else 8192 if dtype.endswith("16") else 4096
+    size = 1024 if device.type == "cpu" else 8192 if _native.DTYPES[dtype] <= 2 else 4096
     case = Case(size, size, size, dtype)
     zeros = torch.zeros(size, size, dtype=getattr(torch, dtype), device=device)
     rounds = 5 if device.type == "cpu" else 50  # long enough for a GPU's clock to recover from the last case

@@ -11,12 +11,19 @@ from pathlib import Path
 import charset_normalizer
 
 from matmill import _native
-from matmill._bench.cases import LAYOUTS, Case
+from matmill._bench.cases import LAYOUTS, SCALES, Case
 
 MOST_BYTES = 16 << 20
 _SIZES = ("m", "n", "k")
-_COLUMNS = (*_SIZES, "batch", "dtype", "layout")
-_SYNONYMS = {"b": "batch", "batches": "batch", "batchsize": "batch", "datatype": "dtype", "type": "dtype"}
+_COLUMNS = (*_SIZES, "batch", "dtype", "layout", "scales")
+_SYNONYMS = {
+    "b": "batch",
+    "batches": "batch",
+    "batchsize": "batch",
+    "datatype": "dtype",
+    "type": "dtype",
+    "scale": "scales",
+}
 _DTYPES = {name: name for name in _native.DTYPES} | {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
@@ -52,8 +59,15 @@ def _case(cells: dict[str, str]) -> Case:
     layout = (cells.get("layout") or Case.layout).upper()
     if layout not in LAYOUTS:
         raise ValueError(f"layout is {cells['layout']!r}, but must be one of {', '.join(LAYOUTS)}")
+    scales = (cells.get("scales") or "none").lower()
+    scales = f"{scales}s" if f"{scales}s" in SCALES else scales
+    if scales not in ("none", *SCALES):
+        raise ValueError(f"scales is {cells['scales']!r}, but must be one of none, {', '.join(SCALES)}")
+    if scales != "none" and _native.DTYPES[_DTYPES[dtype]] > 1:
+        raise ValueError(f"scales is {cells['scales']!r}, but only int8 and float8 take scales, not {_DTYPES[dtype]}")
     m, n, k = (parse_size(name, cells.get(name, "")) for name in _SIZES)
-    return Case(m, n, k, _DTYPES[dtype], layout, parse_size("batch", cells.get("batch") or "1"))
+    batch = parse_size("batch", cells.get("batch") or "1")
+    return Case(m, n, k, _DTYPES[dtype], layout, batch, scales=None if scales == "none" else scales)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:

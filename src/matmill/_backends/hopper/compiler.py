@@ -10,6 +10,7 @@ from matmill import _cache
 from matmill._plan import Binary
 
 _SOURCES = Path(__file__).parent / "kernels"
+_WGMMA_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 
 
 @functools.cache
@@ -95,15 +96,21 @@ def constants(**values: int | str) -> tuple[str, str]:
     return "constants.h", "\n".join(lines) + "\n"
 
 
-def wgmma(dtype: str, n: int, a_k_major: bool, b_k_major: bool) -> tuple[str, str]:
-    """The header wgmma.h: sums += a @ b, or sums = a @ b, for 64 x `n` x 16, from two shared-memory descriptors."""
-    count, kind = n // 2, {"float16": "f16", "bfloat16": "bf16"}[dtype]
+def wgmma(a_dtype: str, b_dtype: str, n: int, a_k_major: bool, b_k_major: bool) -> tuple[str, str]:
+    """The header wgmma.h: sums += a @ b, or sums = a @ b, for 64 x `n` x 32 bytes, from shared-memory descriptors."""
+    count, (a_kind, b_kind) = n // 2, (_WGMMA_TYPES[dtype] for dtype in (a_dtype, b_dtype))
+    if a_dtype == "int8":
+        shape, constraint, modifiers = "k32.s32", "r", ""
+    elif a_dtype.startswith("float8"):
+        shape, constraint, modifiers = "k32.f32", "f", ", 1, 1"
+    else:
+        shape, constraint, modifiers = "k16.f32", "f", f", 1, 1, {int(not a_k_major)}, {int(not b_k_major)}"
     registers = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    text = f"""DEVICE void wgmma(float (&sums)[{count}], u64 a, u64 b, int accumulate) {{
+    outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    text = f"""DEVICE void wgmma(Dot (&sums)[{count}], u64 a, u64 b, int accumulate) {{
   asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind} {{{registers}}}, %{count}, %{count + 1},"
-               "p, 1, 1, {int(not a_k_major)}, {int(not b_k_major)}; }}"
+               "wgmma.mma_async.sync.aligned.m64n{n}{shape}.{a_kind}.{b_kind} {{{registers}}}, %{count}, %{count + 1},"
+               "p{modifiers}; }}"
                : {outputs} : "l"(a), "l"(b), "r"(accumulate));
 }}
 """

@@ -7,7 +7,7 @@ order of the candidates matters. tools/calibrate.py fits `FITTED` to measurement
 from dataclasses import dataclass
 
 from matmill._backends.hopper import plain, stream, tile
-from matmill._backends.hopper.steps import Slices
+from matmill._backends.hopper.steps import Slices, transposes_bytes
 from matmill._problem import Layout, Machine, Problem, ceil_div
 
 Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
@@ -17,66 +17,76 @@ Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 1.01  # the share of the nominal bandwidth that can be had
-    sharpness: float = 2.49  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 2.51  # in a step of the tile kernel
-    stream_sharpness: float = 1.39  # in the stream kernel
-    idle_memory: float = 0.196  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 2.58
-    copy_strided: float = 21.8  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 1.58
-    reduce_each: float = 0.0168
+    efficiency: float = 0.983  # the share of the nominal bandwidth that can be had
+    sharpness: float = 2.97  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 1.7  # in a step of the tile kernel
+    stream_sharpness: float = 1.04  # in the stream kernel
+    idle_memory: float = 0.238  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 3.5
+    copy_strided: float = 7.27  # how many times slower a copy is without contiguous lines
+    copy_bytes: float = 1.52  # and where it transposes 8-bit elements
+    reduce_launch: float = 1.97
+    reduce_each: float = 0.0158
 
-    mma: float = 0.507  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.0538  # how much longer that takes at the power limit
-    feed: float = 0.00064  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.705  # what a multicast line counts for
-    l2_feed: float = 0.00109  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 1.74  # what a line counts for if it lies across two of the cache's
-    overhang: float = 3.64  # and each column of a 64 x 64 box that lies outside the matrix
-    least_step: float = 0.0754
-    reread: float = 1.52  # the share of a wave's operands that is read again from memory
+    mma: float = 0.491  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.0495  # how much longer that takes at the power limit
+    feed: float = 0.000337  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.654  # what a multicast line counts for
+    l2_feed: float = 0.000935  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.67  # what a line counts for if it lies across two of the cache's
+    overhang: float = 3.09  # and each column of a 64 x 64 box that lies outside the matrix
+    mma_int8: float = 1.04  # how much longer `mma` takes in int8
+    mma_parts: float = 1.24  # and where the sums leave the tensor cores after each step
+    mma_blocks: float = 0.0747  # and what block scales add to that
+    mma_columns: float = 0.515  # and those for each column
+    part_latency: float = 0.0855  # the least time of such a step, beside its products
+    least_step: float = 0.0568
+    reread: float = 1.47  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.25
-    pair_launch: float = 0.313
-    persistent_tile: float = 0.315
-    store: float = 0.236  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.507  # and what each of these adds to it
+    persistent_launch: float = 1.43
+    pair_launch: float = 0.315
+    pair_tile: float = 0.162
+    pair_pingpong: float = 1.03  # how much slower a step is where both blocks of a pair take turns
+    short_tile: float = 0.0889  # the share of a tile's time that is saved without its second slab
+    persistent_tile: float = 0.214
+    store: float = 0.198  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.347  # and what each of these adds to it
     store_addend: float = 0.5
-    store_activation: float = 0.498
-    store_exposed: float = 0.633  # what `store` counts for where the consumers share a tile
-    finish_exposed: float = 4.0  # and the addends and the activation
-    last_writes: float = 0.16  # the share of the last wave's writes that nothing overlaps
-    last_writes_shared: float = 0.561  # and where the consumers share a tile
+    store_scales: float = 0.123
+    store_activation: float = 0.548
+    store_exposed: float = 1.52  # what `store` counts for where the consumers share a tile
+    finish_exposed: float = 2.96  # what the addends and the activation count for where the consumers share a tile
+    last_writes: float = 0.136  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.484  # and where the consumers share a tile
 
-    split_launch: float = 1.37
-    split_wave: float = 1.42
-    split_cluster: float = 0.033
-    split_feed: float = 1.57  # how much slower `feed` is, as neighbours in a cluster read nothing in common
-    split_peer: float = 0.0812
-    split_chunk: float = 0.0282
-    split_scattered: float = 0.76  # 1 MB of results, stored from registers
-    split_finish: float = 0.108  # a chunk's addends and activation
-    split_crowding: float = 0.865  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.41
+    split_wave: float = 0.979
+    split_cluster: float = 0.0214
+    split_feed: float = 2.67  # how much slower `feed` is, as neighbours in a cluster read nothing in common
+    split_peer: float = 0.0737
+    split_chunk: float = 0.045
+    split_scattered: float = 0.742  # 1 MB of results, stored from registers
+    split_finish: float = 0.0626  # a chunk's addends and activation
+    split_crowding: float = 0.879  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.12
-    stream_trip: float = 0.313  # to memory and back
-    stream_block: float = 0.902
-    stream_tail: float = 0.932  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.0764  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.959  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.6
-    stream_issue: float = 1.95e-06  # one instruction of one thread
-    stream_chain: float = 0.000676  # one instruction, as the last thread waits for it
-    stream_setup: float = 96.3  # instructions
-    stream_narrow: float = 1.11  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.955  # and with threads along N
-    stream_single: float = 0.9  # and for one row along K, whose blocks are the shortest
-    stream_row: float = 0.00391  # and for each row of a
+    stream_launch: float = 1.14
+    stream_trip: float = 0.24  # to memory and back
+    stream_block: float = 0.471
+    stream_tail: float = 0.775  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0589  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.784  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.633
+    stream_issue: float = 1.96e-06  # one instruction of one thread
+    stream_chain: float = 0.000753  # one instruction, as the last thread waits for it
+    stream_setup: float = 131.0  # instructions
+    stream_narrow: float = 1.08  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.887  # and with threads along N
+    stream_single: float = 0.931  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.0033  # and for each row of a
 
-    plain_launch: float = 0.854
-    plain_trip: float = 1.23
-    plain_step: float = 0.848
+    plain_launch: float = 1.06
+    plain_trip: float = 1.03
+    plain_step: float = 0.899
 
 
 FITTED = Constants()
@@ -105,7 +115,8 @@ def _traffic(problem: Problem) -> int:
 
 
 def _copy(problem: Problem, x: Layout, length: int, contiguous: bool, machine: Machine, fit: Constants) -> float:
-    size = 2 * _bytes_of(problem, x, length) * (1 if contiguous else fit.copy_strided)
+    slowness = 1 if contiguous else fit.copy_bytes if transposes_bytes(x) else fit.copy_strided
+    size = 2 * _bytes_of(problem, x, length) * slowness
     return fit.copy_launch + _moving(size, machine, fit)
 
 
@@ -131,9 +142,18 @@ def _lines(x: Layout, length: int, tile_size: int, used: int, fit: Constants) ->
     return lines if tile.is_k_major(x, tile_size) else lines + fit.overhang * (-length % 64) / tiles
 
 
-def _step(area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
+def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
     """One step along K of a tile, when a share `fill` of the multiprocessors is at work."""
     mma = fit.mma * area / (128 * 256) * (1 + fit.throttle * fill)
+    if tile.in_parts(problem):
+        mma *= (
+            fit.mma_parts
+            + fit.mma_blocks * any(problem.scales_blocks)
+            + fit.mma_columns * tile.scales_each_column(problem)
+        )
+        mma = _longer(fit.step_sharpness, mma, fit.part_latency)
+    elif problem.a.dtype == "int8":
+        mma *= fit.mma_int8
     return _longer(fit.step_sharpness, mma, fit.feed * lines, fit.l2_feed * l2_lines * fill)
 
 
@@ -141,25 +161,29 @@ def _tile_memory(problem: Problem, tile_m: int, tile_n: int, fill: float, machin
     """Each wave covers a square of the result, and reads its operands again unless the L2 cache holds them."""
     side = (machine.multiprocessors * tile_m * tile_n) ** 0.5
     waves = problem.m * problem.n / side**2
-    operand_bytes = 2 * (problem.m + problem.n) * problem.k
+    operand_bytes = (problem.m + problem.n) * problem.k * problem.a.itemsize
     again = 0.0
     if min(problem.m, problem.n) > side and operand_bytes > machine.l2_bytes / 2:
-        again = problem.batches * max(0, waves * 4 * side * problem.k - operand_bytes)
+        again = problem.batches * max(0, waves * 2 * side * problem.k * problem.a.itemsize - operand_bytes)
     return _moving(_traffic(problem) + fit.reread * again, machine, fit) * (1 + fit.idle_memory * (1 - fill))
 
 
 def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
     tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
-    waves = ceil_div(tiles, machine.multiprocessors)
+    waves = ceil_div(tiles, plan.blocks(problem, machine))
     fill = tiles / (waves * machine.multiprocessors)
     rows = _lines(problem.a, problem.m, plan.tile_m, plan.tile_m, fit)
     columns = _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
     l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
-    step = _step(area, rows + columns, l2_lines, fill, fit)
-    loop = ceil_div(problem.k, tile.TILE_K) * step + fit.persistent_tile
+    step = _step(problem, area, rows + columns, l2_lines, fill, fit)
+    step *= fit.pair_pingpong if plan.pingpong and plan.sharers > 1 else 1
+    if waves > 1 or problem.m <= 64:
+        step *= 1 - fit.short_tile * plan.short_share(problem)
+    loop = ceil_div(problem.k, tile.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)
 
     share = area / (64 * 128) / (1 if plan.pingpong else 2)
     store = share * (fit.store + fit.store_direct * (not tile.stores_by_tma(problem))) * problem.out.itemsize / 2
+    store += share * fit.store_scales * (problem.a_scale is not None and not problem.scales_blocks[0])
     finish = share * fit.store_addend * (problem.c is not None)
     finish += share * fit.store_activation * (problem.activation not in ("none", "relu"))
     each = (
@@ -192,8 +216,8 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
     fill = blocks / (each * machine.multiprocessors)
     lines = _lines(problem.a, problem.m, plan.tile_m, plan.used_m, fit)
     lines += _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
-    step = _step(plan.tile_m * plan.tile_n, lines * (fit.split_feed if cluster > 1 else 1), lines, fill, fit)
-    steps = ceil_div(ceil_div(problem.k, tile.TILE_K), plan.slices.count)
+    step = _step(problem, plan.tile_m * plan.tile_n, lines * (fit.split_feed if cluster > 1 else 1), lines, fill, fit)
+    steps = ceil_div(ceil_div(problem.k, tile.tile_k(problem)), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
     epilogue = bool(problem.c) + bool(problem.bias) + (problem.activation != "none")
     finish = chunks * (fit.split_chunk + fit.split_finish * epilogue)
@@ -221,6 +245,8 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
     life = trips + fit.stream_block + fit.stream_cluster * clustered
     waiting = trips + max(0, waves - 1) * life + (waves > 1) * fit.stream_tail * life
     instructions = passes * ((lines + block.rows) * (block.vector + 4) + lines * block.rows * block.vector)
+    if problem.a.dtype == "int8" and plan.wide and block.k_major:  # one instruction takes four pairs as they lie
+        instructions = passes * (4 * (lines + block.rows) + 4 * lines * block.rows)
     instructions_of_thread = instructions + fit.stream_setup
     issuing = -(-blocks // usable) * plan.threads * instructions_of_thread * fit.stream_issue
     memory = _moving(_traffic(problem), machine, fit) * fit.stream_memory * (1 + fit.stream_row * (block.rows - 1))

@@ -7,7 +7,7 @@ from typing import Self
 from matmill import _native
 from matmill._backends.hopper.compiler import Kernel, constants
 from matmill._plan import Argument, Step, words32, words64
-from matmill._problem import Layout, Machine, Problem
+from matmill._problem import SCALE_BLOCK, Layout, Machine, Problem, Scale
 from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M, N, Value, count_of, minimum
 
 MOST_GRID_X = 2**31 - 1
@@ -70,6 +70,16 @@ def ways_to_slice(tiles: int, most_slices: int, most_blocks: int) -> Iterator[Sl
     yield from (Slices(2, clusters) for clusters in (4, 8, 16, 32, 64, 128, 256) if 2 * clusters <= most)
 
 
+def _shift(scale: Scale | None) -> int:
+    """From the number of a row to that of its scale."""
+    return SCALE_BLOCK.bit_length() - 1 if scale and scale.rows == "block" else 0
+
+
+def transposes_bytes(x: Layout) -> bool:
+    """Whether a copy into rows takes transpose.cu."""
+    return x.itemsize == 1 and x.order == "column_major"
+
+
 class Builder:
     """Collects the steps of one plan, and the workspace that they need. With `swap`, all is transposed."""
 
@@ -80,15 +90,26 @@ class Builder:
         a = Operand("a", problem.a, M, K, *MATRICES["a"])
         b = Operand("b", problem.b, K, N, *MATRICES["b"])
         c, bias, out = (Operand(name, problem.out, M, N, *MATRICES[name]) for name in ("c", "bias", "out"))
+        a_scale, b_scale = (Operand(name, problem.out, M, N, *MATRICES[name]) for name in ("a_scale", "b_scale"))
+        scales = [
+            (*a_scale.argument().values, _shift(problem.a_scale)),
+            (*b_scale.transposed().argument().values, _shift(problem.transposed().a_scale)),
+        ]
         if swap:
             a, b, c, bias, out = (x.transposed() for x in (b, a, c, bias, out))
+            scales.reverse()
         self.a, self.b, self.out = a, b, out
         matrices = (word for x in (c, bias, out) for word in x.argument().values)
-        self.result = words64(OUTER, INNER, out.rows, out.columns, K, *matrices, ALPHA, BETA)  # of epilogue.cuh
+        sizes = (OUTER, INNER, out.rows, out.columns, K)
+        self.result = words64(*sizes, *matrices, ALPHA, BETA, *scales[0], *scales[1])  # of epilogue.cuh
 
     def kernel(self, name: str, *headers: tuple[str, str], **choices: int | str) -> Kernel:
         """A kernel with the problem's types and epilogue."""
         problem = self.problem
+        a_scale, b_scale = (
+            "SCALES_BLOCKS" if blocks else "SCALES_SUM" if scale else "UNSCALED"
+            for scale, blocks in zip((problem.a_scale, problem.b_scale), problem.scales_blocks, strict=True)
+        )
         header = constants(
             In=problem.a.dtype,
             InB=problem.b.dtype,
@@ -100,6 +121,8 @@ class Builder:
             HAS_C=problem.c is not None,
             HAS_BIAS=problem.bias is not None,
             ACTIVATION=problem.activation.upper(),
+            A_SCALE=a_scale,
+            B_SCALE=b_scale,
             **choices,
         )
         return Kernel(name, self.machine.capability, (header, *headers))
@@ -127,16 +150,17 @@ class Builder:
             row=pitch,
             column=1,
         )
-        # A warp lies along a row if that is contiguous, and across rows if the copy transposes.
-        lanes_log2 = 1 if x.layout.order == "column_major" else min(7, ((length - 1) // vector).bit_length())
-        grid = (
-            count_of(x.rows, 4 * (256 >> lanes_log2)),
-            minimum(count_of(x.columns, vector << lanes_log2), MOST_GRID_YZ),
-            minimum(outer * inner, MOST_GRID_YZ),
-        )
-        kernel = Kernel("pad", self.machine.capability, (constants(In=x.layout.dtype),))
-        arguments = (x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0), words32(lanes_log2))
-        self.steps.append(Step(f"copy {x.name} to aligned memory", kernel, grid, 256, arguments))
+        arguments = [x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0)]
+        if transposes_bytes(x.layout):
+            name, choices, rows, columns = "transpose", constants(ALIGNED=x.layout.aligned), 128, 128
+        else:  # a warp lies along a row if that is contiguous, and across rows if the copy transposes
+            lanes_log2 = 1 if x.layout.order == "column_major" else min(7, ((length - 1) // vector).bit_length())
+            name, choices, rows, columns = "pad", constants(In=x.layout.dtype), 1024 >> lanes_log2, vector << lanes_log2
+            arguments.append(words32(lanes_log2))
+        blocks_y, blocks_z = (minimum(count, MOST_GRID_YZ) for count in (count_of(x.columns, columns), outer * inner))
+        kernel, grid = Kernel(name, self.machine.capability, (choices,)), (count_of(x.rows, rows), blocks_y, blocks_z)
+        purpose = f"copy {x.name} to aligned memory{', transposed' * (x.layout.order == 'column_major')}"
+        self.steps.append(Step(purpose, kernel, grid, 256, tuple(arguments)))
         return copy
 
     def add_sliced(self, step: Step, slices: Slices) -> None:

@@ -1,4 +1,4 @@
-"""Plans for the stream kernel: a few rows against a large matrix, in any type."""
+"""Plans for the stream kernel: a few rows against a large matrix, in any type, without block scales."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -80,8 +80,10 @@ class Stream:
 
 def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Stream]:
     """`problem` is already transposed, if `swap`."""
-    most_rows = MOST_ROWS if problem.b.itemsize > 1 else 4  # 16 elements to a load take more registers
-    if problem.m > most_rows or problem.batches > MOST_GRID_YZ or problem.n // 4 >= MOST_GRID_X:
+    # 16 elements to a load take more registers. And beyond 4 rows of single 16-bit loads, a copy and tiles are as fast.
+    most_rows = 4 if problem.b.itemsize == 1 or (problem.b.itemsize == 2 and not problem.b.aligned) else MOST_ROWS
+    fits_grid = problem.batches <= MOST_GRID_YZ and problem.n // 4 < MOST_GRID_X
+    if problem.m > most_rows or not fits_grid or any(problem.scales_blocks):
         return
     for wide in [True] * problem.b.aligned + [False] * (not problem.b.aligned or _copies_a(problem)):
         block = Block.of(problem, wide)

@@ -1,27 +1,63 @@
-"""Plans for the tile kernel: TMA and wgmma, for 16-bit operands."""
+"""Plans for the tile kernel: TMA and wgmma, for operands of 8 and 16 bits."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from matmill._backends.hopper.compiler import Kernel, wgmma
 from matmill._backends.hopper.steps import Builder, Operand, Slices, ways_to_slice
 from matmill._plan import Argument, Step, words32
-from matmill._problem import Layout, Machine, Problem, ceil_div
+from matmill._problem import SCALE_BLOCK, Layout, Machine, Problem, ceil_div
 from matmill._slots import INNER, OUTER, K, Value, count_of, divisor, minimum
 
-TILE_K = 64
 LINE_BYTES = 128  # of a stage, for each row of a and each column of b
 SHARED_BYTES = 233472  # of a multiprocessor
 BLOCK_OVERHEAD_BYTES = 1024  # what the system takes of them for each block
-BARRIER_BYTES = 1024
+BARRIER_BYTES = 512
 STORE_BUFFER_BYTES = 32768
 PREFETCH_BYTES = 7 << 20  # over the whole GPU: 6% faster at 16x4096x4096 on an H100, and twice as much is slower
 
 
+def tile_k(problem: Problem) -> int:
+    return LINE_BYTES // problem.a.itemsize
+
+
 def is_k_major(layout: Layout, tile: int) -> bool:
-    """Whether the kernel reads an operand, given with K as its columns, along K. The other way takes boxes of 64."""
-    return layout.order != "column_major" or tile % 64 != 0
+    """Whether the kernel reads an operand, given with K as its columns, along K.
+
+    The other way takes 16-bit elements, in boxes of 64.
+    """
+    return layout.order != "column_major" or tile % 64 != 0 or layout.itemsize == 1
+
+
+def in_parts(problem: Problem) -> bool:
+    """Whether the sums leave the tensor cores after each stage: to be scaled, or as float8 sums keep few bits there."""
+    return any(problem.scales_blocks) or problem.a.dtype.startswith("float8")
+
+
+def scales_each_column(problem: Problem) -> bool:
+    return bool(problem.b_scale and problem.scales_blocks[1] and problem.b_scale.columns == "element")
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """The shared memory of tile_ring.cuh."""
+
+    stage_bytes: int
+    scale_bytes: int
+
+    @classmethod
+    def of(cls, problem: Problem, tile_m: int, tile_n: int) -> Self:
+        return cls((tile_m + tile_n) * LINE_BYTES, 4 * tile_n * scales_each_column(problem))
+
+    def head_bytes(self, stages: int) -> int:
+        """Of the barriers and the scales. The stages that follow start on 1024 bytes, for their swizzle."""
+        return ceil_div(BARRIER_BYTES + stages * self.scale_bytes, 1024) * 1024
+
+    def stages_within(self, room: int) -> int:
+        most = room // self.stage_bytes
+        return next((s for s in range(most, 0, -1) if self.head_bytes(s) + s * self.stage_bytes <= room), 0)
 
 
 def needs_copy(layout: Layout, tile: int) -> bool:
@@ -51,6 +87,7 @@ class _Mainloop:
     def __init__(self, builder: Builder, tile: tuple[int, int], used: tuple[int, int], sharers: int) -> None:
         self._builder, self._tile, self._used, self._sharers = builder, tile, used, sharers
         problem = builder.problem
+        self.ring, self.k_steps = _Ring.of(problem, *tile), count_of(K, tile_k(problem))
         self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
         self._k_major = [is_k_major(x.layout, size) for x, size in zip(self._operands, tile, strict=True)]
         self.maps: list[Argument] = []
@@ -58,7 +95,7 @@ class _Mainloop:
             lines = x if k_major else x.transposed()
             if needs_copy(x.layout, tile[side]):
                 lines = builder.padded(lines, problem.k if k_major else (problem.m, problem.n)[side])
-            box = (used[side] if k_major else TILE_K) // (1, sharers)[side]
+            box = (used[side] if k_major else tile_k(problem)) // (1, sharers)[side]
             edge = x.rows - (x.rows - 1) // box * box if k_major else box
             self.maps += [_tensor_map(lines, problem, box), _tensor_map(lines, problem, edge)]
         self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
@@ -67,15 +104,20 @@ class _Mainloop:
 
     def kernel(self, name: str, consumers: int, pingpong: bool, **choices: int | str) -> Kernel:
         (tile_m, tile_n), (a_k_major, b_k_major) = self._tile, self._k_major
+        problem = self._builder.problem
+        part_n = min(tile_n, SCALE_BLOCK) if in_parts(problem) else tile_n
         return self._builder.kernel(
             name,
-            wgmma(self._builder.problem.a.dtype, tile_n, a_k_major, b_k_major),
+            wgmma(problem.a.dtype, problem.b.dtype, part_n, a_k_major, b_k_major),
             TILE_M=tile_m,
             TILE_N=tile_n,
             CONSUMERS=consumers,
             PINGPONG=pingpong,
             A_K_MAJOR=a_k_major,
             B_K_MAJOR=b_k_major,
+            IN_PARTS=in_parts(problem),
+            PART_N=part_n,
+            B_SCALE_BY_COLUMN=scales_each_column(problem),
             **choices,
         )
 
@@ -84,6 +126,7 @@ class _Mainloop:
         problem, (used_m, used_n) = self._builder.problem, self._used
         height = used_m * self._sharers
         band = max(1, round(math.sqrt(running_blocks * used_m * used_n) / height))  # a wave covers a square
+        result_bytes = problem.batches * problem.m * problem.n * problem.out.itemsize
         last_band = (self._tiles_m - 1) // band
         divisors = (INNER, self._tiles_m * self._tiles_n, self._tiles_n * band, band, self._tiles_m - last_band * band)
         streams_a = problem.n <= used_n and problem.distinct(problem.a) == problem.batches
@@ -96,10 +139,12 @@ class _Mainloop:
             self._tiles_n - 1,
             used_m,
             used_n,
-            count_of(K, TILE_K),
+            self.k_steps,
             stages,
+            self.ring.head_bytes(stages),
             int(streams_a),
             int(streams_b),
+            int(2 * result_bytes <= self._builder.machine.l2_bytes),  # else 10% slower, at 16 of 128x8192x1024 in int8
             min(8, stages, PREFETCH_BYTES // streamed_bytes) if streamed_bytes else 0,
             4 if streamed_bytes and stages > 10 else 1,  # 1% faster at 16x28672x4096; it starves a shorter ring
             *(size - 1 for x in self._operands for size in x.batch),
@@ -112,7 +157,7 @@ def read_of(addend: Layout | None, out: Layout) -> str:
         return "READ_NOTHING"
     if addend.order == "row_major" and addend.repeats[2]:
         return "READ_SAME_ROWS"
-    if addend.order == "row_major" and addend.aligned and addend.itemsize == out.itemsize:
+    if addend.order == "row_major" and addend.aligned and addend.itemsize == out.itemsize > 1:
         return "READ_STAGED"
     return "READ_STRIDED"
 
@@ -135,24 +180,38 @@ class Persistent:
         tiles_m = ceil_div(problem.m, self.tile_m * self.sharers) * self.sharers
         return problem.batches * tiles_m * ceil_div(problem.n, self.tile_n)
 
+    def short_share(self, problem: Problem) -> float:
+        """The share of the tiles that have only one slab to multiply. In a pair, the other block sets the pace."""
+        has_short = self.tile_m == 128 and 0 < problem.m % 128 <= 64 and self.sharers == 1 and not in_parts(problem)
+        return has_short / ceil_div(problem.m, self.tile_m)
+
+    def blocks(self, problem: Problem, machine: Machine) -> int:
+        """The most that run. If that shared a factor with the rows of tiles, a few would get all the short tiles."""
+        blocks = machine.multiprocessors // self.sharers * self.sharers
+        if self.short_share(problem) > 0.1:
+            while math.gcd(blocks, ceil_div(problem.m, self.tile_m)) > 1:
+                blocks -= 1
+        return blocks
+
     def add_steps(self, builder: Builder) -> None:
-        problem, tile, multiprocessors = builder.problem, (self.tile_m, self.tile_n), builder.machine.multiprocessors
+        problem, tile = builder.problem, (self.tile_m, self.tile_n)
+        blocks = self.blocks(problem, builder.machine)
         mainloop = _Mainloop(builder, tile, tile, self.sharers)
-        stage_bytes, fixed_bytes = sum(tile) * LINE_BYTES, BARRIER_BYTES + STORE_BUFFER_BYTES
-        stages = (SHARED_BYTES - BLOCK_OVERHEAD_BYTES - fixed_bytes) // stage_bytes
+        ring = mainloop.ring
+        stages = ring.stages_within(SHARED_BYTES - BLOCK_OVERHEAD_BYTES - STORE_BUFFER_BYTES)
         by_tma = stores_by_tma(problem)
         reads = {"C_READ": read_of(problem.c, problem.out), "BIAS_READ": read_of(problem.bias, problem.out)}
         out_map = _tensor_map(builder.out, problem, 16) if by_tma else mainloop.maps[0]
-        schedule = mainloop.schedule(stages, min(self.tiles(problem), multiprocessors))
+        schedule = mainloop.schedule(stages, min(self.tiles(problem), blocks))
         builder.steps.append(
             Step(
                 f"multiply {self.tile_m}x{self.tile_n} tiles, and store them {'by TMA' if by_tma else 'directly'}",
                 mainloop.kernel("tile_persistent", 2, self.pingpong, TMA_STORE=by_tma, **reads),
-                (minimum(mainloop.tiles, multiprocessors // self.sharers) * self.sharers, 1, 1),
+                (minimum(mainloop.tiles, blocks // self.sharers) * self.sharers, 1, 1),
                 384,
                 (*mainloop.maps, out_map, builder.result, schedule),
                 (self.sharers, 1),
-                fixed_bytes + stages * stage_bytes,
+                STORE_BUFFER_BYTES + ring.head_bytes(stages) + stages * ring.stage_bytes,
             )
         )
 
@@ -183,37 +242,45 @@ class Split:
         problem, machine, cluster = builder.problem, builder.machine, self.slices.cluster
         mainloop = _Mainloop(builder, (self.tile_m, self.tile_n), (self.used_m, self.tile_n), 1)
         resident, consumers = self.resident(problem, machine), self.tile_m // 64
-        stage_bytes = (self.tile_m + self.tile_n) * LINE_BYTES
+        ring = mainloop.ring
         inbox_bytes = ceil_div(self.tile_n, 8 * cluster) * 8 * cluster * self.tile_m * 4
-        room = SHARED_BYTES // resident - BLOCK_OVERHEAD_BYTES - BARRIER_BYTES
-        steps = ceil_div(ceil_div(problem.k, TILE_K), self.slices.count)
-        stages = max(2, min(steps, (room - inbox_bytes * (cluster > 1)) // stage_bytes))
-        inbox_offset = stages * stage_bytes * (cluster > 1)
-        used_bytes = max(stages * stage_bytes, inbox_offset + inbox_bytes)
+        room = SHARED_BYTES // resident - BLOCK_OVERHEAD_BYTES
+        steps = ceil_div(ceil_div(problem.k, tile_k(problem)), self.slices.count)
+        stages = max(2, min(steps, ring.stages_within(room - inbox_bytes * (cluster > 1))))
+        inbox_offset = stages * ring.stage_bytes * (cluster > 1)
+        used_bytes = ring.head_bytes(stages) + max(stages * ring.stage_bytes, inbox_offset + inbox_bytes)
         schedule = mainloop.schedule(stages, min(self.blocks(problem), resident * machine.multiprocessors))
-        slicing = words32(*self.slices.of(count_of(K, TILE_K)))
+        slicing = words32(*self.slices.of(mainloop.k_steps))
         step = Step(
             f"multiply {self.used_m}x{self.tile_n} tiles{' of the transposed product' * self.swap}",
             mainloop.kernel("tile_split", consumers, False),
             (mainloop.tiles, self.slices.count, 1),
-            128 * consumers + 32,
+            128 * consumers + 32 + 32 * scales_each_column(problem),
             (*mainloop.maps, builder.result, schedule, slicing, words32(inbox_offset)),
-            shared_bytes=BARRIER_BYTES + (room if resident == 1 else used_bytes),
+            shared_bytes=room if resident == 1 else used_bytes,
         )
         builder.add_sliced(step, self.slices)
 
 
-def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
-    shapes = [(128, 64, False), (128, 128, True), (128, 256, False)]
+def _persistent_shapes(problem: Problem) -> list[tuple[int, int, bool]]:
+    if problem.out.itemsize == 1:  # a piece of the result is 128 wide, and has twice the elements
+        return [(128, 128, False)] + [(128, 128, True)] * (not problem.c and not in_parts(problem))
+    if in_parts(problem):  # a part takes up to 64 more registers, and one warpgroup adds while the other multiplies
+        return [(128, 64, False), (128, 128, False), (128, 256, False)]
+    shapes = [(128, 64, False), (128, 128, True), (128, 256, False), (64, 128, True)]
     bias = problem.bias
     short_bias = not bias or (
         read_of(bias, problem.out) == "READ_SAME_ROWS" and bias.itemsize == 2 and stores_by_tma(problem)
     )
     if not problem.c and short_bias and problem.activation != "gelu":
-        shapes.append((128, 192, True))  # its 192 accumulators leave no registers for a longer epilogue
-    for tile_m, tile_n, pingpong in shapes:
-        if tile_n < 2 * max(problem.n, 64):
-            for sharers in (1, 2) if problem.m > tile_m and tile_n > 64 else (1,):
+        shapes += [(128, 160, True), (128, 192, True)]  # their accumulators leave no registers for a longer epilogue
+    return shapes
+
+
+def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
+    for tile_m, tile_n, pingpong in _persistent_shapes(problem):
+        if tile_n < 2 * max(problem.n, 64) and (tile_m == 128 or problem.m <= 512):
+            for sharers in (1, 2) if problem.m > tile_m > 64 and tile_n > 64 else (1,):
                 yield Persistent(tile_m, tile_n, pingpong, sharers)
 
 
@@ -227,7 +294,7 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
     for tile_m, tile_n in sorted(shapes):
         across = problem.batches * ceil_div(problem.n, tile_n)
         tiles = across * ceil_div(problem.m, tile_m)
-        for slices in ways_to_slice(tiles, ceil_div(problem.k, TILE_K) // 2, 3 * machine.multiprocessors):
+        for slices in ways_to_slice(tiles, ceil_div(problem.k, tile_k(problem)) // 2, 3 * machine.multiprocessors):
             yield Split(tile_m, tile_n, tile_m, swap, slices)
             # As many tiles as fit the same number of waves.
             waves = ceil_div(tiles * slices.count, machine.multiprocessors)
@@ -240,7 +307,7 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
 def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Persistent | Split]:
     """`problem` is already transposed, if `swap`."""
     most_tiles = problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16)
-    if problem.a.itemsize != 2 or max(problem.m, problem.n, problem.k, most_tiles) > 2**31 - 1024:
+    if problem.a.itemsize > 2 or max(problem.m, problem.n, problem.k, most_tiles) > 2**31 - 1024:
         return
     yield from _split_candidates(problem, machine, swap)
     if not swap and problem.out.itemsize <= 4:

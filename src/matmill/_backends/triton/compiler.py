@@ -1,4 +1,4 @@
-"""Compiles kernel.py ahead of a launch, so that the native runtime can launch it like any other kernel."""
+"""Compiles a Triton kernel ahead of a launch, so that the native runtime can launch it like any other kernel."""
 
 import functools
 import importlib.metadata
@@ -11,11 +11,12 @@ from typing import Any
 from matmill import _cache
 from matmill._backends.triton import UnknownConventionError
 from matmill._plan import Binary
+from matmill._problem import OPERANDS
 
-HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which this kernel does not use
+HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which our kernels do not use
 _TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int8": "i8", "int32": "i32"}
-_INTEGERS = {"strides": (("i64",) * 4,) * 5, "extents": ("i64",) * 4, "factors": ("i64",) * 2}
-PARAMETERS = 5 + 5 * 4 + 4 + 2
+_INTEGERS = {"strides": (("i64",) * 4,) * len(OPERANDS), "extents": ("i64",) * 4, "factors": ("i64",) * 2}
+PARAMETERS = 5 * len(OPERANDS) + 4 + 2
 
 _refused: set["Kernel"] = set()  # so that each call does not compile them again to find out
 _lock = threading.Lock()  # Triton's compiler is not known to be safe on several threads
@@ -39,15 +40,21 @@ def triton_version() -> str:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One specialisation of kernel.product."""
+    """One specialisation of kernel.product or quantize_kernel.quantize."""
 
+    name: str
     capability: int
-    dtypes: tuple[str, ...]  # of a, b, c, bias and out
+    dtypes: tuple[str, ...]  # of OPERANDS
     aligned: tuple[bool, ...]
     choices: tuple[tuple[str, Any], ...]  # its constants, with dtypes by name
     warps: int
     stages: int
-    name = "product"
+
+    def function(self) -> Any:
+        from matmill._backends.triton.kernel import product
+        from matmill._backends.triton.quantize_kernel import quantize
+
+        return {"product": product, "quantize": quantize}[self.name]
 
     def constants(self) -> dict[str, Any]:
         import triton.language as tl
@@ -59,13 +66,11 @@ class Kernel:
         import triton
         from triton.backends.compiler import GPUTarget
 
-        from matmill._backends.triton.kernel import product
-
         constants = self.constants()
         pointers = tuple(f"*{_TYPES.get(dtype, 'u8')}" for dtype in self.dtypes)
         signature = {"data": pointers, **_INTEGERS, **dict.fromkeys(constants, "constexpr")}
         hints = {(0, index): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
-        source = triton.compiler.ASTSource(product, signature, constants, hints)
+        source = triton.compiler.ASTSource(self.function(), signature, constants, hints)
         options = {"num_warps": self.warps, "num_stages": self.stages}
         with _lock:
             return triton.compile(source, GPUTarget(*target or ("cuda", self.capability, 32)), options)
@@ -84,6 +89,10 @@ class Kernel:
         return int(compiled.metadata.shared).to_bytes(4, "little") + bytes(compiled.asm["cubin"])
 
     def binary(self) -> Binary:
-        inputs = (triton_version(), (Path(__file__).parent / "kernel.py").read_bytes(), self)
+        inputs = (
+            triton_version(),
+            [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*kernel.py"))],
+            self,
+        )
         content = _cache.cached_binary(self.name, inputs, self._build)
         return Binary(content[4:], int.from_bytes(content[:4], "little"))

@@ -8,6 +8,7 @@ import triton.language as tl
 
 # A float32 value smaller than this has parts that fall below bfloat16's normal range when it is split in three.
 SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
+SCALE_BLOCK = tl.constexpr(128)
 BAND = tl.constexpr(16)  # rows of tiles that are walked together, so that a wave's operands stay in the cache
 
 
@@ -94,10 +95,37 @@ def _magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _step(x: tl.tensor, y: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
+def _scale(x: tl.tuple, lines: tl.tensor, count: tl.tensor, block: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
+    """The scale of each of these rows of a, or columns of b, in one block along K."""
+    return tl.load(x[0] + tl.minimum(lines, count - 1) // GRAIN * x[1] + block * x[2])
+
+
+@triton.jit
+def _scales(
+    scales: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sizes: tl.tuple,
+    block: tl.tensor,
+    A_GRAIN: tl.constexpr,
+    B_GRAIN: tl.constexpr,
+) -> tl.tensor:
+    """The product of the two scales, but for one whose grain is 0."""
+    product = tl.full((1, 1), 1, tl.float32)
+    if A_GRAIN:
+        product = product * _scale(scales[0], rows, sizes[0], block, A_GRAIN)[:, None]
+    if B_GRAIN:
+        product = product * _scale(scales[1], columns, sizes[1], block, B_GRAIN)[None, :]
+    return product
+
+
+@triton.jit
+def _step(x: tl.tensor, y: tl.tensor, factors: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`state` is the sums, and for split products the least magnitudes that each operand has had."""
     sums, least_x, least_y = state
-    if x.dtype == tl.int32:
+    if PRECISION == "scaled blocks":
+        sums += tl.dot(x, y).to(tl.float32) * factors
+    elif x.dtype == tl.int32:
         sums += _int32_dot(x, y)
     elif PRECISION == "bf16x6":
         sums += _split_dot(x, y)
@@ -111,6 +139,7 @@ def _step(x: tl.tensor, y: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) 
 def _multiply(
     a: tl.tuple,
     b: tl.tuple,
+    scales: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
     sizes: tl.tuple,
@@ -119,6 +148,7 @@ def _multiply(
     B_TYPE: tl.constexpr,
     SUM: tl.constexpr,
     PRECISION: tl.constexpr,
+    GRAINS: tl.constexpr,
 ) -> tl.tuple:
     """The sums of one tile, and whether they must be computed again."""
     m, n, k = sizes
@@ -128,16 +158,18 @@ def _multiply(
     most: tl.constexpr = 0xFFFFFFFF
     sums = tl.zeros((rows.shape[0], columns.shape[0]), SUM)
     state = (sums, tl.full(a_next.shape, most, tl.uint32), tl.full(b_next.shape, most, tl.uint32))
-    for _ in range((k // TILE_K).to(tl.int32)):
+    for step in range((k // TILE_K).to(tl.int32)):
         x, y = tl.load(a_next, a_inside, 0), tl.load(b_next, b_inside, 0)
-        state = _step(_decoded(x, A_TYPE), _decoded(y, B_TYPE), state, PRECISION)
+        factors = _scales(scales, rows, columns, sizes, step // (SCALE_BLOCK // TILE_K), GRAINS[0], GRAINS[1])
+        state = _step(_decoded(x, A_TYPE), _decoded(y, B_TYPE), factors, state, PRECISION)
         a_next += TILE_K * a[2]
         b_next += TILE_K * b[1]
     if k % TILE_K != 0:
         last = k // TILE_K * TILE_K + along
         x_last = tl.load(_at(a, rows, last), a_inside & (last[None, :] < k), 0)
         y_last = tl.load(_at(b, last, columns), b_inside & (last[:, None] < k), 0)
-        state = _step(_decoded(x_last, A_TYPE), _decoded(y_last, B_TYPE), state, PRECISION)
+        last_factors = _scales(scales, rows, columns, sizes, k // SCALE_BLOCK, GRAINS[0], GRAINS[1])
+        state = _step(_decoded(x_last, A_TYPE), _decoded(y_last, B_TYPE), last_factors, state, PRECISION)
     sums, least_a, least_b = state
     unsafe = False
     if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the sums
@@ -162,9 +194,12 @@ def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _narrowed(x: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
     """Rounds once, to nearest even."""
-    if tl.int8 == OUT:  # adding 1.5 * 2^52 leaves the whole number in the low bits
+    if tl.int8 == OUT:  # adding 1.5 * 2^23 or 2^52 leaves the whole number in the low bits
         x = tl.where(x == x, tl.minimum(tl.maximum(x, -128), 127), 0)
-        x = (x + 6755399441055744.0).to(tl.int64, bitcast=True)
+        if x.dtype == tl.float32:
+            x = (x + 12582912.0).to(tl.int32, bitcast=True)
+        else:
+            x = (x + 6755399441055744.0).to(tl.int64, bitcast=True)
     elif x.dtype == tl.float64 and OUT.primitive_bitwidth == 16:  # an odd last bit records that a step was inexact
         near = x.to(tl.float32)
         cut = near.to(tl.int32, bitcast=True) - (tl.abs(near.to(tl.float64)) > tl.abs(x)).to(tl.int32)
@@ -190,10 +225,14 @@ def _finish(
     HAS_C: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    GRAINS: tl.constexpr,
 ) -> None:
-    c, bias, out, alpha, beta = results
+    c, bias, out, scales, alpha, beta = results
     inside = (rows[:, None] < sizes[0]) & (columns[None, :] < sizes[1])
-    x = alpha * sums.to(alpha.dtype)
+    x = sums.to(alpha.dtype)
+    if GRAINS[2] or GRAINS[3]:
+        x *= _scales(scales, rows, columns, sizes, 0, GRAINS[2], GRAINS[3])
+    x *= alpha
     if HAS_C:
         x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
     if HAS_BIAS:
@@ -203,7 +242,7 @@ def _finish(
 
 @triton.jit
 def product(
-    data: tl.tuple,  # a, b, c, bias, out
+    data: tl.tuple,  # a, b, c, bias, out, a_scale, b_scale
     strides: tl.tuple,  # of each: along the outer batch, the inner batch, rows and columns
     extents: tl.tuple,  # the inner batch, m, n, k
     factors: tl.tuple,  # the bits of alpha and beta
@@ -218,10 +257,11 @@ def product(
     B_TYPE: tl.constexpr,
     SUM: tl.constexpr,
     REAL: tl.constexpr,
-    PRECISION: tl.constexpr,  # of float32 products
+    PRECISION: tl.constexpr,  # of float32 products, or "scaled blocks"
+    GRAINS: tl.constexpr,  # the lines to a scale, or 0: of a and b for each block's sum, and then for the whole sum
     ACTIVATION: tl.constexpr,
 ) -> None:
-    sizes = (_multiple(extents[1], VECTORS[5]), _multiple(extents[2], VECTORS[6]), _multiple(extents[3], VECTORS[7]))
+    sizes = (_multiple(extents[1], VECTORS[7]), _multiple(extents[2], VECTORS[8]), _multiple(extents[3], VECTORS[9]))
     tiles_m, tiles_n = tl.cdiv(sizes[0], TILE_M).to(tl.int32), tl.cdiv(sizes[1], TILE_N).to(tl.int32)
     matrix, index = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
     inner = tl.cast(extents[0], tl.int32)
@@ -233,19 +273,22 @@ def product(
 
     a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
     b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
+    b_scale = _matrix(data[6], strides[6], batch, -1, 1)
+    scales = (_matrix(data[5], strides[5], batch, -1, 1), (b_scale[0], b_scale[2], b_scale[1]))
     results = (
         _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2]),
         _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3]),
         _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4]),
+        scales,
         _factor(factors[0], REAL),
         _factor(factors[1], REAL),
     )
-    sums, unsafe = _multiply(a, b, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION)
+    sums, unsafe = _multiply(a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION, GRAINS)
     if PRECISION == "bf16x6":  # noqa: SIM102
         if unsafe:  # again in plain float32, a few rows at a time, so that this rare path takes few registers
             for part in range(TILE_M // 16):
                 few = row + part * 16 + tl.arange(0, 16)
-                again = _multiply(a, b, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee")[0]
-                _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION)
+                again = _multiply(a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee", GRAINS)[0]
+                _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
             return
-    _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION)
+    _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)

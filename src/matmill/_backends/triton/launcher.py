@@ -1,4 +1,4 @@
-"""Runs the Triton kernel through Triton's own launcher: on ROCm, on the vendors' ports, and in the interpreter.
+"""Runs the Triton kernels through Triton's own launcher: on ROCm, on the vendors' ports, and in the interpreter.
 
 The native runtime still checks the call, makes its Problem and works out the plan's numbers, from the tensors'
 addresses and strides.
@@ -6,22 +6,21 @@ addresses and strides.
 
 import contextlib
 import functools
-from typing import Any, cast
+import itertools
+from typing import cast
 
 import torch
 
 from matmill import _native
 from matmill._arrays import TORCH_DTYPES
 from matmill._backends.triton import compiler, planner
+from matmill._calls import LINEAR, Call, scale_rule
 from matmill._plan import Loaded, Plan, encode
-from matmill._problem import OPERANDS, Machine, Problem
+from matmill._problem import OPERANDS, Machine, Problem, Quantization
 from matmill._slots import Encoder
 
-Call = tuple[Any, ...]
-
-
-def _names(call: Call) -> tuple[str, ...]:
-    return ("x", "weight", *OPERANDS[2:]) if call[9] else OPERANDS
+_LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale")
+_OUT = OPERANDS.index("out")
 
 
 @functools.cache
@@ -37,11 +36,15 @@ def _machine(device: torch.device) -> Machine:
 
 
 def _check_device(call: Call) -> torch.device:
-    tensors = {name: x for name, x in zip(_names(call), call, strict=False) if x is not None}
-    first, device = _names(call)[0], call[0].device
+    names = _LINEAR_NAMES if call[1] is None or call[LINEAR] else OPERANDS
+    tensors = {name: x for name, x in zip(names, call, strict=False) if x is not None}
+    first, device = names[0], call[0].device
     for name, x in tensors.items():
         if x.device != device:
-            raise ValueError(f"{first} is on {device} and {name} is on {x.device}; move all the tensors to one device")
+            remedy = "move all the tensors to one device"
+            if operand := name.endswith("_scale") and name.removesuffix("_scale"):
+                remedy = scale_rule(operand, tensors[operand], k_is_last=operand != "b")
+            raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
     try:
@@ -71,25 +74,27 @@ def _described(call: Call) -> Call:
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepared(problem: Problem, device: torch.device) -> tuple[Plan, _native.Program, list[int]]:
-    """The plan, its numbers as a program, and the slots of the grid and the arguments."""
-    if device.type == "cpu" and "bfloat16" in (problem.a.dtype, problem.out.dtype):
-        raise TypeError("Triton's interpreter computes bfloat16 wrongly; use another dtype, or a GPU")
+def _prepared(problem: Problem | Quantization, device: torch.device) -> tuple[Plan, _native.Program, list[list[int]]]:
+    """The plan, its numbers as a program, and for each step the slots of the grid and the arguments."""
     machine, encoder = _machine(device), Encoder()
-    tiling = min(planner.candidates(problem, machine), key=lambda each: planner.microseconds(each, problem, machine))
-    plan = planner.build(tiling, problem, machine)
-    program, (step,) = encode(plan, [Loaded(0)], encoder), plan._steps
-    return plan, program, [encoder.slot(x) for x in (step.grid[0], *(each.values[0] for each in step.arguments))]
+    if isinstance(problem, Quantization):
+        plan = planner.build_quantization(problem, machine)
+    else:
+        tiling = min(
+            planner.candidates(problem, machine), key=lambda each: planner.microseconds(each, problem, machine)
+        )
+        plan = planner.build(tiling, problem, machine)
+    if device.type == "cpu" and "bfloat16" in cast(compiler.Kernel, plan._steps[0].kernel).dtypes:
+        raise TypeError("Triton's interpreter computes bfloat16 wrongly; use another dtype, or a GPU")
+    program = encode(plan, [Loaded(0)] * len(plan._steps), encoder)
+    values = [(step.grid[0], *(each.values[0] for each in step.arguments)) for step in plan._steps]
+    return plan, program, [list(map(encoder.slot, each)) for each in values]
 
 
 def explain(call: Call) -> Plan:
     device = _check_device(call)
     signature, empty = _native.signature(_described(call))
-    return (
-        Plan("triton", "an empty result", "nothing")
-        if empty
-        else _prepared(Problem.from_signature(signature), device)[0]
-    )
+    return Plan.of_nothing("triton") if empty else _prepared(Problem.from_signature(signature), device)[0]
 
 
 def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.device) -> torch.Tensor:
@@ -101,27 +106,38 @@ def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.dev
     return x.detach().as_strided((), (), offset).view(wanted)
 
 
-def multiply(call: Call) -> torch.Tensor | None:
-    """As `_native.multiply`: None if the result went to `out`, and otherwise the tensor that holds it."""
-    device = _check_device(call)
-    from matmill._backends.triton.kernel import product
-
-    shape, code, in_place = _native.result(_described(call))
-    made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
-    call = (*call[:4], call[4] if in_place else made, *call[5:])
+def _launch(call: Call, kind: type[Problem] | type[Quantization], device: torch.device) -> None:
     described = _described(call)
     signature, empty = _native.signature(described)
     if empty:
-        return made
-    plan, program, slots = _prepared(Problem.from_signature(signature), device)
+        return
+    plan, program, slots = _prepared(kind.from_signature(signature), device)
     kernel = cast(compiler.Kernel, plan._steps[0].kernel)
     launches, transposed = program.evaluate(described, 0)
-    tensors = [call[transposed], call[not transposed], *call[2:5]]
+    a, b, c, bias, out, a_scale, b_scale = call[: len(OPERANDS)]
+    tensors = (b, a, c, bias, out, b_scale, a_scale) if transposed else (a, b, c, bias, out, a_scale, b_scale)
     with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-        for values in launches:
-            blocks, *words = (values[slot] for slot in slots)
-            data = tuple(_pointer(*each, device) for each in zip(tensors, words, kernel.dtypes, strict=False))
-            strides = tuple(tuple(words[first : first + 4]) for first in range(5, 25, 4))
+        for values, step_slots in itertools.product(launches, slots):
+            words = (values[slot] for slot in step_slots)
+            blocks = next(words)
+            data = tuple(
+                _pointer(x, next(words), dtype, device) for x, dtype in zip(tensors, kernel.dtypes, strict=True)
+            )
+            *strides, extents, factors = (
+                tuple(itertools.islice(words, count)) for count in (*[4] * len(OPERANDS), 4, 2)
+            )
             options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-            product[blocks,](data, strides, tuple(words[25:29]), tuple(words[29:31]), **kernel.constants(), **options)
+            kernel.function()[blocks,](data, tuple(strides), extents, factors, **kernel.constants(), **options)
+
+
+def multiply(call: Call) -> torch.Tensor | None:
+    """As `_native.multiply`: None if the result went to `out`, and otherwise the tensor that holds it."""
+    device = _check_device(call)
+    shape, code, in_place = _native.result(_described(call))
+    made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
+    _launch(call if in_place else (*call[:_OUT], made, *call[_OUT + 1 :]), Problem, device)
     return made
+
+
+def quantize(call: Call) -> None:
+    _launch(call, Quantization, _check_device(call))

@@ -1,14 +1,18 @@
-"""Lists and prices the tilings of the Triton kernel. It does not import Triton."""
+"""Lists and prices the tilings of the Triton kernels. It does not import Triton."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from matmill._backends.triton import compiler
 from matmill._plan import Plan, Step, words64
-from matmill._problem import OPERANDS, Layout, Machine, Problem, ceil_div
+from matmill._problem import OPERANDS, PHASES, SCALE_BLOCK, Layout, Machine, Problem, Quantization, ceil_div
 from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, K, M, N, Value, count_of
 
 _LAUNCH_US = 2.5
+_LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+_LONGEST_ROW = 16384  # that the quantiser holds whole
 
 
 @dataclass(frozen=True)
@@ -101,32 +105,86 @@ def _known_sizes(problem: Problem) -> tuple[int, ...]:
     return tuple(multiples.values())
 
 
-def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
-    layouts = [getattr(problem, name) for name in OPERANDS]
-    choices = {
-        "UNITS": tuple({"column_major": 0, "row_major": 1}.get(x.order, -1) if x else -1 for x in layouts),
-        "VECTORS": (*map(_vector, layouts), *_known_sizes(problem)),
-        "TILE_M": tiling.tile_m,
-        "TILE_N": tiling.tile_n,
-        "TILE_K": tiling.tile_k,
-        "HAS_C": problem.c is not None,
-        "HAS_BIAS": problem.bias is not None,
-        "A_TYPE": problem.a.dtype,
-        "B_TYPE": problem.b.dtype,
-        "SUM": problem.sum_dtype,
-        "REAL": problem.epilogue_dtype,
-        "PRECISION": tiling.method if tiling.method in ("tf32", "bf16x6") else "ieee",
-        "ACTIVATION": problem.activation,
-    }
-    dtypes, aligned = tuple((x or problem.out).dtype for x in layouts), tuple(bool(x and x.aligned) for x in layouts)
-    kernel = compiler.Kernel(machine.capability, dtypes, aligned, tuple(choices.items()), tiling.warps, tiling.stages)
+def _kernel(
+    name: str,
+    machine: Machine,
+    layouts: Sequence[Layout | None],
+    sizes: tuple[int, ...],
+    warps: int,
+    stages: int,
+    **choices: Any,
+) -> compiler.Kernel:
+    """`layouts` are those of a, b, c, bias and out, and `sizes` what m, n and k are multiples of."""
+    layouts = [*layouts, None, None]
+    choices["UNITS"] = tuple({"column_major": 0, "row_major": 1}.get(x.order, -1) if x else -1 for x in layouts)
+    choices["VECTORS"] = (*map(_vector, layouts), *sizes)
+    dtypes, aligned = tuple(x.dtype if x else "float32" for x in layouts), tuple(bool(x and x.aligned) for x in layouts)
+    return compiler.Kernel(name, machine.capability, dtypes, aligned, tuple(choices.items()), warps, stages)
+
+
+def _step(purpose: str, kernel: compiler.Kernel, tile_m: int, tile_n: int, factors: tuple[Value, Value]) -> Step:
     values: list[Value] = [
         *(MATRICES[name][0] for name in OPERANDS),
         *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
-        *(INNER, M, N, K, ALPHA, BETA),
+        *(INNER, M, N, K, *factors),
         *[0] * compiler.HIDDEN_PARAMETERS,
     ]
-    grid = (count_of(M, tiling.tile_m) * count_of(N, tiling.tile_n) * OUTER * INNER, 1, 1)
-    purpose = f"multiply {tiling.tile_m}x{tiling.tile_n} tiles"
-    step = Step(purpose, kernel, grid, 32 * tiling.warps, tuple(map(words64, values)), dependent=False)
+    grid = (count_of(M, tile_m) * count_of(N, tile_n) * OUTER * INNER, 1, 1)
+    return Step(purpose, kernel, grid, 32 * kernel.warps, tuple(map(words64, values)), dependent=False)
+
+
+def _grains(problem: Problem) -> tuple[int, ...]:
+    lines = (problem.a_scale and problem.a_scale.rows, problem.b_scale and problem.b_scale.columns)
+    a, b = (SCALE_BLOCK if grain == "block" else 1 if grain else 0 for grain in lines)
+    a_blocks, b_blocks = problem.scales_blocks
+    return a * a_blocks, b * b_blocks, a * (not a_blocks), b * (not b_blocks)
+
+
+def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
+    precision = tiling.method if tiling.method in ("tf32", "bf16x6") else "ieee"
+    kernel = _kernel(
+        "product",
+        machine,
+        (problem.a, problem.b, problem.c, problem.bias, problem.out),
+        _known_sizes(problem),
+        tiling.warps,
+        tiling.stages,
+        TILE_M=tiling.tile_m,
+        TILE_N=tiling.tile_n,
+        TILE_K=tiling.tile_k,
+        HAS_C=problem.c is not None,
+        HAS_BIAS=problem.bias is not None,
+        A_TYPE=problem.a.dtype,
+        B_TYPE=problem.b.dtype,
+        SUM=problem.sum_dtype,
+        REAL=problem.epilogue_dtype,
+        PRECISION="scaled blocks" if any(problem.scales_blocks) else precision,
+        GRAINS=_grains(problem),
+        ACTIVATION=problem.activation,
+    )
+    step = _step(f"multiply {tiling.tile_m}x{tiling.tile_n} tiles", kernel, tiling.tile_m, tiling.tile_n, (ALPHA, BETA))
     return Plan("triton", f"sizes up to {problem}", str(tiling), (step,))
+
+
+def build_quantization(problem: Quantization, machine: Machine) -> Plan:
+    by_row, by_column = problem.scale.rows == "element", problem.scale.columns == "element"
+    tile_m, tile_n = 32 if by_row else SCALE_BLOCK, 32 if by_column else SCALE_BLOCK
+    if problem.is_by_rows and problem.x.order != "column_major":
+        tile_n = min(max(1 << (problem.n - 1).bit_length(), SCALE_BLOCK), _LONGEST_ROW)
+        tile_m = max(1, 2048 // tile_n) if by_row else 1
+    kernel = _kernel(
+        "quantize",
+        machine,
+        (problem.x, None, None, None, problem.q),
+        (1, 16 if problem.q.whole_vectors and problem.q.order == "row_major" else 1, 1),
+        8 if tile_m * tile_n > 4096 else 4,
+        1,
+        TILE_M=tile_m,
+        TILE_N=tile_n,
+        BY_ROW=by_row,
+        BY_COLUMN=by_column,
+        TYPE=problem.q.dtype,
+        LARGEST=_LARGEST[problem.q.dtype],
+    )
+    steps = (_step(phase, kernel, tile_m, tile_n, (PHASES.index(phase), 0)) for phase in problem.phases(tile_m, tile_n))
+    return Plan("triton", str(problem), f"triton-{tile_m}x{tile_n}", tuple(steps))

@@ -1,8 +1,14 @@
-// From a sum to a result: activation(alpha * sum + beta * c + bias).
+// From a sum to a result: activation(alpha * scales * sum + beta * c + bias).
 // Constants: the types In and InB of a and b, Sum, Real of the epilogue, Out, CElement and BiasElement;
-// HAS_C, HAS_BIAS, ACTIVATION.
+// HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling.
 #pragma once
 #include "prelude.cuh"
+
+constexpr bool SCALED_BLOCKS = A_SCALE == SCALES_BLOCKS || B_SCALE == SCALES_BLOCKS;
+constexpr bool SCALED_SUM = A_SCALE == SCALES_SUM || B_SCALE == SCALES_SUM;
+
+// A sum of products that no scale has touched. It is Sum, but for int8 with block scales.
+using Dot = decltype(widen(In()));
 
 // The fast forms err by a few float32 steps, and take one special-function instruction each.
 DEVICE float times_logistic(float x, float of) {
@@ -29,6 +35,18 @@ DEVICE Real real(T x) {
   return signed_value(widen(x));
 }
 
+// The scale of an operand, with a row for each 2^shift lines (rows of a, columns of b) and a column for each block of
+// K.
+struct Scale {
+  Matrix<const float> values;
+  alignas(8) int shift;
+
+  template <class Index, class Line>
+  DEVICE const float* at(BatchOf<Index> batch, Line line, i64 block = 0) const {
+    return values.at(batch, line >> shift, block);
+  }
+};
+
 struct Result {
   Sizes sizes;
   Matrix<const CElement> c;
@@ -36,16 +54,34 @@ struct Result {
   Matrix<Out> out;
   alignas(8) Real alpha;
   alignas(8) Real beta;
+  Scale a_scale, b_scale;
 
-  DEVICE Real finish(Sum sum, Real c_value, Real bias_value) const {
-    Real x = alpha * real(sum);
+  // A scale that does not apply to the whole sum is ignored.
+  DEVICE Real scaled(Sum sum, float of_row, float of_column) const {
+    Real factor = alpha;
+    if constexpr (A_SCALE == SCALES_SUM) factor *= of_row;
+    if constexpr (B_SCALE == SCALES_SUM) factor *= of_column;
+    return factor * real(sum);
+  }
+
+  DEVICE Real finish(Real x, Real c_value, Real bias_value) const {
     if constexpr (HAS_C) x += beta * c_value;
     if constexpr (HAS_BIAS) x += bias_value;
     return activate(x);
   }
 
   template <class Index>
+  DEVICE float scale_of_row(BatchOf<Index> batch, i64 i) const {
+    return A_SCALE == SCALES_SUM ? *a_scale.at(batch, i) : 1;
+  }
+  template <class Index>
+  DEVICE float scale_of_column(BatchOf<Index> batch, i64 j) const {
+    return B_SCALE == SCALES_SUM ? *b_scale.at(batch, j) : 1;
+  }
+
+  template <class Index>
   DEVICE Out finish(Sum sum, BatchOf<Index> batch, i64 i, i64 j) const {
-    return narrow<Out>(finish(sum, HAS_C ? real(*c.at(batch, i, j)) : 0, HAS_BIAS ? real(*bias.at(batch, i, j)) : 0));
+    const Real x = scaled(sum, scale_of_row(batch, i), scale_of_column(batch, j));
+    return narrow<Out>(finish(x, HAS_C ? real(*c.at(batch, i, j)) : 0, HAS_BIAS ? real(*bias.at(batch, i, j)) : 0));
   }
 };

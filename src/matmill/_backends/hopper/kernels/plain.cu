@@ -4,7 +4,7 @@
 
 constexpr int TILE = 32, THREADS = 256, PER_THREAD = TILE * TILE / THREADS;
 
-using Panel = Sum[TILE][TILE + 1];
+using Panel = Dot[TILE][TILE + 1];
 
 // Reads TILE x TILE elements from (row, column) on, with neighbouring threads along the smaller stride.
 template <class T>
@@ -36,12 +36,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       load_panel(a_panel, a, batch, row, k, sizes.m, sizes.k);
       load_panel(b_panel, b, batch, k, column, sizes.k, sizes.n);
       __syncthreads();
-      Sum parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
+      Dot parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
 #pragma unroll
       for (int e = 0; e < TILE * PER_THREAD; ++e)
         parts[e % PER_THREAD] += a_panel[i + e % PER_THREAD][e / PER_THREAD] * b_panel[e / PER_THREAD][j];
 #pragma unroll
-      for (int e = 0; e < PER_THREAD; ++e) sums[e] += parts[e];
+      for (int e = 0; e < PER_THREAD; ++e) {
+        if constexpr (SCALED_BLOCKS) {
+          const auto of = [&](Scaling scaling, const Scale& scale, i64 line, i64 lines) {
+            return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / 128) : 1;
+          };
+          sums[e] += signed_value(parts[e]) * (of(A_SCALE, result.a_scale, row + i + e, sizes.m) *
+                                               of(B_SCALE, result.b_scale, column + j, sizes.n));
+        } else {
+          sums[e] += parts[e];
+        }
+      }
       __syncthreads();
     }
 #pragma unroll

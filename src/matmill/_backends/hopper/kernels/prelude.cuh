@@ -41,6 +41,9 @@ enum Read {
   READ_STRIDED,    // anything else
 };
 
+// What an operand's scale is applied to.
+enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
+
 // The planner's choices for this kernel. Each source lists those that it reads.
 #include "constants.h"
 
@@ -58,16 +61,18 @@ DEVICE float widen(float16 x) {
 }
 DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float8_e5m2 x) { return widen(float16{u16(x.bits << 8)}); }
-DEVICE float widen(float8_e4m3fn x) {
+// One of two neighbours, which share a conversion.
+DEVICE float widen_e4m3(u16 pair, int which) {
 #if __CUDA_ARCH__ >= 890
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(x.bits)));
-  return widen(float16{u16(pair)});
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return widen(float16{u16(halves >> 16 * which)});
 #else  // a float16 with these fields is 256 times too small, subnormal or not
-  const u32 size = x.bits & 0x7f;
-  return widen(float16{u16(size == 0x7f ? 0x7e00 : (x.bits & 0x80) << 8 | size << 7)}) * 256;
+  const u32 bits = pair >> 8 * which, size = bits & 0x7f;
+  return widen(float16{u16(size == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | size << 7)}) * 256;
 #endif
 }
+DEVICE float widen(float8_e4m3fn x) { return widen_e4m3(x.bits, 0); }
 DEVICE int32 widen(int8 x) { return x; }
 DEVICE int32 widen(int32 x) { return x; }
 DEVICE float widen(float x) { return x; }
@@ -82,6 +87,11 @@ DEVICE auto signed_value(T x) {
   }
 }
 
+template <class To, class From>
+DEVICE To bit_cast(From x) {
+  return reinterpret_cast<const To&>(x);
+}
+
 // Element `index` of those that lie packed in `words`.
 template <class T>
 DEVICE auto unpack(const u32* words, int index) {
@@ -89,6 +99,8 @@ DEVICE auto unpack(const u32* words, int index) {
     return __uint_as_float(index % 2 ? words[index / 2] & 0xffff0000 : words[index / 2] << 16);
   } else if constexpr (same_type<T, float16>) {
     return widen(float16{u16(words[index / 2] >> index % 2 * 16)});
+  } else if constexpr (same_type<T, float8_e4m3fn>) {
+    return widen_e4m3(words[index / 4] >> index % 4 / 2 * 16, index % 2);
   } else if constexpr (sizeof(T) == 1) {
     const unsigned char byte = words[index / 4] >> index % 4 * 8;
     return widen(reinterpret_cast<const T&>(byte));
@@ -118,7 +130,11 @@ template <class T, class Real>
 DEVICE T narrow(Real x) {
   if constexpr (sizeof(T) > 2) {
     return T(x);
-  } else if constexpr (same_type<T, int8>) {  // saturates, and turns NaN into 0
+  } else if constexpr (same_type<T, int8> && same_type<Real, float>) {  // saturates, and turns NaN into 0
+    int whole;
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(whole) : "f"(x));
+    return whole;
+  } else if constexpr (same_type<T, int8>) {
     return x != x ? 0 : __double2int_rn(min(max(x, -128.0), 127.0));
   } else if constexpr (same_type<Real, double>) {  // an odd last bit records that the first step was inexact
     const float cut = __double2float_rz(x);

@@ -83,11 +83,18 @@ struct Barrier {
   DEVICE void arrive_in_block(u32 rank) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
   }
-  // Writes four values to `target` in another block, and counts their bytes on its copy of this barrier.
-  DEVICE void send(u32 rank, u32 target, const float* x) const {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+  // One of the expected arrivals, made once this thread's copy_async() calls so far have landed.
+  DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+  // Writes four 32-bit values to `target` in another block, and counts their bytes on its copy of this barrier.
+  template <class T>
+  DEVICE void send(u32 rank, u32 target, const T* x) const {
+    const auto word = [&](int e) { return bit_cast<u32>(x[e]); };
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
                  :
-                 : "r"(in_block(target, rank)), "r"(in_block(address, rank)), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                 : "r"(in_block(target, rank)), "r"(in_block(address, rank)), "r"(word(0)), "r"(word(1)), "r"(word(2)),
+                   "r"(word(3))
                  : "memory");
   }
   DEVICE void wait(u32 parity) const {
@@ -166,6 +173,9 @@ DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::ct
 DEVICE void copy_async(u32 target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes) : "memory");
 }
+DEVICE void copy_async(u32 target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source) : "memory");
+}
 DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Shared memory
@@ -202,6 +212,7 @@ DEVICE void wait_for_wgmmas() {
 }
 // Keeps the compiler from moving a read of an accumulator above the wait for it.
 DEVICE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+DEVICE void pin(int32& accumulator) { asm volatile("" : "+r"(accumulator)::"memory"); }
 
 template <int REGISTERS>
 DEVICE void give_up_registers() {

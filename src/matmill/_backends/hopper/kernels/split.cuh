@@ -67,9 +67,10 @@ struct Destination {
     __builtin_assume(__isGlobal(partials.first));
   }
 
-  DEVICE void prefetch(int e) const {
+  // Prefetches are not merged, so along a broadcast axis only the first row or column asks.
+  DEVICE void prefetch(int e, bool first_row, bool first_column) const {
     if (HAS_C) prefetch_to_l1(&c[e]);
-    if (HAS_BIAS) prefetch_to_l1(&bias[e]);
+    if (HAS_BIAS && (bias.down || first_row) && (bias.right || first_column)) prefetch_to_l1(&bias[e]);
   }
 
   DEVICE void move_right(int columns) {
@@ -78,7 +79,8 @@ struct Destination {
   }
 
   template <int COUNT>
-  DEVICE void store(const Sum (&sums)[COUNT], const bool (&inside)[COUNT]) const {
+  DEVICE void store(const Sum (&sums)[COUNT], const bool (&inside)[COUNT], Pack<float, 2> row_scales,
+                    Pack<float, 2> column_scales) const {
     if (!finishes) {
 #pragma unroll
       for (int e = 0; e < COUNT; ++e)
@@ -87,9 +89,11 @@ struct Destination {
     }
     Out values[COUNT];
 #pragma unroll
-    for (int e = 0; e < COUNT; ++e)
-      values[e] = narrow<Out>(
-          result.finish(sums[e], HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0));
+    for (int e = 0; e < COUNT; ++e) {
+      const Real x = result.scaled(sums[e], row_scales.at[e / 2], column_scales.at[e % 2]);
+      values[e] =
+          narrow<Out>(result.finish(x, HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0));
+    }
     if (COUNT > 1 && pairs) {
 #pragma unroll
       for (int e = 1; e < COUNT; e += 2)

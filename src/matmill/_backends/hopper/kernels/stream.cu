@@ -8,6 +8,7 @@
 
 constexpr int VECTOR = WIDE ? 16 / sizeof(In) : 1;
 constexpr int SUMS = ROWS * COLUMNS;
+static_assert(!SCALED_BLOCKS);
 // The first blocks fetch 8 MB into L2 while the predecessor drains: 8% faster at 1x4096x4096 in bfloat16 on an H100,
 // where twice as much is slower than none.
 constexpr int PREFETCHING_BLOCKS = K_MAJOR ? 1024 : 512, PREFETCH_BYTES = (8 << 20) / PREFETCHING_BLOCKS;
@@ -100,9 +101,17 @@ struct Block {
       for (int v = 0; v < COUNT * ROWS; ++v) {
         const int u = v / ROWS, i = v % ROWS;
         const auto x = Vector<In>::cached(a[i] + (index + u * blockDim.x) * a_stride);
+        if constexpr (WIDE && same_type<In, int8>) {
 #pragma unroll
-        for (int e = 0; e < VECTOR * COLUMNS; ++e)
-          sums[i * COLUMNS + e % COLUMNS] += x[e / COLUMNS] * y[u][e % COLUMNS][e / COLUMNS];
+          for (int w = 0; w < 4 * COLUMNS; ++w) {
+            Sum& sum = sums[i * COLUMNS + w % COLUMNS];
+            sum = __dp4a(int(x.words.at[w / COLUMNS]), int(y[u][w % COLUMNS].words.at[w / COLUMNS]), int(sum));
+          }
+        } else {
+#pragma unroll
+          for (int e = 0; e < VECTOR * COLUMNS; ++e)
+            sums[i * COLUMNS + e % COLUMNS] += x[e / COLUMNS] * y[u][e % COLUMNS][e / COLUMNS];
+        }
       }
     });
     if (const i64 tail = k / VECTOR * VECTOR + threadIdx.x; WIDE && tail < k && blockIdx.y == 0) {
@@ -165,6 +174,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
   block.prefetches = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x < PREFETCHING_BLOCKS;
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) block.a[i] = a.at(batch, min(i64(i), sizes.m - 1), 0);
+  if (B_SCALE == SCALES_SUM && threadIdx.x < block.columns)
+    prefetch_to_l2(result.b_scale.at(batch, column + threadIdx.x));
   const auto place = [&](int i, int j) -> Sum& { return warp_sums[threadIdx.x / 32][i * COLUMNS + j]; };
   if constexpr (K_MAJOR) {
     block.along_k(place);
@@ -191,8 +202,10 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
       load_from_cluster(part, in_block(shared_address(&warp_sums[0][s]), peer));
       total += part;
     }
-    Destination(result, partials, batch, s / COLUMNS, column + s % COLUMNS, 0)
-        .store<1>({total}, {s / COLUMNS < sizes.m && s % COLUMNS < block.columns});
+    const i64 i = s / COLUMNS, j = column + s % COLUMNS;
+    if (i < sizes.m && j < sizes.n)
+      Destination(result, partials, batch, i, j, 0)
+          .store<1>({total}, {true}, {result.scale_of_row(batch, i)}, {result.scale_of_column(batch, j)});
   }
   if (peers > 1) outlive_cluster();
 }

@@ -11,7 +11,8 @@ constexpr int TURN = 1, CONSUMER_THREADS = 256;  // barrier TURN + g completes w
 constexpr bool ROLLED =
     ACTIVATION == GELU || C_READ == READ_STRIDED || BIAS_READ == READ_STRIDED || (HAS_C && ACTIVATION > RELU);
 // Holding the result back is 6% faster at 8192x8192x1024 in bfloat16 on an H100.
-constexpr bool DEFER = !PINGPONG && !ROLLED && !(HAS_C && HAS_BIAS) && SLABS * TILE_N / 2 + 16 * PIECES <= 192;
+constexpr bool LONG = (HAS_C && HAS_BIAS) || (SCALED_SUM && HAS_BIAS && !TMA_STORE);  // it would spill
+constexpr bool DEFER = !PINGPONG && !ROLLED && !LONG && SLABS * TILE_N / 2 + IN_PARTS * PART_N / 2 + 16 * PIECES <= 192;
 static_assert(CONSUMERS == 2);
 
 extern "C" __global__ void __launch_bounds__(384, 1)
@@ -19,9 +20,9 @@ extern "C" __global__ void __launch_bounds__(384, 1)
                     const __grid_constant__ TensorMap b_whole, const __grid_constant__ TensorMap b_edge,
                     const __grid_constant__ TensorMap out, const __grid_constant__ Result result,
                     const __grid_constant__ Schedule schedule) {
-  extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the barriers, the ring
+  extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the ring's head, the ring
   const u32 buffers = shared_address(shared);
-  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + 1024, schedule.stages};
+  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + schedule.head_bytes, schedule.stages};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = TILE_N > 64 ? cluster_size() : 1,
             rank = TILE_N > 64 ? cluster_rank() : 0;
   const u32 first = cluster_index_x(), stride = cluster_count_x();
@@ -45,13 +46,21 @@ extern "C" __global__ void __launch_bounds__(384, 1)
       };
       sharers == 1 ? produce(1, 0) : produce(2, rank);  // each compiled apart, as this loop can hold up small tiles
       admit_successor();
+    } else if (B_SCALE_BY_COLUMN && warp == SCALE_WARP) {
+      wait_for_predecessor();
+#pragma unroll 1
+      for (u32 index = first; index < schedule.tiles; index += stride)
+        produce_column_scales(result, locate(index), ring, 0, schedule.k_steps);
+      wait_for_copies();
     }
     __syncwarp();
   } else {
     take_registers<232>();
     if (TMA_STORE && warp == 0 && elect_one()) out.prefetch_descriptor();
     wait_for_predecessor();
-    const int group = warp / 4, own_row = (PINGPONG ? 0 : group * GROUP_M) + warp % 4 * 16;
+    const int group = warp / 4;
+    const Consumer consumer{ring, PINGPONG ? 0 : group * GROUP_M, sharers};
+    const int own_row = consumer.first_row + warp % 4 * 16;
     Writer writer{result, out, buffers + 2 * warp * PIECE_BYTES, buffers + (2 * warp + 1) * PIECE_BYTES};
     Accumulators sums;
     Piece held[DEFER ? PIECES : 1];
@@ -76,17 +85,18 @@ extern "C" __global__ void __launch_bounds__(384, 1)
       const Tile tile = locate(index);
       writer.prefetch<C_READ>(result.c, tile.batch, tile.m + own_row, tile.n);
       writer.prefetch<BIAS_READ>(result.bias, tile.batch, tile.m + own_row, tile.n);
+      const SumScales scales(result, tile, own_row);
       if (PINGPONG) sync_threads(TURN + group, CONSUMER_THREADS);
       RowAddends row_addends;
-      multiply_tile(sums, ring, schedule.k_steps, group, sharers, send_held, [&] {
-        pass_turn();
-        row_addends.c.load(result.c, result.sizes, tile);
-        row_addends.bias.load(result.bias, result.sizes, tile);
-      });
+      consumer.multiply(sums, {result, tile, own_row, 0, schedule.k_steps}, int(result.sizes.m) - tile.m,
+                        schedule.k_steps, send_held, [&] {
+                          pass_turn();
+                          row_addends.load(result, tile);
+                        });
       while (sent < PIECES) send_held();
 
       writer.batch = tile.batch, writer.warp_row = tile.m + own_row, writer.tile_column = tile.n;
-      writer.add_bias_first(sums, row_addends);
+      writer.scale_first(sums, scales, row_addends);
       const bool hold = DEFER && index + stride < schedule.tiles;
 #pragma unroll(ROLLED ? 1 : PIECES)
       for (int piece = 0; piece < PIECES; ++piece) {

@@ -1,30 +1,30 @@
-// The tile kernel's main loop: one producer thread fills a ring of shared-memory stages by TMA, and consumer
-// warpgroups multiply them with wgmma. A stage holds 64 steps along K of both operands.
+// The tile kernel's ring of shared-memory stages, and the producer thread that fills it by TMA. A stage holds 128 bytes
+// along K of both operands. tile_scales.cuh brings scales, and tile_multiply.cuh multiplies it.
 //
 //   barrier    completes when        arrivals                                            waited on by
-//   full[s]    stage s has landed    the producer, and the stage's bytes                 consumers
-//   empty[s]   stage s is reusable   each warp that read it, in each block that shares   the producer
+//   full[s]    stage s has landed    the producer, the stage's bytes, and each lane      consumers
+//                                    that copies column scales
+//   empty[s]   stage s is reusable   each warp that read it, in each block that shares   the producer, and those lanes
 //
 // Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
-// tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K.
+// tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; IN_PARTS, whether
+// the sums leave the tensor cores after each stage, and PART_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a
+// stage comes with a scale for each column.
 #pragma once
 #include "epilogue.cuh"
 #include "ptx.cuh"
-#include "wgmma.h"
 
-constexpr int TILE_K = 64;
+constexpr int TILE_K = 128 / sizeof(In);
 constexpr int GROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
 constexpr int SLABS = GROUP_M / 64;                              // one wgmma covers a slab of 64 rows
 constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
 constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64
 constexpr int PRODUCER_WARP = 4 * CONSUMERS;
 constexpr int MOST_STAGES = 227 * 1024 / STAGE_BYTES;
-static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0);
+static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0 && TILE_N % PART_N == 0);
+static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) && MOST_STAGES <= 24);
 
-// at[slab][4j + 2h + e] is row 64 slab + 16 (warp % 4) + 8h + lane / 4, column 8j + 2 (lane % 4) + e.
-struct Accumulators {
-  float at[SLABS][TILE_N / 2];
-};
+DEVICE int lane() { return threadIdx.x % 32; }
 
 struct Tile {
   Batch batch;
@@ -51,7 +51,9 @@ struct Schedule {
   u32 last_band, last_column;
   int used_m, used_n;  // of TILE_M and TILE_N: a narrower tile may fill the GPU more evenly
   int k_steps, stages;
-  int streams_a, streams_b;  // whether each element is read just once, so that it need not stay in L2
+  int head_bytes;            // before the ring, for its barriers and scales
+  int streams_a, streams_b;  // whether each element is read just once
+  int evicts_streamed;       // whether such an operand is the first to leave L2
   int prefetch_steps;        // of a streamed operand
   int burst;                 // the producer waits for room for this many steps, so that memory sees longer runs
   Batch last_a, last_b;      // 0 where the operand is broadcast
@@ -68,7 +70,7 @@ struct Schedule {
   }
 };
 
-// A position in the ring. The barriers lie before `base`, where the planner leaves 1024 bytes for them.
+// A position in the ring. The barriers have the 512 bytes before `base`, and the stages' scales lie before those.
 struct Ring {
   u32 base;
   int stages, stage = 0;
@@ -76,7 +78,8 @@ struct Ring {
 
   DEVICE u32 a() const { return base + stage * STAGE_BYTES; }
   DEVICE u32 b() const { return a() + A_BYTES; }
-  DEVICE Barrier full(int s) const { return {base - 1024 + 8 * s}; }
+  DEVICE u32 scales() const { return base - 512 - (stage + 1) * 4 * TILE_N; }
+  DEVICE Barrier full(int s) const { return {base - 256 + 8 * s}; }
   DEVICE Barrier empty(int s) const { return {base - 512 + 8 * s}; }
 
   // The consumer warps share this, and set up every barrier that there could be: in a loop, each takes 30 ns.
@@ -84,7 +87,7 @@ struct Ring {
     if (warp >= PRODUCER_WARP || !elect_one()) return;
 #pragma unroll
     for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
-      full(s + warp).init(1);
+      full(s + warp).init(B_SCALE_BY_COLUMN ? 33 : 1);
       empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * sharers);
     }
     Barrier::publish_inits();
@@ -186,50 +189,8 @@ struct Producer {
       const Barrier landed = ring.full(ring.stage);
       ring.empty(ring.stage).wait(ring.lap ^ 1);
       landed.arrive_expecting((a.lines + b.lines) * 128);
-      a.load(step, ring.a(), landed, schedule.streams_a ? EVICT_FIRST : EVICT_NORMAL);
-      b.load(step, ring.b(), landed, schedule.streams_b ? EVICT_FIRST : EVICT_NORMAL);
+      a.load(step, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      b.load(step, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
     }
   }
 };
-
-// Multiplies `steps` stages into `sums`. While the tensor cores work on a stage, meanwhile() runs; once the last is
-// under way, last_issued() does.
-template <class Meanwhile, class LastIssued>
-DEVICE void multiply_tile(Accumulators& sums, Ring& ring, int steps, int group, int sharers, Meanwhile&& meanwhile,
-                          LastIssued&& last_issued) {
-  const u32 lane = threadIdx.x % 32, own_rows = PINGPONG ? 0 : group * GROUP_M * 128;
-  const auto operand = [](bool k_major, u32 start, int sixteenth) {
-    return k_major ? descriptor(start, 16) + sixteenth * (32 >> 4)
-                   : descriptor(start, SQUARE_BYTES) + sixteenth * (16 * 128 >> 4);
-  };
-  const auto release = [&](int stage) {
-    if (sharers == 1) {
-      if (lane == 0) ring.empty(stage).arrive();
-    } else if (lane < sharers) {
-      ring.empty(stage).arrive_in_block(lane);
-    }
-  };
-
-  int previous = 0;
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    ring.full(ring.stage).wait(ring.lap);
-    begin_wgmmas();
-#pragma unroll
-    for (int k = 0; k < TILE_K / 16; ++k)
-#pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab)
-        wgmma(sums.at[slab], operand(A_K_MAJOR, ring.a() + own_rows + slab * SQUARE_BYTES, k),
-              operand(B_K_MAJOR, ring.b(), k), step > 0 || k > 0);
-    commit_wgmmas();
-    wait_for_wgmmas<1>();
-    if (step > 0) release(previous);
-    previous = ring.stage;
-    meanwhile();
-  }
-  last_issued();
-  wait_for_wgmmas<0>();
-  release(previous);
-#pragma unroll
-  for (int i = 0; i < SLABS * TILE_N / 2; ++i) pin(sums.at[i / (TILE_N / 2)][i % (TILE_N / 2)]);
-}

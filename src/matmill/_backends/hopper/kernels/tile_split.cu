@@ -7,7 +7,7 @@
 //   cluster     every block's barriers are set up   all threads                        all threads
 //   delivered   this block's inbox is full          one thread, and the chunks' bytes  consumers
 #include "split.cuh"
-#include "tile_ring.cuh"
+#include "tile_multiply.cuh"
 
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS, CHUNKS = TILE_N / 8, CHUNK_BYTES = 16 * CONSUMER_THREADS;
 static_assert(!PINGPONG && SLABS == 1);
@@ -24,7 +24,8 @@ struct Inbox {
     for (int c = rank; (HAS_C || HAS_BIAS) && c < CHUNKS && columns > 0; c += peers, columns -= 8 * peers) {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        if (rows > e / 2 * 8 && columns > e % 2) destination.prefetch(e);
+        if (rows > e / 2 * 8 && columns > e % 2)
+          destination.prefetch(e, e < 2 && threadIdx.x < 4, e % 2 == 0 && lane() % 4 == 0);
       destination.move_right(8 * peers);
     }
   }
@@ -34,8 +35,8 @@ struct Inbox {
       sync_threads(1, CONSUMER_THREADS);  // the inbox of a lone block lies in its ring
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
-        const float* x = sums.at[0] + 4 * c;
-        shared_at<float4>(address + c * CHUNK_BYTES) = {x[0], x[1], x[2], x[3]};
+        const Sum* x = sums.at[0] + 4 * c;
+        shared_at<Pack<Sum, 4>>(address + c * CHUNK_BYTES) = {x[0], x[1], x[2], x[3]};
       }
       return;
     }
@@ -51,32 +52,35 @@ struct Inbox {
 
   // `destination` is at this thread's first sum of the block's first chunk, which has `rows` and `columns` before the
   // end.
-  DEVICE void finish(Destination& destination, int rows, int columns) const {
+  DEVICE void finish(Destination& destination, const SumScales& scales, int rows, int columns) const {
     u32 slot = address;
 #pragma unroll 1
     for (int c = rank; c < CHUNKS; c += peers, columns -= 8 * peers, slot += peers * CHUNK_BYTES) {
-      auto total = shared_at<Pack<float, 4>>(slot);
+      auto total = shared_at<Pack<Sum, 4>>(slot);
 #pragma unroll 1
       for (int peer = 1; peer < peers; ++peer) {
-        const auto part = shared_at<Pack<float, 4>>(slot + peer * CHUNK_BYTES);
+        const auto part = shared_at<Pack<Sum, 4>>(slot + peer * CHUNK_BYTES);
 #pragma unroll
         for (int e = 0; e < 4; ++e) total.at[e] += part.at[e];
       }
-      destination.store(total.at, {rows > 0 && columns > 0, rows > 0 && columns > 1, rows > 8 && columns > 0,
-                                   rows > 8 && columns > 1});
+      destination.store(
+          total.at,
+          {rows > 0 && columns > 0, rows > 0 && columns > 1, rows > 8 && columns > 0, rows > 8 && columns > 1},
+          {scales.rows[0], scales.rows[1]}, scales.columns.pair(8 * c, 0));
       destination.move_right(8 * peers);
     }
   }
 };
 
-// Shared memory holds the barriers, the ring, and the inbox `inbox_offset` bytes after the ring's start.
-extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE_N <= 4096 ? 2 : 1)
+// Shared memory holds the ring's head, the ring, and the inbox `inbox_offset` bytes after the ring's start.
+extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLUMN ? 64 : 32),
+                                             TILE_M* TILE_N <= 4096 ? 2 : 1)
     tile_split(const __grid_constant__ TensorMap a_whole, const __grid_constant__ TensorMap a_edge,
                const __grid_constant__ TensorMap b_whole, const __grid_constant__ TensorMap b_edge,
                const __grid_constant__ Result result, const __grid_constant__ Schedule schedule,
                const Slicing<u32> slicing, int inbox_offset, const Partials partials) {
   extern __shared__ __align__(1024) char shared[];
-  Ring ring{shared_address(shared) + 1024, schedule.stages};
+  Ring ring{shared_address(shared) + schedule.head_bytes, schedule.stages};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), peers = cluster_size(), rank = cluster_rank();
   const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, peers, rank};
 
@@ -98,6 +102,11 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE
     }
     __syncwarp();
     if (peers > 1) wait_for_cluster();
+  } else if (B_SCALE_BY_COLUMN && warp == SCALE_WARP) {
+    wait_for_predecessor();
+    produce_column_scales(result, tile, ring, slice.begin, slice.end);
+    wait_for_copies();
+    if (peers > 1) wait_for_cluster();
   } else {
     if (peers > 1) {
       if (threadIdx.x == 0) inbox.delivered.arrive_expecting((CHUNKS - 1 - rank + peers) / peers * peers * CHUNK_BYTES);
@@ -110,9 +119,12 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + 32, TILE_M* TILE
     destination.pin();
     wait_for_predecessor();
     inbox.warm(destination, rows, columns);
+    const SumScales scales(result, tile, warp * 16);
     Accumulators sums;
-    multiply_tile(sums, ring, slice.end - slice.begin, warp / 4, 1, [] {}, [] {});
+    Consumer{ring, warp / 4 * 64, 1}.multiply(
+        sums, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_M, slice.end - slice.begin, [] {},
+        [] {});
     inbox.deal(sums);
-    inbox.finish(destination, rows, columns);
+    inbox.finish(destination, scales, rows, columns);
   }
 }

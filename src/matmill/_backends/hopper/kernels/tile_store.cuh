@@ -3,53 +3,35 @@
 //
 // Constants: TMA_STORE, whether the copy engine can address `out`; C_READ and BIAS_READ, how each addend is read.
 #pragma once
-#include "tile_ring.cuh"
+#include "tile_multiply.cuh"
 
 constexpr int PIECE_N = 128 / sizeof(Out), PIECE_BYTES = 16 * 128;
-constexpr int PIECES_PER_SLAB = TILE_N / PIECE_N, PIECES = SLABS * PIECES_PER_SLAB;
+constexpr int PIECES = SLABS * ((TILE_N + PIECE_N - 1) / PIECE_N);
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
-static_assert(TILE_N % PIECE_N == 0 && sizeof(Out) <= 4);
+static_assert(sizeof(Out) <= 4);
 
-// The commonest bias is added to the accumulators in place, ahead of the rest, which frees its registers for that.
-constexpr bool BIAS_FIRST = BIAS_READ == READ_SAME_ROWS && !HAS_C;
+// Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
+// registers for that.
+constexpr bool BIAS_FIRST = BIAS_READ == READ_SAME_ROWS && !HAS_C && same_type<Real, float>;
+constexpr bool SCALE_FIRST = SCALED_SUM || BIAS_FIRST;
 
 using Piece = Pack<u32, 16>;
 
-DEVICE int lane() { return threadIdx.x % 32; }
+// Where the pieces do not divide the tile, the last overlaps the one before, and stores some results again.
+DEVICE constexpr int first_column_of(int piece) {
+  return TILE_N % PIECE_N && piece / SLABS == TILE_N / PIECE_N ? TILE_N - PIECE_N : piece / SLABS * PIECE_N;
+}
+static_assert(TILE_N % PIECE_N == 0 || (!HAS_C && BIAS_FIRST == HAS_BIAS));
 
-// A tile's part of an addend whose rows are all the same. Lane l holds columns 2l and 2l + 1 of each piece.
-template <int READ, class T>
-struct SameRows {
-  u32 words[PIECES_PER_SLAB][sizeof(T) / 2];
-
-  DEVICE void load(const Matrix<const T>& x, const Sizes& sizes, Tile tile) {
-    if constexpr (READ == READ_SAME_ROWS) {
-      const T* row = x.at(tile.batch, 0, 0);
-#pragma unroll
-      for (int p = 0; p < PIECES_PER_SLAB; ++p) {
-        const int column = tile.n + p * PIECE_N + 2 * lane(), last = sizes.n - 1;
-        const T pair[2] = {row[min(column, last)], row[min(column + 1, last)]};
-        if constexpr (sizeof(T) == 2) {
-          words[p][0] = pair[0].bits | u32(pair[1].bits) << 16;
-        } else {
-          words[p][0] = __float_as_uint(pair[0]), words[p][1] = __float_as_uint(pair[1]);
-        }
-      }
-    }
-  }
-
-  DEVICE float2 pair(int piece) const {
-    float2 values;
-#pragma unroll
-    for (int p = 0; p < PIECES_PER_SLAB; ++p)
-      if (p == 0 || p == piece) values = {unpack<T>(words[p], 0), unpack<T>(words[p], 1)};
-    return values;
-  }
-};
-
+// The addends whose rows are all the same.
 struct RowAddends {
-  SameRows<C_READ, CElement> c;
-  SameRows<BIAS_READ, BiasElement> bias;
+  SameRows<C_READ == READ_SAME_ROWS, CElement> c;
+  SameRows<BIAS_READ == READ_SAME_ROWS, BiasElement> bias;
+
+  DEVICE void load(const Result& result, Tile tile) {
+    c.load(result.sizes, tile, [row = result.c.at(tile.batch, 0, 0)](int j) { return row[j]; });
+    bias.load(result.sizes, tile, [row = result.bias.at(tile.batch, 0, 0)](int j) { return row[j]; });
+  }
 };
 
 struct Writer {
@@ -59,8 +41,8 @@ struct Writer {
   Batch batch;
   int warp_row, tile_column;
 
-  DEVICE int row_of(int piece) const { return warp_row + piece / PIECES_PER_SLAB * 64; }
-  DEVICE int column_of(int piece) const { return tile_column + piece % PIECES_PER_SLAB * PIECE_N; }
+  DEVICE int row_of(int piece) const { return warp_row + piece % SLABS * 64; }
+  DEVICE int column_of(int piece) const { return tile_column + first_column_of(piece); }
 
   // Where this lane points stmatrix and ldmatrix for words 4q to 4q + 3, and where it keeps pair p of 32-bit values.
   DEVICE u32 matrix_row(int q) const { return swizzled(buffer, lane() % 16, 32 * q + lane() / 16 * 16); }
@@ -114,14 +96,16 @@ struct Writer {
   template <int READ, class T>
   struct Addend {
     Piece staged;
-    float2 shared_row;
+    const SameRows<READ == READ_SAME_ROWS, T>& same;
+    int first_column;  // within the tile
     const T* rows[2];
     i64 stride;
     int columns_left;
 
-    DEVICE Addend(const Writer& writer, const Matrix<const T>& x, const SameRows<READ, T>& same, int piece) {
+    DEVICE Addend(const Writer& writer, const Matrix<const T>& x, const SameRows<READ == READ_SAME_ROWS, T>& same,
+                  int piece)
+        : same(same), first_column(first_column_of(piece)) {
       if constexpr (READ == READ_STAGED) staged = writer.stage(x, piece);
-      if constexpr (READ == READ_SAME_ROWS) shared_row = same.pair(piece % PIECES_PER_SLAB);
       if constexpr (READ == READ_STRIDED) {
         const int column = writer.column_of(piece) + lane() % 4 * 2, last_row = writer.result.sizes.m - 1;
         stride = x.column;
@@ -133,74 +117,79 @@ struct Writer {
     }
 
     // The elements in columns 8j + 2 (lane % 4) and the next, of two rows that are 8 apart.
-    DEVICE float4 operator[](int j) const {
+    DEVICE Pack<Real, 4> operator[](int j) const {
       if constexpr (READ == READ_STAGED) {
-        const auto at = [&](int e) { return unpack<T>(staged.at, 4 * j + e); };
+        const auto at = [&](int e) { return real(unpack<T>(staged.at, 4 * j + e)); };
         return {at(0), at(1), at(2), at(3)};
       } else if constexpr (READ == READ_SAME_ROWS) {
-        const int holder = 4 * j + lane() % 4;
-        const float x = __shfl_sync(WHOLE_WARP, shared_row.x, holder),
-                    y = __shfl_sync(WHOLE_WARP, shared_row.y, holder);
-        return {x, y, x, y};
+        const auto [x, y] = same.pair(first_column, j).at;
+        return {real(x), real(y), real(x), real(y)};
       } else if constexpr (READ == READ_STRIDED) {
-        const auto at = [&](int h, int column) {
-          return widen(column < columns_left ? rows[h][column * stride] : T());
-        };
+        const auto at = [&](int h, int column) { return real(column < columns_left ? rows[h][column * stride] : T()); };
         return {at(0, 8 * j), at(0, 8 * j + 1), at(1, 8 * j), at(1, 8 * j + 1)};
       }
       return {};
     }
   };
 
-  DEVICE void add_bias_first(Accumulators& sums, const RowAddends& row_addends) const {
-    if constexpr (BIAS_FIRST) {
+  // Leaves the bits of float32 values, whatever the type of the sums.
+  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const RowAddends& row_addends) const {
+    // K is never 0 here. The test keeps ptxas from putting some of this off, and spilling the factors until then.
+    if (SCALED_SUM && result.sizes.k == 0) return;
 #pragma unroll
-      for (int piece = 0; piece < PIECES_PER_SLAB; ++piece) {
-        const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, row_addends.bias, piece);
+    for (int j = 0; SCALE_FIRST && j < TILE_N / 8; ++j) {
+      const auto of_columns = scales.columns.pair(0, j);
+      const auto bias = row_addends.bias.pair(0, j);
 #pragma unroll
-        for (int j = 0; j < PER_THREAD / 4; ++j) {
-          const float4 q = bias[j];
-#pragma unroll
-          for (int e = 0; e < 4 * SLABS; ++e) {
-            float& sum = sums.at[e / 4][piece * PER_THREAD + 4 * j + e % 4];
-            sum = result.alpha * sum + (e % 2 ? q.y : q.x);
-            pin(sum);
-          }
-        }
+      for (int e = 0; e < 4 * SLABS; ++e) {
+        Sum& sum = sums.at[e / 4][4 * j + e % 4];
+        const float x = result.scaled(sum, scales.rows[e / 2], of_columns.at[e % 2]);
+        sum = bit_cast<Sum>(BIAS_FIRST ? x + float(real(bias.at[e % 2])) : x);
+        pin(sum);
       }
     }
   }
 
   DEVICE Piece finish(const Accumulators& sums, const RowAddends& row_addends, int piece) const {
-    float own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
+    Sum own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
 #pragma unroll
     for (int p = 0; p < PIECES; ++p) {
       if (p > 0 && p != piece) continue;
 #pragma unroll
-      for (int e = 0; e < PER_THREAD; ++e) own[e] = sums.at[p / PIECES_PER_SLAB][p % PIECES_PER_SLAB * PER_THREAD + e];
+      for (int e = 0; e < PER_THREAD; ++e) own[e] = sums.at[p % SLABS][first_column_of(p) / 2 + e];
     }
     const Addend<C_READ, CElement> c(*this, result.c, row_addends.c, piece);
     const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, row_addends.bias, piece);
     Piece words;
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
-      const float4 p = c[j], q = BIAS_FIRST ? float4{} : bias[j];
-      const auto value = [&](int e, float c_value, float bias_value) {
-        return BIAS_FIRST ? activate(own[4 * j + e]) : result.finish(own[4 * j + e], c_value, bias_value);
-      };
-      const float x = value(0, p.x, q.x), y = value(1, p.y, q.y), z = value(2, p.z, q.z), w = value(3, p.w, q.w);
-      if constexpr (sizeof(Out) == 2) {
-        words.at[2 * j] = narrow_pair<Out>(x, y), words.at[2 * j + 1] = narrow_pair<Out>(z, w);
+      const Pack<Real, 4> p = c[j], q = BIAS_FIRST ? Pack<Real, 4>{} : bias[j];
+      Real x[4];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        x[e] = SCALE_FIRST ? Real(bit_cast<float>(own[4 * j + e])) : result.scaled(own[4 * j + e], 1, 1);
+        x[e] = BIAS_FIRST ? activate(x[e]) : result.finish(x[e], p.at[e], q.at[e]);
+      }
+      if constexpr (sizeof(Out) == 1) {
+        const auto byte = [&](int e) { return bit_cast<int8>(narrow<Out>(x[e])); };
+        words.at[j] = __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+      } else if constexpr (sizeof(Out) == 2) {
+        words.at[2 * j] = narrow_pair<Out>(x[0], x[1]), words.at[2 * j + 1] = narrow_pair<Out>(x[2], x[3]);
       } else {
-        words.at[4 * j] = __float_as_uint(x), words.at[4 * j + 1] = __float_as_uint(y);
-        words.at[4 * j + 2] = __float_as_uint(z), words.at[4 * j + 3] = __float_as_uint(w);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) words.at[4 * j + e] = bit_cast<u32>(x[e]);
       }
     }
     return words;
   }
 
   DEVICE void put(const Piece& words) const {
-    if constexpr (sizeof(Out) == 2) {
+    if constexpr (sizeof(Out) == 1) {
+#pragma unroll
+      for (int p = 0; p < 32; ++p)
+        shared_at<u16>(swizzled(buffer, p % 2 * 8 + lane() / 4, p / 2 * 8 + lane() % 4 * 2)) =
+            words.at[p / 2] >> p % 2 * 16;
+    } else if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int q = 0; q < 4; ++q) store_matrices(matrix_row(q), words.at + 4 * q);
     } else {
@@ -212,6 +201,7 @@ struct Writer {
   // Sends the piece that put() left in the buffer.
   DEVICE void send(int piece) {
     const int row = row_of(piece), column = column_of(piece);
+    if (row >= int(result.sizes.m)) return;
     if constexpr (TMA_STORE) {
       fence_for_copy_engine();
       __syncwarp();

@@ -1,0 +1,90 @@
+// The quantiser for any block: a block of threads holds 128 x 128 elements, and each thread 8 x 8.
+//
+// Where a scale spans several tiles, it takes three launches: they clear the scales, raise each to the largest that any
+// of its tiles needs (in any order, with the same outcome), and convert.
+//
+// Constants: BY_ROW, BY_COLUMN, whether each has a scale of its own; TURNS, whether `q` has contiguous columns.
+#include "quantize.cuh"
+
+constexpr int TILE = 128;
+enum Phase { ALL, CLEAR, MEASURE, CONVERT };
+
+extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
+    quantize_tiles(const Matrix<const In> x, const Matrix<Out> q, const Matrix<float> scales, const Sizes sizes,
+                   Phase phase) {
+  __shared__ u32 magnitudes[TILE];
+  __shared__ Divider dividers[TILE];
+  // Converting starts where measuring ended, which the L2 cache still holds.
+  const u32 index = phase == CONVERT ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const u32 tiles_m = (sizes.m + TILE - 1) / TILE, tiles_n = (sizes.n + TILE - 1) / TILE;
+  const Batch batch = sizes.batch(index / tiles_n / tiles_m);
+  const i64 tile_i = index / tiles_n % tiles_m, tile_j = index % tiles_n;
+  const int rows = min(i64(TILE), sizes.m - tile_i * TILE), columns = min(i64(TILE), sizes.n - tile_j * TILE);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int i = (warp / 2 * 4 + lane / 8) * RUN, j = (warp % 2 * 8 + lane % 8) * RUN;  // whole sectors, either way
+  const bool has_scale = threadIdx.x < (BY_ROW ? rows : BY_COLUMN ? columns : 1);
+  float* scale =
+      scales.at(batch, BY_ROW ? tile_i * TILE + threadIdx.x : tile_i, BY_COLUMN ? tile_j * TILE + threadIdx.x : tile_j);
+  if (threadIdx.x < TILE) magnitudes[threadIdx.x] = 0;
+  __syncthreads();
+  wait_for_predecessor();
+  admit_successor();
+  if (phase == CLEAR) {
+    if (has_scale) *scale = 0;
+    return;
+  }
+
+  Run runs[RUN];
+  const In* source = x.at(batch, tile_i * TILE + i, tile_j * TILE + j);
+#pragma unroll
+  for (int r = 0; r < RUN; ++r) {
+    runs[r] = {};
+    if (i + r < rows && j < columns) runs[r] = Run::load(source + r * x.row, x.column, columns - j);
+  }
+
+  if (phase != CONVERT) {
+    constexpr int OWN = BY_ROW || BY_COLUMN ? RUN : 1;
+    constexpr u32 SHARING_LANES = BY_ROW ? 7 : BY_COLUMN ? 24 : 31;  // the bits of `lane` that do not change the scale
+    float own[OWN] = {};
+#pragma unroll
+    for (int e = 0; e < RUN * RUN; ++e) {
+      float& magnitude = own[BY_ROW ? e / RUN : BY_COLUMN ? e % RUN : 0];
+      magnitude = larger(magnitude, runs[e / RUN][e % RUN]);
+    }
+    int count = OWN, first = BY_ROW ? i : BY_COLUMN ? j : 0;
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) {  // each exchange halves the values that a lane keeps
+      if (!(distance & SHARING_LANES)) continue;
+      const bool upper = lane & distance;
+      const int half = count / 2;
+      count -= half, first += upper * half;
+#pragma unroll
+      for (int v = 0; v < count; ++v) {
+        const float low = own[v], high = own[v + half];
+        own[v] = larger(upper ? high : low, __shfl_xor_sync(WHOLE_WARP, upper ? low : high, distance));
+      }
+    }
+#pragma unroll
+    for (int v = 0; v < count; ++v)
+      if (OWN > 1 || lane == 0) atomicMax(&magnitudes[first + v], __float_as_uint(own[v]));
+    __syncthreads();
+  }
+  if (has_scale) {
+    const float value = phase == CONVERT ? *scale : scale_for(__uint_as_float(magnitudes[threadIdx.x]));
+    if (phase == ALL) *scale = value;
+    if (phase == MEASURE) atomicMax(reinterpret_cast<u32*>(scale), __float_as_uint(value));
+    dividers[threadIdx.x] = Divider::of(value);
+  }
+  if (phase == MEASURE) return;
+  __syncthreads();
+
+  const auto quotient = [&](int r, int c) { return dividers[BY_ROW ? i + r : BY_COLUMN ? j + c : 0](runs[r][c]); };
+  Out* target = q.at(batch, tile_i * TILE + i, tile_j * TILE + j);
+#pragma unroll
+  for (int line = 0; line < RUN; ++line) {
+    if (TURNS && j + line < columns && i < rows)
+      store_run(target + line * q.column, rows - i, [&](int e) { return quotient(e, line); });
+    if (!TURNS && i + line < rows && j < columns)
+      store_run(target + line * q.row, columns - j, [&](int e) { return quotient(line, e); });
+  }
+}

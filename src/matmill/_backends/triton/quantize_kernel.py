@@ -1,0 +1,81 @@
+"""The Triton quantiser. It takes the parameters of kernel.product, and has the phases of Hopper's quantize_tiles.cu."""
+
+import triton
+import triton.language as tl
+
+from matmill._backends.triton.kernel import _at, _matrix, _multiple
+
+ALL, CLEAR, MEASURE, CONVERT = map(tl.constexpr, range(4))
+SMALLEST_SCALE_BITS = tl.constexpr(1 << 23)  # 2^-126
+
+
+@triton.jit
+def _magnitude(x: tl.tensor) -> tl.tensor:
+    """As integers, these are in order, with NaN last."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _float8(x: tl.tensor, FRACTION: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    """Rounds a value in range to nearest even. Not every GPU has the instruction."""
+    bits, cut = _magnitude(x), 23 - FRACTION
+    normal = ((bits + (1 << cut - 1) - 1 + (bits >> cut & 1)) >> cut) - (127 - BIAS << FRACTION)
+    subnormal = (tl.abs(x) + 2.0 ** (24 - BIAS - FRACTION)).to(
+        tl.int32, bitcast=True
+    ) & 0xFF  # its last bit is one step
+    return tl.where(bits < 128 - BIAS << 23, subnormal, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
+
+
+@triton.jit
+def quantize(
+    data: tl.tuple,
+    strides: tl.tuple,
+    extents: tl.tuple,
+    factors: tl.tuple,  # the first is the phase
+    UNITS: tl.constexpr,
+    VECTORS: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    BY_ROW: tl.constexpr,  # whether each has a scale of its own
+    BY_COLUMN: tl.constexpr,
+    TYPE: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    m, n, phase = _multiple(extents[1], VECTORS[7]), _multiple(extents[2], VECTORS[8]), factors[0]
+    tiles_m, tiles_n, index = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), tl.program_id(0)
+    matrix, tile_i, tile_j = index // tiles_n // tiles_m, index // tiles_n % tiles_m, index % tiles_n
+    batch = (matrix // extents[0], matrix % extents[0])
+    rows, columns = tile_i * TILE_M + tl.arange(0, TILE_M), tile_j * TILE_N + tl.arange(0, TILE_N)
+    inside = (rows[:, None] < m) & (columns[None, :] < n)
+    scale_rows = rows if BY_ROW else tile_i + tl.arange(0, 1)
+    scale_columns = columns if BY_COLUMN else tile_j + tl.arange(0, 1)
+    has_scale = (scale_rows[:, None] < m) & (scale_columns[None, :] < n)
+    scales = _at(_matrix(data[5], strides[5], batch, -1, 1), scale_rows, scale_columns).to(tl.pointer_type(tl.int32))
+    if phase == CLEAR:
+        tl.store(scales, 0, has_scale)
+        return
+
+    x = tl.load(_at(_matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0]), rows, columns), inside, 0).to(tl.float32)
+    if phase == CONVERT:
+        bits = tl.load(scales, has_scale, SMALLEST_SCALE_BITS)
+    else:
+        largest = _magnitude(x)
+        if not BY_COLUMN:
+            largest = tl.max(largest, 1, keep_dims=True)
+        if not BY_ROW:
+            largest = tl.max(largest, 0, keep_dims=True)
+        bits = tl.maximum(_magnitude(tl.div_rn(largest.to(tl.float32, bitcast=True), LARGEST)), SMALLEST_SCALE_BITS)
+    if phase == MEASURE:
+        tl.atomic_max(scales, bits, has_scale, sem="relaxed")
+        return
+    if phase == ALL:
+        tl.store(scales, bits, has_scale)
+
+    scale = bits.to(tl.float32, bitcast=True)
+    quotient = tl.div_rn(*tl.broadcast(x, scale))
+    if TYPE == "int8":  # adding 1.5 * 2^23 leaves the whole number in the low bits
+        code = (quotient + 12582912.0).to(tl.int32, bitcast=True)
+    else:
+        code = _float8(quotient, 3, 7) if TYPE == "float8_e4m3fn" else _float8(quotient, 2, 15)
+    q = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
+    tl.store(_at(q, rows, columns), code.to(q[0].dtype.element_ty), inside)

@@ -1,0 +1,88 @@
+"""From the arguments of `quantize` to a call of the native runtime."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from matmill import _calls, _native, _options
+from matmill._arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
+from matmill._backends.triton import UnknownConventionError
+
+SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
+
+_SOURCES = ("float16", "bfloat16", "float32", "float64")
+_TARGETS = ("int8", "float8_e4m3fn", "float8_e5m2")
+_FLOAT32 = DTYPE_NAMES.index("float32")
+_EXTENTS = (1, _native.SCALE_BLOCK, None)  # in the order of _native.GRAINS
+
+
+def _target_code(kind: Kind, dtype: Any) -> int:
+    try:
+        if DTYPE_NAMES[code := kind.dtype_code(dtype)] in _TARGETS:
+            return code
+    except TypeError:
+        pass
+    prefix = "torch." * (kind is Tensors)
+    raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(prefix + name for name in _TARGETS)}")
+
+
+def _grains(block: Any) -> tuple[int, int]:
+    is_pair = isinstance(block, tuple | list) and len(block) == 2
+    numbers = is_pair and all(each is None or type(each) is int or isinstance(each, np.integer) for each in block)
+    if not numbers or block[0] not in _EXTENTS or block[1] not in _EXTENTS or block[0] == block[1] == 1:
+        raise (ValueError if numbers else TypeError)(
+            f"block is {block!r}, but must be a pair of 1, 128 or None for the whole dimension, other than (1, 1), "
+            "such as (1, None), (None, 1), (1, 128), (128, 128) or (None, None)"
+        )
+    return _EXTENTS.index(block[0]), _EXTENTS.index(block[1])
+
+
+def _scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:
+    pairs = zip(shape[-2:], block[-len(shape) :], strict=True)  # a vector is a row
+    return (*shape[:-2], *(1 if extent is None else -(-length // extent) for length, extent in pairs))
+
+
+def parse(x: Any, dtype: Any, block: Any) -> tuple[Any, Any, _calls.Call]:
+    """A new q and scale, and the call that fills them."""
+    kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
+    kind.check_context(x)
+    if isinstance(x, kind.ARRAY) and str(x.dtype).removeprefix("torch.") not in _SOURCES:
+        raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
+    source, code, grains, backend = (
+        kind.view("x", x),
+        _target_code(kind, dtype),
+        _grains(block),
+        _options.current("backend"),
+    )
+    if kind is Tensors and (x.layout != torch.strided or x.is_nested):
+        raise TypeError("x has no strided data to read; pass a dense tensor, not a sparse or nested one")
+    if not x.shape:
+        raise ValueError("x has shape (), but needs at least one dimension")
+    backend_code = 0 if backend is None else _calls.backend_code(backend, "x", x)
+    (q, q_view), (scale, scale_view) = (
+        kind.empty(x, x.shape, code),
+        kind.empty(x, _scale_shape(x.shape, block), _FLOAT32),
+    )
+    return q, scale, (source, None, None, None, q_view, scale_view, None, *grains, backend_code)
+
+
+def run(call: _calls.Call, program: _native.Program | None = None) -> None:
+    """Runs a parsed call that is not empty, with its cached plan unless `program` is given."""
+    try:
+        if _calls.is_native(call):
+            return _native.quantize(call, program)
+    except UnknownConventionError:
+        pass
+    from matmill._backends.triton import launcher
+
+    return launcher.quantize(call)
+
+
+def quantize(x: Any, dtype: Any, block: Any) -> tuple[Any, Any]:
+    q, scale, call = parse(x, dtype, block)
+    if 0 in x.shape:
+        scale[...] = SMALLEST_SCALE
+    else:
+        run(call)
+    return q, scale
