@@ -22,6 +22,7 @@ if(OpenMP_CXX_FOUND)
   target_link_libraries(core PUBLIC OpenMP::OpenMP_CXX)
 endif()
 
-nanobind_add_module(_native NOMINSIZE native/python/module.cpp native/python/arrays.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${binding_sources})
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION matmill)

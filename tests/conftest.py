@@ -59,11 +59,12 @@ def only_short_products(monkeypatch):
     build = planner.build
 
     def build_if_short(tiling, problem, machine):
+        whole, problem = problem, problem.typical()
         sizes, tile = (problem.m, problem.n, problem.k), (tiling.tile_m, tiling.tile_n, tiling.tile_k)
         m, n, k = map(ceil_div, sizes, tile)
-        if problem.batches * m * n * (k + 2) > 120:
+        if whole.form != "list" and problem.batches * m * n * (k + 2) > 120:
             pytest.skip("too long for the interpreter")
-        return build(tiling, problem, machine)
+        return build(tiling, whole, machine)
 
     monkeypatch.setattr(planner, "build", build_if_short)
 

@@ -1,5 +1,6 @@
 """The `matmill` command, on the best device present."""
 
+import functools
 import json
 
 import pytest
@@ -9,7 +10,9 @@ from typer.testing import CliRunner
 
 import matmill
 from matmill import _cache
-from matmill._bench.cases import SUITES, Case, Quantizing
+from matmill._bench.cases import Case, Quantizing
+from matmill._bench.grouped_cases import Experts, Listed
+from matmill._bench.suites import SUITES
 from matmill._cli import app
 
 
@@ -60,6 +63,23 @@ def test_bench_takes_quantised_cases_and_checks_them(case, monkeypatch, tmp_path
     assert "is wrong" in run("bench", "own").output
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Listed(48, 16, 8, "float32", "NN", 3),
+        *(Experts(50, 32, 16, batch=4, part=part) for part in ("forward", "input gradient", "weight gradient")),
+    ],
+    ids=str,
+)
+def test_bench_takes_grouped_cases_and_checks_them(case, monkeypatch, tmp_path):
+    monkeypatch.setitem(SUITES, "own", [case])
+    result = run("bench", "own", "--output", tmp_path)
+    assert (result.exit_code, str(case) in result.output) == (0, True), result.output
+    monkeypatch.setattr(matmill, "grouped_matmul", functools.partial(matmill.grouped_matmul, alpha=1.01))
+    monkeypatch.setattr(matmill, "ragged_matmul", functools.partial(matmill.ragged_matmul, activation="relu"))
+    assert "is wrong" in run("bench", "own").output
+
+
 @pytest.mark.parametrize("fault", [0.5, float("nan")])
 def test_one_wrong_element_fails_the_run(fault, monkeypatch):
     def faulty(a, b, real=matmill.matmul):
@@ -98,6 +118,8 @@ def test_the_suites_have_their_cases():
         "wide": 3,
         "int8": 24,
         "fp8": 12,
+        "grouped": 8,
+        "moe": 15,
     }
     assert {name: len(set(SUITES[name])) for name in sizes} == sizes
 

@@ -5,10 +5,12 @@ import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 from edge_cases import EDGES
+from ragged_cases import RAGGED_EDGES
 from support import FLOAT8S, FLOATS, H100, problem_of, quantization_of
 
 from matmill import _native
@@ -16,11 +18,28 @@ from matmill._backends.hopper import compiler, planner, quantizer
 from matmill._bench.roofline import probe_plan
 
 
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+LISTS = [
+    (torch.float16, {}),
+    (torch.float16, {"c": meta(256, 256, dtype=torch.float16), "bias": meta(256), "activation": "silu"}),
+    (torch.int8, {"a_scale": meta(256, 1), "b_scale": meta(1, 256), "out_dtype": torch.int8}),
+    (torch.float8_e4m3fn, {"a_scale": meta(256, 2), "b_scale": meta(2, 256)}),
+]
+
+
 def kernels_of_the_edge_cases():
     kernels = {probe_plan(1 << 20, 90)._steps[0].kernel}
-    for edge in EDGES:
+    for edge in EDGES + RAGGED_EDGES:
         a, b, keywords = edge.arguments("meta")
         problem = problem_of(a, b, **keywords)
+        plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
+        kernels.update(step.kernel for plan in plans for step in plan._steps)
+    for dtype, keywords in LISTS:
+        a = meta(256, 256, dtype=dtype)
+        problem = replace(problem_of(a, a.mT, **keywords), form="list")
         plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
     blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])

@@ -1,5 +1,6 @@
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,3 +47,10 @@ def test_bad_values_change_nothing():
     with pytest.raises(TypeError, match="allow_tf32 is 1"), matmill.options(allow_tf32=1):
         pass
     assert _options.current("backend") == "cpu"
+
+
+def test_a_device_that_is_not_there_is_named():
+    with pytest.raises(ValueError, match="device is 'gpu', but must be"):
+        matmill.set_options(device="gpu")
+    with pytest.raises(ValueError, match=r"'cuda:99'.* PyTorch sees \d+ GPUs"), matmill.options(device="cuda:99"):
+        matmill.matmul(np.ones(2), np.ones(2))

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from edge_cases import EDGES
+from ragged_cases import RAGGED_EDGES
 from support import H100, as_if_on_gpu, problem_of
 
 from matmill import _native, _planning, _slots
@@ -60,7 +61,7 @@ def test_one_plan_serves_a_range_of_m():
     assert all(size <= _native.top_of_range(size) <= max(size + 63, size * 1.004) for size in range(0, 10**6, 97))
 
 
-@pytest.mark.parametrize("edge", EDGES, ids=str)
+@pytest.mark.parametrize("edge", EDGES + RAGGED_EDGES, ids=str)
 def test_every_candidate_keeps_to_the_limits_of_the_hardware(edge):
     a, b, keywords = edge.arguments("meta")
     problem, call = problem_of(a, b, **keywords), as_if_on_gpu(a, b, **keywords)
@@ -149,4 +150,4 @@ def test_a_slower_or_smaller_gpu_gets_plans_that_fit_it():
 
 def test_a_malformed_program_is_refused():
     with pytest.raises(ValueError, match="malformed"):
-        _native.Program([(1, 0, 1000)], [], 0)
+        _native.Program([(1, 0, 1000)], [], 0, (1, 1))

@@ -35,7 +35,7 @@ def test_files_as_people_save_them(content, tmp_path):
 
 
 def test_the_scales_column(tmp_path):
-    cases = read(tmp_path, "m,n,k,dtype,Scale\n1,2,3,fp8,Block\n1,2,3,i8,rows\n1,2,3,i8,\n1,2,3,bf16,None\n")
+    cases = read(tmp_path, "m,n,k,dtype,Scales\n1,2,3,fp8,Block\n1,2,3,i8,rows\n1,2,3,i8,\n1,2,3,bf16,None\n")
     assert [case.scales for case in cases] == ["blocks", "rows", None, None]
 
 

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DTYPES, H100, check, output_of, problem_of, quantization_of, start_python, whole_numbers
+from support import (
+    DTYPES,
+    H100,
+    assert_right,
+    check,
+    output_of,
+    problem_of,
+    quantization_of,
+    reference,
+    start_python,
+    whole_numbers,
+)
 
 import matmill
 from matmill import _native, _planning
@@ -52,15 +63,16 @@ def test_the_default_plan_compiles_and_fits_another_gpu(name, dtype):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_block_scales_and_the_quantiser_compile_for_another_gpu(name):
+def test_scales_groups_and_the_quantiser_compile_for_another_gpu(name):
     target, machine = TARGETS[name]
     scaled = replace(problem(torch.float8_e4m3fn), a_scale=Scale("element", "block"), b_scale=Scale("block", "block"))
+    grouped = [replace(problem(torch.float16), form=form) for form in ("ragged_rows", "ragged_sum", "list")]
     plans = [
-        planner.build(planner.candidates(scaled, machine)[0], scaled, machine),
+        *(planner.build(planner.candidates(each, machine)[-1], each, machine) for each in (scaled, *grouped)),
         planner.build_quantization(quantization_of(torch.bfloat16, torch.float8_e4m3fn, (1, 128)), machine),
     ]
     for plan in plans:
-        assert plan._steps[0].kernel.compile(target).metadata.shared <= machine.shared_bytes
+        assert plan._steps[-1].kernel.compile(target).metadata.shared <= machine.shared_bytes
 
 
 def test_which_back_end_takes_what():
@@ -131,6 +143,7 @@ def test_an_unknown_calling_convention_falls_back_to_tritons_launcher(dtype, own
     with matmill.options(backend="triton"):
         check(a, b, alpha=2)
         check(a, a.mT)
+        assert_right(matmill.grouped_matmul(list(a), list(a.mT))[2], reference(a[2], a[2].mT))
         assert (matmill.quantize(a.float(), torch.int8, (None, None))[0] == (a.float() * 127 / 3).round()).all()
         assert matmill.tune(a, a.mT).backend == "triton"
     assert _native.cached_programs() == 0

@@ -26,7 +26,8 @@ import typer
 import matmill
 from matmill import _cache, _calls, _native, _planning, _tuner
 from matmill._backends.hopper import costs, planner
-from matmill._bench.cases import LAYOUTS, SUITES, Case
+from matmill._bench.cases import LAYOUTS, Case
+from matmill._bench.suites import SUITES
 from matmill._problem import Machine, Problem
 
 app = typer.Typer(add_completion=False, help=__doc__)

@@ -54,12 +54,15 @@ void transpose(Product& product) {
 
 }  // namespace
 
+double work_of(const Problem& problem) {
+  constexpr double MOVE = 4;  // reading an element or writing one
+  const double m = problem.m, n = problem.n, k = problem.k, batches = problem.batch[0] * problem.batch[1];
+  return batches * (m * n * k + MOVE * (m * k + k * n + m * n));
+}
+
 void multiply(const Problem& problem, int threads, Forced forced) {
   const Choice choice = choose(problem, forced.main_path);
-  // Reading an element or writing one takes about as long as this many multiply-adds.
-  constexpr double MOVE = 4;
-  const double m = problem.m, n = problem.n, k = problem.k, batches = problem.batch[0] * problem.batch[1];
-  const Team team = team_for(threads, batches * (m * n * k + MOVE * (m * k + k * n + m * n)));
+  const Team team = team_for(threads, work_of(problem));
   for_each_launch(problem, [&](const Matrices& matrices) {
     Job job = job_of(problem, matrices, forced.chosen_isa(), team);
     if (choice.transposed) transpose(job);

@@ -19,6 +19,12 @@ struct Forced {
 // Computes a product that is not empty, on up to `threads` threads. The bits do not depend on how many.
 void multiply(const Problem& problem, int threads, Forced forced = {});
 
+// The same for products whose results do not overlap. Any may be empty.
+void multiply_all(const std::vector<Problem>& problems, int threads, Forced forced = {});
+
+// About how long a product takes, in multiply-adds.
+double work_of(const Problem& problem);
+
 // Carries out a quantisation that is not empty.
 void quantize(const Problem& problem, int threads, Forced forced = {});
 

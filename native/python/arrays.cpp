@@ -99,6 +99,15 @@ const Array* read_array(nb::handle object, const char* name, Array& array) {
   return &array;
 }
 
+bool try_read_tensor(nb::handle tensor, Array& array) {
+  try {
+    read_tensor(tensor, "", array);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 driver::Stream current_stream(Device device) {
   driver::Stream stream;
   if (exchange_api->current_stream(DL_CUDA, device, &stream) != 0) throw nb::python_error();

@@ -15,6 +15,9 @@ void use_exchange_api(nanobind::capsule api);
 // Returns null for None and `array` otherwise. Throws TypeError for a tensor with no strided data to read.
 const Array* read_array(nanobind::handle object, const char* name, Array& array);
 
+// For a plain torch tensor. Returns false where read_array() would throw.
+bool try_read_tensor(nanobind::handle tensor, Array& array);
+
 driver::Stream current_stream(Device device);
 
 }  // namespace matmill::python

@@ -7,47 +7,23 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "cpu/multiply.h"
-#include "python/arrays.h"
+#include "python/bindings.h"
 #include "runtime/error.h"
-#include "runtime/program_cache.h"
+#include "runtime/ragged.h"
 
 namespace nb = nanobind;
 
 namespace matmill::python {
 namespace {
 
-ProgramCache programs;
-
-// Python objects, held for the life of the process.
-nb::handle torch_dtypes, find_program, cpu_threads;
-
-thread_local cpu::Forced forced_on_cpu;
-
-struct ProgramHandle {
-  ProgramCache::Entry program;
-};
-
-// The fields that follow the arrays in the tuples that _calls.py makes.
-enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, ALLOW_TF32, BACKEND };
+// The fields that follow the arrays in the tuple of a quantisation.
 enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_BACKEND };
-
-const Array* read_scale(nb::handle object, const char* name, const Scaled& side, Array& array) {
-  try {
-    return read_array(object, name, array);
-  } catch (const TypeError& error) {
-    throw TypeError(error.what() + ("; " + side.rule()));
-  } catch (const ValueError& error) {
-    throw ValueError(error.what() + ("; " + side.rule()));
-  }
-}
 
 // A checked Call.
 struct ParsedCall : Call {
   Array arrays[OPERANDS], result;
 
-  explicit ParsedCall(const nb::tuple& fields) {
-    linear = nb::cast<bool>(fields[int(LINEAR)]);
+  explicit ParsedCall(const nb::tuple& fields) : Call(settings_of(fields)) {
     const auto field = [&](int index) -> nb::handle { return fields[index]; };
     a = read_array(field(A), linear ? "x" : "a", arrays[A]);
     b = read_array(field(B), linear ? "weight" : "b", arrays[B]);
@@ -56,11 +32,7 @@ struct ParsedCall : Call {
     out = read_array(field(OUT), "out", arrays[OUT]);
     a_scale = read_scale(field(A_SCALE), linear ? "x_scale" : "a_scale", scaled_a(), arrays[A_SCALE]);
     b_scale = read_scale(field(B_SCALE), linear ? "weight_scale" : "b_scale", scaled_b(), arrays[B_SCALE]);
-    if (!field(OUT_DTYPE).is_none()) out_dtype = DType(nb::cast<int>(field(OUT_DTYPE)));
-    alpha = nb::cast<double>(field(ALPHA));
-    beta = nb::cast<double>(field(BETA));
-    activation = Activation(nb::cast<int>(field(ACTIVATION)));
-    options = {Backend(nb::cast<int>(field(BACKEND))), nb::cast<bool>(field(ALLOW_TF32))};
+    offsets = read_array(field(OFFSETS), "offsets", arrays[OFFSETS]);
     check(*this, result);
   }
 
@@ -82,79 +54,14 @@ Problem read_problem(const nb::tuple& fields) {
   return fields[int(B)].is_none() ? read_quantization(fields) : ParsedCall(fields).problem();
 }
 
-nb::tuple to_python(const Signature& signature) {
-  nb::list layouts, scales;
-  for (const auto& [dtype, order, aligned, whole_vectors, on_cache_lines, repeats] : signature.layouts) {
-    const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned, whole_vectors, on_cache_lines,
-                                             nb::make_tuple(repeats[0], repeats[1], repeats[2], repeats[3]));
-    layouts.append(order == Order::absent ? nb::none() : layout);
-  }
-  for (const auto& [present, grain] : signature.scales)
-    scales.append(present ? nb::object(nb::make_tuple(GRAINS[int(grain[0])], GRAINS[int(grain[1])])) : nb::none());
-  return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
-                        signature.n, signature.k, layouts, scales, ACTIVATIONS[int(signature.activation)],
-                        name_of(signature.sum_dtype), name_of(signature.epilogue_dtype),
-                        BACKENDS[int(signature.options.backend)], signature.options.allow_tf32);
-}
-
-nb::object shape_of(const Array& array) {
-  nb::object shape = nb::steal(PyTuple_New(array.rank));
-  for (int d = 0; d < array.rank; ++d) PyTuple_SET_ITEM(shape.ptr(), d, PyLong_FromLongLong(array.shape[d]));
-  return shape;
-}
-
-ProgramCache::Entry program_for(const Problem& problem) {
-  const Signature signature = signature_of(problem);
-  ProgramCache::Entry program = programs.find(signature);
-  if (!program) {
-    program = nb::cast<ProgramHandle>(find_program(to_python(signature))).program;
-    programs.insert(signature, program);
-  }
-  return program;
-}
-
-// Makes the array that `array` describes, and fills in its address.
-struct Allocator {
-  nb::handle function;  // None for a tensor
-  nb::handle like;
-  DType like_dtype;
-
-  nb::object operator()(Array& array) const {
-    const nb::object shape = shape_of(array);
-    if (!function.is_none()) {
-      const auto made = nb::cast<nb::tuple>(function(shape, int(array.dtype)));
-      read_array(made[1], "the result", array);
-      return made[0];
-    }
-    // torch parses separate sizes and no keyword fastest, by a third of a small call's time.
-    static const nb::handle name = PyUnicode_InternFromString("new_empty");
-    const nb::object new_empty = nb::getattr(like, name);
-    const nb::object made = array.dtype != like_dtype || array.rank == 0
-                                ? new_empty(shape, nb::arg("dtype") = torch_dtypes[int(array.dtype)])
-                                : nb::steal(PyObject_Call(new_empty.ptr(), shape.ptr(), nullptr));
-    if (!made) throw nb::python_error();
-    read_array(made, "the result", array);
-    return made;
-  }
-};
-
 void run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
-  if (problem.device == CPU) {
-    const int threads = nb::cast<int>(cpu_threads());
-    const nb::gil_scoped_release unlocked;
-    return (problem.matrices[B].present ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
-  }
-  const ProgramCache::Entry program = forced ? forced->program : program_for(problem);
-  Array workspace;
-  workspace.data = nullptr;
-  workspace.dtype = DType::float32;
-  workspace.rank = 1;
-  workspace.shape[0] = ceil_div(program->workspace_bytes(problem), bytes_of(workspace.dtype));
-  // Released on return: torch's allocator hands it out again only to later work on the same stream.
-  const nb::object owner = workspace.empty() ? nb::object() : allocate(workspace);
-  const driver::Stream stream = current_stream(problem.device);
-  const nb::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
-  program->launch(problem, workspace.data, stream);
+  if (problem.device != CPU)
+    return launch(*(forced ? forced->program : program_for(signature_of(problem))), problem, allocate);
+  const int threads = nb::cast<int>(cpu_threads());
+  const nb::gil_scoped_release unlocked;
+  if (problem.form != Form::dense) return cpu::multiply_all(groups_of(problem), threads, forced_on_cpu);
+  if (problem.empty()) return;
+  (problem.matrices[B].present ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
 }
 
 nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
@@ -162,7 +69,9 @@ nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle*
   const Allocator allocate{allocator, fields[0], call.a->dtype};
   const bool in_place = call.in_place();
   const nb::object made = in_place ? nb::none() : allocate(call.result);
-  if (!call.result.empty()) run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
+  // On the CPU, offsets are checked whatever the result.
+  if (!call.result.empty() || (call.offsets && call.a->device == CPU))
+    run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
   return made;
 }
 
@@ -176,7 +85,7 @@ using StepFields = std::tuple<std::uintptr_t, std::array<Slot, 3>, std::array<un
                               std::vector<std::pair<int, std::vector<Slot>>>>;
 
 void make_program(ProgramHandle* self, const std::vector<OperationFields>& operation_fields,
-                  const std::vector<StepFields>& step_fields, Slot workspace_bytes) {
+                  const std::vector<StepFields>& step_fields, Slot workspace_bytes, std::array<i64, 2> tile) {
   std::vector<Operation> operations;
   for (const auto& [kind, x, y] : operation_fields) operations.push_back({Operation::Kind(kind), x, y});
   std::vector<Step> steps;
@@ -185,7 +94,7 @@ void make_program(ProgramHandle* self, const std::vector<OperationFields>& opera
         {reinterpret_cast<driver::Function>(function), grid, cluster, threads, shared_bytes, dependent, {}});
     for (const auto& [kind, slots] : arguments) steps.back().arguments.push_back({Argument::Kind(kind), slots});
   }
-  new (self) ProgramHandle{std::make_shared<Program>(std::move(operations), std::move(steps), workspace_bytes)};
+  new (self) ProgramHandle{std::make_shared<Program>(std::move(operations), std::move(steps), workspace_bytes, tile)};
 }
 
 template <std::size_t COUNT>
@@ -250,6 +159,8 @@ void define(nb::module_& module) {
     cpu_threads = threads.release();
   });
   module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("multiply_list", multiply_list, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+             nb::arg().none());
   module.def("quantize", quantize, nb::arg(), nb::arg().none());
   module.def("signature", [](nb::tuple fields) {
     const Problem problem = read_problem(fields);
@@ -262,6 +173,10 @@ void define(nb::module_& module) {
   module.def("result", [](nb::tuple fields) {
     const ParsedCall call(fields);
     return nb::make_tuple(shape_of(call.result), int(call.result.dtype), call.in_place());
+  });
+  module.def("overlaps_itself", [](nb::tuple fields) {
+    Array array;
+    return overlaps_itself(*read_array(fields, "out", array));
   });
   module.def("top_of_range", top_of_range);
   module.def("forget_programs", [] { programs.clear(); });

@@ -2,23 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <utility>
 
 namespace matmill {
 namespace {
-
-std::string tuple_text(const i64* values, int count) {
-  std::string text = "(";
-  for (int i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(values[i]);
-  return text + (count == 1 ? ",)" : ")");
-}
-
-std::pair<std::intptr_t, std::intptr_t> address_range(const Array& x) {
-  i64 low = 0, high = 1;
-  for (int d = 0; d < x.rank; ++d) (x.strides[d] < 0 ? low : high) += (x.shape[d] - 1) * x.strides[d];
-  const auto base = reinterpret_cast<std::intptr_t>(x.data);
-  return {base + low * bytes_of(x.dtype), base + high * bytes_of(x.dtype)};
-}
 
 struct Axis {
   i64 stride, last;  // `last` is the largest index
@@ -41,6 +27,12 @@ bool can_cancel(const Axis* axes, int top, i64 distance, bool moved) {
 
 }  // namespace
 
+std::string tuple_text(const i64* values, int count) {
+  std::string text = "(";
+  for (int i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(values[i]);
+  return text + (count == 1 ? ",)" : ")");
+}
+
 bool Array::empty() const { return std::find(shape, shape + rank, 0) != shape + rank; }
 
 void Array::make_contiguous() {
@@ -52,10 +44,17 @@ std::string Array::shape_text() const { return tuple_text(shape, rank); }
 
 std::string Array::device_text() const { return device == CPU ? "cpu" : "cuda:" + std::to_string(device); }
 
+Span span_of(const Array& x) {
+  i64 low = 0, high = 1;
+  for (int d = 0; d < x.rank; ++d) (x.strides[d] < 0 ? low : high) += (x.shape[d] - 1) * x.strides[d];
+  const auto base = reinterpret_cast<std::intptr_t>(x.data);
+  return {base + low * bytes_of(x.dtype), base + high * bytes_of(x.dtype)};
+}
+
 bool may_overlap(const Array& x, const Array& y) {
   if (x.empty() || y.empty()) return false;
-  const auto [x_begin, x_end] = address_range(x);
-  const auto [y_begin, y_end] = address_range(y);
+  const auto [x_begin, x_end] = span_of(x);
+  const auto [y_begin, y_end] = span_of(y);
   return x_begin < y_end && y_begin < x_end;
 }
 

@@ -28,6 +28,9 @@ constexpr Device CPU = -1;
 
 constexpr int MAX_RANK = 64;
 
+// As Python prints it.
+std::string tuple_text(const i64* values, int count);
+
 struct Array {
   char* data;
   DType dtype;
@@ -41,6 +44,23 @@ struct Array {
   std::string shape_text() const;
   std::string device_text() const;
 };
+
+// An argument, for the messages about it.
+struct Named {
+  const char* name;
+  const Array* array;
+
+  const Array* operator->() const { return array; }
+  std::string has_shape() const { return std::string(name) + " has shape " + array->shape_text(); }
+  std::string has_dtype() const { return std::string(name) + " has dtype " + name_of(array->dtype); }
+  std::string is_on() const { return std::string(name) + " is on " + array->device_text(); }
+};
+
+// The addresses from an array's first byte to past its last.
+struct Span {
+  std::intptr_t begin, end;
+};
+Span span_of(const Array& x);
 
 // Whether the address ranges meet. Arrays that interleave without sharing an element count too.
 bool may_overlap(const Array& x, const Array& y);

@@ -6,19 +6,10 @@
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/ragged.h"
 
 namespace matmill {
 namespace {
-
-struct Named {
-  const char* name;
-  const Array* array;
-
-  const Array* operator->() const { return array; }
-  std::string has_shape() const { return std::string(name) + " has shape " + array->shape_text(); }
-  std::string has_dtype() const { return std::string(name) + " has dtype " + name_of(array->dtype); }
-  std::string is_on() const { return std::string(name) + " is on " + array->device_text(); }
-};
 
 DType result_dtype(const Call& call, Named a, Named b) {
   if (a->dtype != b->dtype && !(is_float8(a->dtype) && is_float8(b->dtype)))
@@ -80,15 +71,27 @@ void find_shape(const Call& call, Named a, Named b, Array& result) {
   if (b->rank > 1) result.shape[result.rank++] = b->shape[call.b_n_axis()];
 }
 
-void check_addend(Named x, const Array& result) {
+void check_addend_dtype(Named x, const Array& result) {
   const bool or_float32 = result.dtype != DType::int32 && result.dtype != DType::float32;
   if (x->dtype != result.dtype && !(or_float32 && x->dtype == DType::float32))
     throw TypeError(x.has_dtype() + ", but must have the result's dtype (" + name_of(result.dtype) + ")" +
                     (or_float32 ? " or float32" : ""));
+}
+
+void check_broadcasts(Named x, const Array& result) {
   bool fits = x->rank <= result.rank;
   for (int d = 0; fits && d < x->rank; ++d)
     fits = x->shape[d] == 1 || x->shape[d] == result.shape[result.rank - x->rank + d];
   if (!fits) throw ValueError(x.has_shape() + ", but must broadcast to the result's shape " + result.shape_text());
+}
+
+void check_dense_shapes(const Call& call, Named a, Named b, Array& result) {
+  find_shape(call, a, b, result);
+  const int batch_rank = std::max({a->rank, b->rank, 2}) - 2;
+  if (call.a_scale) call.scaled_a().check(*call.a_scale, result, batch_rank);
+  if (call.b_scale) call.scaled_b().check(*call.b_scale, result, batch_rank);
+  for (Named x : {Named{"c", call.c}, Named{"bias", call.bias}})
+    if (x.array) check_broadcasts(x, result);
 }
 
 void check_out(Named out, const Array& result) {
@@ -104,19 +107,16 @@ void check_out(Named out, const Array& result) {
 void check(const Call& call, Array& result) {
   const Named a{call.scaled_a().name, call.a}, b{call.scaled_b().name, call.b};
   const Named c{"c", call.c}, bias{"bias", call.bias}, out{"out", call.out};
-  for (Named x : {b, c, bias, out})
+  for (Named x : {b, c, bias, out, Named{"offsets", call.offsets}})
     if (x.array && x->device != a->device)
       throw ValueError(a.is_on() + " and " + x.is_on() + "; move all the tensors to one device");
   result.data = nullptr;
   result.device = a->device;
   result.dtype = result_dtype(call, a, b);
-  find_shape(call, a, b, result);
+  call.offsets ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
   result.make_contiguous();
-  const int batch_rank = std::max({a->rank, b->rank, 2}) - 2;
-  if (call.a_scale) call.scaled_a().check(*call.a_scale, result, batch_rank);
-  if (call.b_scale) call.scaled_b().check(*call.b_scale, result, batch_rank);
   for (Named x : {c, bias})
-    if (x.array) check_addend(x, result);
+    if (x.array) check_addend_dtype(x, result);
   if (result.dtype == DType::int32) check_integer_epilogue(call);
   if (call.out) check_out(out, result);
 }
@@ -124,7 +124,7 @@ void check(const Call& call, Array& result) {
 bool out_clobbers_input(const Call& call) {
   if (!call.out) return false;
   const Array& out = *call.out;
-  for (const Array* x : {call.a, call.b, call.a_scale, call.b_scale})
+  for (const Array* x : {call.a, call.b, call.a_scale, call.b_scale, call.offsets, call.offsets ? call.bias : nullptr})
     if (x && may_overlap(out, *x)) return true;
   // Every kernel reads an element of c or bias just before it writes that element of out.
   const auto clobbers = [&](const Array* addend) { return !same_view(out, *addend) && may_overlap(out, *addend); };

@@ -23,6 +23,7 @@ struct Options {
 struct Call {
   const Array *a, *b;
   const Array *c, *bias, *out, *a_scale, *b_scale;  // each may be null
+  const Array* offsets;                             // of a ragged product, or null
   std::optional<DType> out_dtype;
   double alpha, beta;
   Activation activation;

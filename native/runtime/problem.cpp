@@ -9,6 +9,7 @@ namespace {
 constexpr i64 LONGEST_FOLD = i64(1) << 30;  // keeps M within the tile kernel's 32-bit coordinates
 
 using Axes = std::vector<BatchAxis>;
+using Arrays = std::array<const Array*, OPERANDS>;
 
 // The stride of the axis `back` places from the end, as broadcasting sees it.
 i64 stride_from_end(const Array* x, int back) {
@@ -74,16 +75,6 @@ void fold_into_rows(Problem& problem, Axes& axes) {
   }
 }
 
-// Makes a contiguous vector look like one line of a well-aligned matrix.
-void settle_unit_axes(Matrix& x, i64 rows, i64 columns) {
-  if (rows == 1 && columns == 1) x.column = 1;
-  if (rows == 1) {
-    x.row = x.column == 1 ? round_up(columns, 16) : 0;
-  } else if (columns == 1) {
-    x.column = x.row == 1 ? round_up(rows, 16) : 0;
-  }
-}
-
 // Gives the kernels the two longest axes, the longer one as batch[1].
 void place_axes(Problem& problem, Axes& axes) {
   std::stable_sort(axes.begin(), axes.end(), [](const BatchAxis& p, const BatchAxis& q) { return p.size < q.size; });
@@ -96,7 +87,7 @@ void place_axes(Problem& problem, Axes& axes) {
 }
 
 // The axes that lie before the last `ranks[x]` of each array.
-Axes batch_axes(const Array* const (&arrays)[OPERANDS], const std::array<int, OPERANDS>& ranks) {
+Axes batch_axes(const Arrays& arrays, const std::array<int, OPERANDS>& ranks) {
   Axes axes;
   for (int back = 1, count = arrays[OUT]->rank - ranks[OUT]; back <= count; ++back) {
     BatchAxis axis{arrays[OUT]->shape[count - back], {}};
@@ -105,6 +96,74 @@ Axes batch_axes(const Array* const (&arrays)[OPERANDS], const std::array<int, OP
   }
   merge_axes(axes);
   return axes;
+}
+
+// Those that are read or written.
+Arrays arrays_of(const Call& call, const Array& out) {
+  const bool sums = call.a->shape[call.a->rank - 1] > 0;
+  return {call.a,
+          call.b,
+          call.reads_c() ? call.c : nullptr,
+          call.bias,
+          &out,
+          sums ? call.a_scale : nullptr,
+          sums ? call.b_scale : nullptr};
+}
+
+// The last two axes of each array.
+Problem as_written(const Call& call, const Array& out) {
+  const Array *a = call.a, *b = call.b;
+  const Arrays arrays = arrays_of(call, out);
+  const bool has_m = a->rank > 1, has_n = b->rank > 1;  // a vector's axis is missing from the result
+
+  Problem problem{};
+  problem.batch[0] = problem.batch[1] = 1;
+  problem.m = has_m ? a->shape[a->rank - 2] : 1;
+  problem.n = has_n ? b->shape[call.b_n_axis()] : 1;
+  problem.k = a->shape[a->rank - 1];
+  problem.alpha = call.alpha;
+  problem.beta = call.c ? call.beta : 0;
+  problem.activation = call.activation;
+  problem.options = call.options;
+  problem.device = a->device;
+  problem.matrices[A] = matrix_of(a, stride_from_end(a, 2), stride_from_end(a, 1));
+  problem.matrices[B] = matrix_of(b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);
+  for (int x : {C, BIAS, OUT})
+    problem.matrices[x] = matrix_of(arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
+                                    has_n ? stride_from_end(arrays[x], 1) : 0);
+  problem.matrices[A_SCALE] = scale_of(call.scaled_a(), arrays[A_SCALE]);
+  problem.matrices[B_SCALE] = scale_of(call.scaled_b(), arrays[B_SCALE]);
+  problem.matrices[B_SCALE].transpose();
+  return problem;
+}
+
+// Removes what does not matter to the result from the strides and the grains.
+void settle(Problem& problem) {
+  for (int x = A; x <= OUT; ++x) settle_unit_axes(problem.matrices[x], problem.rows(x), problem.columns(x));
+  for (int x : {A_SCALE, B_SCALE}) {
+    Matrix& scale = problem.matrices[x];
+    if (!scale.row) scale.grain[0] = Grain::whole;
+    if (!scale.column) scale.grain[1] = Grain::whole;
+  }
+}
+
+// The groups are the one batch axis, even if there is only one.
+Problem ragged(const Call& call, const Array& out) {
+  Problem problem = as_written(call, out);
+  const Arrays arrays = arrays_of(call, out);
+  Axes axes = {{call.offsets->shape[0], {}}};
+  for (int x = 0; x < OPERANDS; ++x) axes[0].strides[x] = stride_from_end(arrays[x], x == BIAS ? 2 : 3);
+  axes[0].strides[OFFSETS] = call.offsets->strides[0];
+  problem.matrices[OFFSETS] = matrix_of(call.offsets, 0, 0);
+  problem.matrices[BIAS].row = 0;
+  problem.form = out.rank == 3 ? Form::ragged_sum : Form::ragged_rows;
+  const Matrix& result = problem.matrices[OUT];
+  if (call.a->rank == 3 ||
+      (out.rank == 3 && problem.n > 1 && problem.m > 1 && std::abs(result.row) < std::abs(result.column)))
+    transpose(problem, axes);
+  settle(problem);
+  place_axes(problem, axes);
+  return problem.form == Form::ragged_rows && !problem.batch[1] ? zeros_for(problem) : problem;
 }
 
 }  // namespace
@@ -127,47 +186,43 @@ DType epilogue_dtype(const Matrices& x) {
   return wide ? DType::float64 : DType::float32;
 }
 
+void settle_unit_axes(Matrix& x, i64 rows, i64 columns) {
+  if (rows == 1 && columns == 1) x.column = 1;
+  if (rows == 1) {
+    x.row = x.column == 1 ? round_up(columns, 16) : 0;
+  } else if (columns == 1) {
+    x.column = x.row == 1 ? round_up(rows, 16) : 0;
+  }
+}
+
 Problem canonical(const Call& call, const Array& out) {
-  const Array *a = call.a, *b = call.b;
-  const bool sums = a->shape[a->rank - 1] > 0;
-  const Array *a_scale = sums ? call.a_scale : nullptr, *b_scale = sums ? call.b_scale : nullptr;
-  const Array* arrays[OPERANDS] = {a, b, call.reads_c() ? call.c : nullptr, call.bias, &out, a_scale, b_scale};
-  const bool has_m = a->rank > 1, has_n = b->rank > 1;  // a vector's axis is missing from the result
-
-  Problem problem{};
-  problem.batch[0] = problem.batch[1] = 1;
-  problem.m = has_m ? a->shape[a->rank - 2] : 1;
-  problem.n = has_n ? b->shape[call.b_n_axis()] : 1;
-  problem.k = a->shape[a->rank - 1];
-  problem.alpha = call.alpha;
-  problem.beta = call.c ? call.beta : 0;
-  problem.activation = call.activation;
-  problem.options = call.options;
-  problem.device = a->device;
-  problem.matrices[A] = matrix_of(a, stride_from_end(a, 2), stride_from_end(a, 1));
-  problem.matrices[B] = matrix_of(b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);
-  for (int x : {C, BIAS, OUT})
-    problem.matrices[x] = matrix_of(arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
-                                    has_n ? stride_from_end(arrays[x], 1) : 0);
-  problem.matrices[A_SCALE] = scale_of(call.scaled_a(), a_scale);
-  problem.matrices[B_SCALE] = scale_of(call.scaled_b(), b_scale);
-  problem.matrices[B_SCALE].transpose();
-
-  const int rank = has_m + has_n;
-  Axes axes = batch_axes(arrays, {2, 2, rank, rank, rank, 2, 2});
+  if (call.offsets) return ragged(call, out);
+  Problem problem = as_written(call, out);
+  const int rank = (call.a->rank > 1) + (call.b->rank > 1);
+  Axes axes = batch_axes(arrays_of(call, out), {2, 2, rank, rank, rank, 2, 2});
   for (int side = 0; side < 2; ++side) {
     fold_into_rows(problem, axes);
     transpose(problem, axes);
   }
   const Matrix& result = problem.matrices[OUT];
   if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
-  for (int x = A; x <= OUT; ++x) settle_unit_axes(problem.matrices[x], problem.rows(x), problem.columns(x));
-  for (int x : {A_SCALE, B_SCALE}) {
-    Matrix& scale = problem.matrices[x];
-    if (!scale.row) scale.grain[0] = Grain::whole;
-    if (!scale.column) scale.grain[1] = Grain::whole;
-  }
+  settle(problem);
   place_axes(problem, axes);
+  return problem;
+}
+
+Problem listed(const Call& call, const Array& out) {
+  Problem problem = as_written(call, out);
+  problem.form = Form::list;
+  settle(problem);
+  return problem;
+}
+
+Problem zeros_for(Problem problem) {
+  for (int x : {C, BIAS, A_SCALE, B_SCALE, OFFSETS}) problem.matrices[x] = {};
+  problem.form = Form::dense;
+  problem.activation = Activation::none;
+  problem.batch[1] = 1, problem.k = 0;
   return problem;
 }
 
@@ -178,7 +233,7 @@ Problem quantization(const Array& x, const Array& q, const Array& scale, std::ar
   problem.n = problem.k = x.shape[x.rank - 1];
   problem.options = options;
   problem.device = x.device;
-  const Array* arrays[OPERANDS] = {&x, nullptr, nullptr, nullptr, &q, &scale, nullptr};
+  const Arrays arrays = {&x, nullptr, nullptr, nullptr, &q, &scale};
   for (int operand : {A, OUT, A_SCALE})
     problem.matrices[operand] =
         matrix_of(arrays[operand], stride_from_end(arrays[operand], 2), stride_from_end(arrays[operand], 1));

@@ -10,7 +10,12 @@
 
 namespace matmill {
 
-enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OPERANDS };
+enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OFFSETS, OPERANDS };
+
+// How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h and list.h.
+enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list };
+constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list"};
+constexpr i64 LONGEST_IN_GROUPS = i64(1) << 30;  // their kernels count in 32 bits
 
 // A batch of matrices, with strides in elements. a is M x K, b is K x N, and c, bias and out are M x N.
 // A scale lies over its operand, with strides from one block to the next, which are 0 where the grain is whole.
@@ -60,6 +65,7 @@ struct Problem {
   Device device;
   bool transposed;               // matrices[A] is the caller's b
   std::vector<BatchAxis> outer;  // kernels take two batch axes, and for_each_launch() walks any others
+  Form form = Form::dense;
 
   bool empty() const {
     const auto vanishes = [](const BatchAxis& axis) { return axis.size == 0; };
@@ -77,6 +83,15 @@ DType epilogue_dtype(const Matrices& matrices);
 
 // `call` has passed check(), and `out` is its `out` or its new result.
 Problem canonical(const Call& call, const Array& out);
+
+// The same for one of a list, whose a and b are matrices. It is never transposed.
+Problem listed(const Call& call, const Array& out);
+
+// A product that only fills this one's `out` with zeros.
+Problem zeros_for(Problem problem);
+
+// Makes a contiguous vector look like one line of a well-aligned matrix.
+void settle_unit_axes(Matrix& x, i64 rows, i64 columns);
 
 // `q` is contiguous and has the shape of `x`. `scale` is contiguous, with one value for each grain of the last two
 // axes.

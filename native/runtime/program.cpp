@@ -55,15 +55,45 @@ void fill(Parameter& parameter, const Argument& argument, const std::vector<i64>
     std::copy_n(words, count, parameter.words32);
   } else if (argument.kind == Argument::words64) {
     std::copy_n(words, count, parameter.words64);
-  } else {
+  } else if (argument.kind == Argument::tensor_map) {
     driver::encode_tensor_map(parameter.map, words[0], words[1], words + 2, words + 6, words + 9);
+  }
+}
+
+void launch_step(const Step& step, const std::vector<i64>& values, const driver::DeviceScope& scope,
+                 driver::Stream stream, i64* piece = nullptr) {
+  Parameter parameters[MAX_ARGUMENTS];
+  void* addresses[MAX_ARGUMENTS];
+  for (std::size_t i = 0; i < step.arguments.size(); ++i) {
+    fill(parameters[i], step.arguments[i], values);
+    addresses[i] = &parameters[i];
+  }
+  if (piece) addresses[0] = piece;
+  const auto extent = [&](int d) { return unsigned(values[step.grid[d]]); };
+  scope.launch(step.function, {extent(0), extent(1), extent(2)}, step.cluster, step.threads, step.shared_bytes,
+               step.dependent, stream, addresses);
+}
+
+void upload(const std::vector<Step>& steps, const std::vector<i64>& table, i64 entries, const std::vector<i64>& values,
+            const driver::DeviceScope& scope, driver::Stream stream) {
+  const i64 each = table.size() / entries;
+  const auto words_of = [&](const Step& step) { return values[step.arguments[0].slots[0]]; };
+  std::vector<i64> piece;
+  for (i64 first = 0; first < entries; first += piece[1]) {
+    const auto step = std::find_if(steps.begin(), steps.end() - 1,
+                                   [&](const Step& x) { return words_of(x) >= 2 + (entries - first) * each; });
+    piece.resize(words_of(*step));
+    piece[0] = first, piece[1] = std::min(entries - first, (words_of(*step) - 2) / each);
+    std::copy_n(&table[first * each], piece[1] * each, &piece[2]);
+    launch_step(*step, values, scope, stream, piece.data());
   }
 }
 
 }  // namespace
 
-Program::Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes)
-    : operations_(std::move(operations)), steps_(std::move(steps)), workspace_bytes_(workspace_bytes) {
+Program::Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes,
+                 std::array<i64, 2> tile)
+    : tile(tile), operations_(std::move(operations)), workspace_bytes_(workspace_bytes) {
   i64 known = INPUT_SLOTS;
   const auto require = [](bool holds) {
     if (!holds) throw ValueError("the plan is malformed: a slot or an argument is out of range");
@@ -76,14 +106,18 @@ Program::Program(std::vector<Operation> operations, std::vector<Step> steps, Slo
     ++known;
   }
   require_known(workspace_bytes_);
-  for (const Step& step : steps_) {
+  require(tile[0] > 0 && tile[1] > 0);
+  for (Step& step : steps) {
     for (Slot slot : step.grid) require_known(slot);
     require(step.arguments.size() <= MAX_ARGUMENTS);
     for (const Argument& argument : step.arguments) {
       require(argument.kind >= 0 && argument.kind < Argument::KINDS && argument.slots.size() <= MAX_WORDS);
       require(argument.kind != Argument::tensor_map || argument.slots.size() == TENSOR_MAP_SLOTS);
+      require(argument.kind != Argument::table || (&argument == &step.arguments[0] && argument.slots.size() == 1));
       for (Slot slot : argument.slots) require_known(slot);
     }
+    const bool uploads = !step.arguments.empty() && step.arguments[0].kind == Argument::table;
+    (uploads ? uploads_ : steps_).push_back(std::move(step));
   }
 }
 
@@ -105,21 +139,13 @@ i64 Program::workspace_bytes(const Problem& problem) const {
   return evaluate(problem, problem.matrices, nullptr)[workspace_bytes_];
 }
 
-void Program::launch(const Problem& problem, void* workspace, driver::Stream stream) const {
+void Program::launch(const Problem& problem, void* workspace, driver::Stream stream,
+                     const std::vector<i64>& table) const {
   const driver::DeviceScope scope(problem.device);
   for_each_launch(problem, [&](const Matrices& matrices) {
     const std::vector<i64> values = evaluate(problem, matrices, workspace);
-    for (const Step& step : steps_) {
-      Parameter parameters[MAX_ARGUMENTS];
-      void* addresses[MAX_ARGUMENTS];
-      for (std::size_t i = 0; i < step.arguments.size(); ++i) {
-        fill(parameters[i], step.arguments[i], values);
-        addresses[i] = &parameters[i];
-      }
-      const auto extent = [&](int d) { return unsigned(values[step.grid[d]]); };
-      scope.launch(step.function, {extent(0), extent(1), extent(2)}, step.cluster, step.threads, step.shared_bytes,
-                   step.dependent, stream, addresses);
-    }
+    if (!uploads_.empty()) upload(uploads_, table, problem.batch[1], values, scope, stream);
+    for (const Step& step : steps_) launch_step(step, values, scope, stream);
   });
 }
 

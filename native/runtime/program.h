@@ -8,7 +8,7 @@ namespace matmill {
 
 // Every number in a program is a slot: an index into one array of 64-bit values. The live inputs come first, in this
 // order, and each Operation appends one more value.
-//   for a, b, c, bias, out, a_scale and b_scale: data, batch[0], batch[1], row, column
+//   for a, b, c, bias, out, a_scale, b_scale and offsets: data, batch[0], batch[1], row, column
 //   batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, the workspace's address
 using Slot = int;
 constexpr int INPUT_SLOTS = 5 * OPERANDS + 8;
@@ -19,13 +19,15 @@ struct Operation {
 };
 constexpr const char* OPERATIONS[] = {"constant", "add", "multiply", "divide", "minimum", "reciprocal"};
 
-// One kernel parameter: a struct of 32-bit or of 64-bit words, or a tensor map.
+// One kernel parameter: a struct of 32-bit or of 64-bit words, a tensor map, or a piece of a list's table.
 struct Argument {
-  enum Kind { words32, words64, tensor_map, KINDS } kind;
+  enum Kind { words32, words64, tensor_map, table, KINDS } kind;
   // For a tensor map: bytes per element, address, 4 sizes, 3 strides in bytes, and the box's 2 sizes; innermost first.
+  // For a table: the words that the parameter holds. The first two are the number of its first entry and how many it
+  // has.
   std::vector<Slot> slots;
 };
-constexpr const char* ARGUMENTS[] = {"words32", "words64", "tensor_map"};
+constexpr const char* ARGUMENTS[] = {"words32", "words64", "tensor_map", "table"};
 
 struct Step {
   driver::Function function;
@@ -39,17 +41,21 @@ struct Step {
 class Program {
  public:
   // Throws ValueError if a slot is out of range or a step has more arguments than a launch can hold.
-  Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes);
+  Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes, std::array<i64, 2> tile);
 
   std::vector<i64> evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const;
   i64 workspace_bytes(const Problem& problem) const;
 
   // Only enqueues: it neither allocates device memory nor synchronises, so a graph can capture it.
-  void launch(const Problem& problem, void* workspace, driver::Stream stream) const;
+  // A list's table goes in the parameters of the first steps, which a launch and a capture both copy at once: each
+  // piece through the first of those steps that holds all the rest, or else through the last.
+  void launch(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table) const;
+
+  const std::array<i64, 2> tile;  // the rows and columns by which a list's table counts its tiles
 
  private:
   std::vector<Operation> operations_;
-  std::vector<Step> steps_;
+  std::vector<Step> uploads_, steps_;
   Slot workspace_bytes_;
 };
 

@@ -62,7 +62,7 @@ void Scaled::check(const Array& scale, const Array& product, int batch_rank) con
   // A flat list of scales for the rows must not pass for blocks along K, just because there are as many of those.
   const bool flat_along_k = scale.rank == 1 && operand.rank > 1 && steps != 1;
   if (flat_along_k || !sizes_fit(*this, lines, steps)) {
-    const std::string hint = !sizes_fit(*this, steps, lines) ? ""
+    const std::string hint = !sizes_fit(*this, steps, lines) || (scale.rank == 1 && !k_is_last) ? ""
                              : scale.rank == 1 ? "; for a scale to each row, pass " + own_name() + "[:, None]"
                                                : "; if it is stored transposed, pass " + own_name() + ".mT";
     throw ValueError(own_name() + " has shape " + scale.shape_text() + ", but " + rule() + hint);
@@ -71,8 +71,8 @@ void Scaled::check(const Array& scale, const Array& product, int batch_rank) con
     const i64 size = axis_from_end(scale, back + 2).size;
     if (back > batch_rank || (size != 1 && size != product.shape[batch_rank - back]))
       throw ValueError(own_name() + " has shape " + scale.shape_text() +
-                       ", whose batch dimensions do not broadcast to those of the result, of shape " +
-                       product.shape_text() + "; " + rule());
+                       ", whose batch dimensions do not broadcast to " + tuple_text(product.shape, batch_rank) + "; " +
+                       rule());
   }
 }
 

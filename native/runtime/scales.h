@@ -26,7 +26,7 @@ struct Scaled {
   // What would do as its scale.
   std::string rule() const;
 
-  // `product` has the result's batch axes first, and there are `batch_rank` of them.
+  // The first `batch_rank` axes of `product` are the batch axes that the scale must broadcast to.
   void check(const Array& scale, const Array& product, int batch_rank) const;
 };
 

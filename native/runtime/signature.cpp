@@ -58,6 +58,7 @@ Signature signature_of(const Problem& problem) {
   signature.sum_dtype = sum_dtype(problem.matrices);
   signature.epilogue_dtype = epilogue_dtype(problem.matrices);
   signature.activation = problem.activation;
+  signature.form = problem.form;
   signature.options = problem.options;
   return signature;
 }

@@ -37,7 +37,8 @@ struct Signature {
   DType sum_dtype, epilogue_dtype;
   Activation activation;
   Options options;
-  bool unused[4];
+  Form form;
+  bool unused[3];
 
   bool operator==(const Signature& other) const;
   struct Hash {

@@ -3,7 +3,17 @@
 The names below and `matmill.compat` are public. Everything that starts with an underscore is not.
 """
 
-from matmill._api import explain, linear, matmul, quantize, tune
+from matmill._api import explain, grouped_matmul, linear, matmul, quantize, ragged_matmul, tune
 from matmill._options import options, set_options
 
-__all__ = ["explain", "linear", "matmul", "options", "quantize", "set_options", "tune"]
+__all__ = [
+    "explain",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "options",
+    "quantize",
+    "ragged_matmul",
+    "set_options",
+    "tune",
+]

@@ -1,11 +1,13 @@
 """The public functions."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from numpy import ndarray
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _quantize
+from matmill import _lists, _offload, _quantize, _ragged
 from matmill._calls import Array, parse, run
 
 if TYPE_CHECKING:
@@ -55,6 +57,8 @@ def matmul(
     """
     if is_dynamo_compiling():
         return _eagerly(out, a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
+    if isinstance(a, ndarray) and _offload.device():
+        return _offload.run(matmul, locals())  # type: ignore[no-any-return]
     kind, call = parse(a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
     return run(kind, call, out)
 
@@ -76,8 +80,68 @@ def linear(
     """
     if is_dynamo_compiling():
         return _eagerly(out, x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
+    if isinstance(x, ndarray) and _offload.device():
+        return _offload.run(linear, locals())  # type: ignore[no-any-return]
     kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
     return run(kind, call, out)
+
+
+def grouped_matmul(
+    a: Sequence[Array],
+    b: Sequence[Array],
+    *,
+    c: Sequence[Array] | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    bias: Sequence[Array] | None = None,
+    activation: str | None = None,
+    a_scale: Sequence[Array] | None = None,
+    b_scale: Sequence[Array] | None = None,
+    out: Sequence[Array] | None = None,
+    out_dtype: Any = None,
+) -> list[Array]:
+    """Returns `matmul` of each pair of matrices `a[i]` and `b[i]`, computed together.
+
+    Each array argument is a list or a tuple with one item for each problem, which has its own sizes and strides. The
+    types, the device, `alpha`, `beta` and `activation` are one for all. Every input is read before any `out` that
+    overlaps it is written. An error names the problem's index, and nothing has been written.
+    """
+    if isinstance(a, list | tuple) and a and isinstance(a[0], ndarray) and _offload.device():
+        return _offload.run(grouped_matmul, locals())  # type: ignore[no-any-return]
+    multiply = torch.compiler.disable(_lists.multiply) if is_dynamo_compiling() else _lists.multiply
+    return multiply((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
+
+
+def ragged_matmul(
+    a: Array,
+    b: Array,
+    offsets: Array,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    a_scale: Array | None = None,
+    b_scale: Array | None = None,
+    out: Array | None = None,
+    out_dtype: Any = None,
+) -> Array:
+    """Multiplies G groups that lie one after another along an axis of length T, as a mixture of experts does.
+
+        (T, K) @ (G, K, N) -> (T, N)      splits the rows
+        (M, T) @ (T, N)    -> (G, M, N)   splits the sum
+        (G, M, K) @ (K, T) -> (M, T)      splits the columns
+
+    Rows or columns past the last offset are zero, whatever the epilogue. It has gradients for `a`, `b` and `bias`, and
+    works under autocast and `torch.compile`. The other rules are those of `matmul`.
+
+    Args:
+        offsets: the cumulative end of each group: int32, on the operands' device. A GPU reads them without
+            synchronising, and clamps any that fall or exceed T; the CPU raises ValueError for those.
+        bias: (G, N), in the first form only.
+        a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
+    """
+    if isinstance(a, ndarray) and _offload.device():
+        return _offload.run(ragged_matmul, locals())  # type: ignore[no-any-return]
+    return _ragged.multiply(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)  # type: ignore[no-any-return]
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
@@ -93,6 +157,8 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
     """
     if is_dynamo_compiling():
         return torch.compiler.disable(_quantize.quantize)(x, dtype, block)  # type: ignore[no-any-return]
+    if isinstance(x, ndarray) and _offload.device():
+        return _offload.run(quantize, locals())  # type: ignore[no-any-return]
     return _quantize.quantize(x, dtype, block)
 
 
@@ -108,6 +174,8 @@ def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
 
     A plan is opaque, but for `str(plan)`, which is meant for people, and `plan.backend`.
     """
+    if isinstance(a, ndarray) and _offload.device():
+        return _offload.ask(explain, {"a": a, "b": b} | keywords)  # type: ignore[no-any-return]
     from matmill import _planning
 
     return _planning.explain(parse(a, b, **_keywords_of_matmul("explain", keywords))[1])
@@ -119,6 +187,8 @@ def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
     From then on, every process on the same GPU model uses it for products of this kind and about this size. No
     argument is written to. Only NVIDIA GPUs are tuned: elsewhere the default plan is returned.
     """
+    if isinstance(a, ndarray) and _offload.device():
+        return _offload.ask(tune, {"a": a, "b": b} | keywords)  # type: ignore[no-any-return]
     from matmill import _tuner
 
     return _tuner.tune(a, b, _keywords_of_matmul("tune", keywords))

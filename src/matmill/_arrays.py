@@ -1,5 +1,6 @@
 """The two kinds of array that we take, and how each is handed to the native runtime."""
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from matmill import _native
 DTYPE_NAMES = tuple(_native.DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # Looked up once, as every call asks them.
 _dispatch_modes, _transforms_active = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
 _tracing, _any_autocast = torch._C._is_tracing, torch._C._is_any_autocast_enabled
@@ -32,7 +33,7 @@ class Tensors:
     allocate = None  # the runtime calls new_empty() itself
 
     @staticmethod
-    def check_context(*arrays: Any) -> None:
+    def check_context(arrays: Iterable[Any]) -> None:
         """Refuses the modes that would record or change a product, as they cannot see ours."""
         if _dispatch_modes() or _transforms_active() or _tracing():
             raise NotImplementedError(
@@ -51,7 +52,7 @@ class Tensors:
 
     @staticmethod
     def view(name: str, x: Any) -> Any:
-        if type(x) not in _PLAIN_TENSORS:
+        if type(x) not in PLAIN_TENSORS:
             if isinstance(x, torch.Tensor):
                 raise TypeError(f"{name} is a {type(x).__name__}, but must be a plain torch.Tensor or Parameter")
             _refuse_kind(name, x, "a torch.Tensor")
@@ -65,8 +66,8 @@ class Tensors:
         if x.storage_offset() and not x.untyped_storage().nbytes() and x.numel():  # DLPack would give the bare offset
             raise TypeError(f"{name} has no strided data to read, as its storage has been freed")
         if x.is_neg():
-            if name == "out":
-                raise ValueError("out is a lazily negated view, which cannot be written; pass a plain tensor")
+            if name.startswith("out"):
+                raise ValueError(f"{name} is a lazily negated view, which cannot be written; pass a plain tensor")
             return x.resolve_neg()
         return x
 
@@ -106,7 +107,7 @@ class NumpyArrays:
     ARRAY, FLOAT32 = np.ndarray, np.float32
 
     @staticmethod
-    def check_context(*arrays: Any) -> None:
+    def check_context(arrays: Iterable[Any]) -> None:
         """No mode of torch concerns them."""
 
     @staticmethod
@@ -122,8 +123,8 @@ class NumpyArrays:
                 f"{name} is byte-swapped, or its elements are not aligned to their size; "
                 f"pass {name}.astype({x.dtype.name!r})"
             )
-        if read_only and name == "out":
-            raise ValueError("out is read-only; pass a writeable array")
+        if read_only and name.startswith("out"):
+            raise ValueError(f"{name} is read-only; pass a writeable array")
         return address, DTYPE_NAMES.index(x.dtype.name), _native.CPU, x.shape, tuple(s // x.itemsize for s in strides)
 
     @staticmethod

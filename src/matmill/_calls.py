@@ -12,7 +12,7 @@ from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
-Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what parse() lists, which ends with the back end
+Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what settings() lists, which ends with the back end
 LINEAR = -3
 
 _NDARRAY = np.ndarray
@@ -59,13 +59,34 @@ def scale_rule(name: str, operand: Any, k_is_last: bool) -> str:
     return _native.scale_rule(name, (0, 0, _native.CPU, shape, shape), k_is_last)
 
 
-def _scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any) -> Any:
+def scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any, suffix: str = "") -> Any:
     """The runtime checks the rest, but cannot read what is no array of a type that it knows."""
+    own_name = f"{name}_scale{suffix}"
     is_array = isinstance(scale, kind.ARRAY)
     if is_array and scale.dtype == kind.FLOAT32:
-        return kind.view(f"{name}_scale", scale)
+        return kind.view(own_name, scale)
+    if operand.itemsize > 1:
+        raise TypeError(
+            f"{own_name} is given, but {name}{suffix} has dtype {operand.dtype}; only int8 and float8 take scales"
+        )
+    if isinstance(scale, np.generic) and kind is NumpyArrays:
+        raise TypeError(f"{own_name} is a NumPy scalar, not an array; pass np.asarray({own_name}, np.float32)")
     what = f"has dtype {scale.dtype}" if is_array else f"is a {type(scale).__name__}, not a {kind.ARRAY.__name__}"
-    raise TypeError(f"{name}_scale {what}; {scale_rule(name, operand, k_is_last)}")
+    raise TypeError(f"{own_name} {what}; {scale_rule(name + suffix, operand, k_is_last)}")
+
+
+def settings(kind: Kind, a: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, linear: bool) -> Call:
+    """What follows the arrays in a call."""
+    backend = _options.current("backend")
+    return (
+        None if out_dtype is None else kind.dtype_code(out_dtype),
+        alpha if type(alpha) is float else _number("alpha", alpha),
+        beta if type(beta) is float else _number("beta", beta),
+        0 if activation is None else _activation_code(activation),
+        linear,
+        kind is Tensors and a is not None and not a.is_cpu and a.dtype is torch.float32 and _allows_tf32(),
+        0 if backend is None or a is None else backend_code(backend, "x" if linear else "a", a),
+    )
 
 
 def parse(
@@ -81,28 +102,23 @@ def parse(
     out: Any = None,
     out_dtype: Any = None,
     linear: bool = False,
+    offsets: Any = None,
 ) -> tuple[Kind, Call]:
     """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
     kind: Kind = NumpyArrays if isinstance(a, _NDARRAY) else Tensors
-    kind.check_context(a, b, c, bias, out, a_scale, b_scale)
-    view, backend = kind.view, _options.current("backend")
-    call = (
+    kind.check_context((a, b, c, bias, out, a_scale, b_scale))
+    view = kind.view
+    arrays = (
         view("x" if linear else "a", a),
         view("weight" if linear else "b", b),
         None if c is None else view("c", c),
         None if bias is None else view("bias", bias),
         None if out is None else view("out", out),
-        None if a_scale is None else _scale_view(kind, "x" if linear else "a", a, True, a_scale),
-        None if b_scale is None else _scale_view(kind, "weight" if linear else "b", b, linear, b_scale),
-        None if out_dtype is None else kind.dtype_code(out_dtype),
-        alpha if type(alpha) is float else _number("alpha", alpha),
-        beta if type(beta) is float else _number("beta", beta),
-        0 if activation is None else _activation_code(activation),
-        linear,
-        kind is Tensors and not a.is_cpu and a.dtype is torch.float32 and _allows_tf32(),
-        0 if backend is None else backend_code(backend, "x" if linear else "a", a),
+        None if a_scale is None else scale_view(kind, "x" if linear else "a", a, True, a_scale),
+        None if b_scale is None else scale_view(kind, "weight" if linear else "b", b, linear, b_scale),
+        None if offsets is None else view("offsets", offsets),
     )
-    return kind, call
+    return kind, arrays + settings(kind, a, alpha, beta, activation, out_dtype, linear)
 
 
 def is_native(call: Call) -> bool:

@@ -18,8 +18,10 @@ from matmill import _cache, _native, _planning, _tuning
 from matmill._backends.hopper import compiler, planner
 from matmill._backends.triton.compiler import triton_version
 from matmill._bench import measure, report
-from matmill._bench.cases import SUITES, Case, short_selection
+from matmill._bench.cases import Case
 from matmill._bench.shapes_file import parse_size, read_shapes
+from matmill._bench.suites import SUITES, short_selection
+from matmill._bench.trials import WrongResultError
 
 Item = TypeVar("Item")
 
@@ -43,7 +45,7 @@ def _plain_errors() -> Iterator[None]:
     """Ends with a message instead of a traceback."""
     try:
         yield
-    except (ValueError, OSError, RuntimeError, MemoryError, measure.WrongResultError) as error:
+    except (ValueError, OSError, RuntimeError, MemoryError, WrongResultError) as error:
         typer.echo(f"matmill: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
 

@@ -16,7 +16,9 @@ CPU: int  # the device number of the CPU; a GPU's is its index
 class Program:
     """A plan whose kernels are loaded. See native/runtime/program.h."""
 
-    def __init__(self, operations: Sequence[tuple[int, int, int]], steps: Sequence[Any], workspace: int, /) -> None: ...
+    def __init__(
+        self, operations: Sequence[tuple[int, int, int]], steps: Sequence[Any], workspace: int, tile: tuple[int, int], /
+    ) -> None: ...
     def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> tuple[list[list[int]], bool]:
         """The value of every slot in each launch of this call, and whether a and b changed places. Needs no GPU."""
 
@@ -35,6 +37,22 @@ def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | N
     `allocate(shape, dtype code)` gives a new array and its tuple. Without it, new arrays are tensors beside `a`.
     """
 
+def multiply_list(
+    call: tuple[Any, ...],
+    plain: tuple[type, type, bool] | None,
+    view: Callable[[int, int], Any],
+    allocate: Callable[..., tuple[Any, Any]] | None,
+    hand_over: tuple[Callable[..., Program], Callable[..., None]] | None,
+    /,
+) -> list[tuple[int, Any]]:
+    """As `multiply`, for a call with a tuple of arrays for each. Returns the index and the array of each new result.
+
+    `plain` has the two types of tensor that are read directly, and whether they must not need gradients. For any other
+    array, `view(operand, index)` gives what to read, or raises. With `hand_over` nothing is launched: for each table,
+    its first function gets the signature, and its second that, the program's values and the table's words.
+    """
+
+def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
 def quantize(call: tuple[Any, ...], forced: Program | None, /) -> None:
     """Runs a quantisation that is not empty."""
 

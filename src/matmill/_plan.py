@@ -63,6 +63,7 @@ class Plan:
     _steps: tuple[Step, ...] = ()
     _workspace_bytes: Value = 0
     _tuned: bool = False
+    _tile: tuple[int, int] = (1, 1)  # by which a list's table counts
 
     @classmethod
     def of_nothing(cls, backend: str) -> Self:
@@ -93,4 +94,4 @@ def encode(plan: Plan, functions: Sequence[Loaded], encoder: Encoder) -> _native
         for loaded, step in zip(functions, plan._steps, strict=True)
     ]
     workspace = slot(plan._workspace_bytes)
-    return _native.Program(encoder.operations, steps, workspace)
+    return _native.Program(encoder.operations, steps, workspace, plan._tile)

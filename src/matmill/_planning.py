@@ -35,7 +35,8 @@ def _planners(problem: Problem, machine: Machine) -> list[Any]:
     is_hopper = _is_hopper(machine, problem.backend)
     if problem.backend == "triton":
         return [triton]
-    if problem.backend == "hopper" or (is_hopper and problem.a.itemsize <= 2) or not triton.takes(machine):
+    narrow = problem.a.itemsize <= 2 and (problem.form != "list" or len(hopper.candidates(problem, machine)) > 1)
+    if problem.backend == "hopper" or (is_hopper and narrow) or not triton.takes(machine):
         return [hopper]  # whose plain kernel runs on any NVIDIA GPU
     return [hopper, triton] if is_hopper else [triton]
 
@@ -52,7 +53,7 @@ def ranked(problem: Problem, machine: Machine) -> dict[str, Callable[[], Plan]]:
 def choose(problem: Problem, machine: Machine) -> Plan:
     """The tuned plan if one is stored and still exists, and otherwise the cheapest."""
     builders = ranked(problem, machine)
-    if tuned := builders.get(_tuning.lookup(problem, machine) or ""):
+    if tuned := problem.form == "dense" and builders.get(_tuning.lookup(problem, machine) or ""):
         return replace(tuned(), _tuned=True)
     return next(iter(builders.values()))()
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from matmill import _native
 
-OPERANDS = ("a", "b", "c", "bias", "out", "a_scale", "b_scale")
+OPERANDS = ("a", "b", "c", "bias", "out", "a_scale", "b_scale", "offsets")
 SCALE_BLOCK = _native.SCALE_BLOCK
 PHASES = ("all", "clear", "measure", "convert")  # of a quantiser
 
@@ -70,6 +70,7 @@ class Problem:
     out: Layout
     a_scale: Scale | None
     b_scale: Scale | None
+    form: str  # "dense", "ragged_rows", "ragged_sum" or "list"; in the others than "dense", batch[1] counts the groups
     activation: str
     sum_dtype: str
     epilogue_dtype: str
@@ -99,6 +100,26 @@ class Problem:
         a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
         a_scale, b_scale = (x and x.transposed() for x in (self.b_scale, self.a_scale))
         return replace(self, m=self.n, n=self.m, a=a, b=b, c=c, bias=bias, out=out, a_scale=a_scale, b_scale=b_scale)
+
+    @property
+    def entry_words(self) -> int:
+        """Of each problem in a list's table, which native/runtime/list.h describes."""
+        return 4 + 3 * sum(getattr(self, name) is not None for name in OPERANDS[:-1])
+
+    def typical(self) -> Self:
+        """A dense batch that is about as much work, for the cost models. A list's sizes are not known to its plan."""
+        if self.form == "dense":
+            return self
+        groups, m, n, k = self.batch[1], self.m, self.n, self.k
+        if self.form == "list":
+            groups, m, n, k = 64, 512, 512, 512
+        elif self.form == "ragged_rows":  # uneven groups leave more of their last tiles empty than equal ones
+            groups = min(groups, m)
+            m = ceil_div(m, groups) + min(m // groups, 32)
+        elif k:
+            k = k // groups + 32
+        a, b, out = (replace(x, repeats=(False,) * 4) for x in (self.a, self.b, self.out))
+        return replace(self, batch=(1, groups), m=m, n=n, k=k, a=a, b=b, out=out)
 
     def distinct(self, x: Layout) -> int:
         """How many different matrices an operand has."""

@@ -40,13 +40,13 @@ def _grains(block: Any) -> tuple[int, int]:
 
 def _scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:
     pairs = zip(shape[-2:], block[-len(shape) :], strict=True)  # a vector is a row
-    return (*shape[:-2], *(1 if extent is None else -(-length // extent) for length, extent in pairs))
+    return (*shape[:-2], *(1 if extent is None else -(-length // int(extent)) for length, extent in pairs))
 
 
 def parse(x: Any, dtype: Any, block: Any) -> tuple[Any, Any, _calls.Call]:
     """A new q and scale, and the call that fills them."""
     kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
-    kind.check_context(x)
+    kind.check_context((x,))
     if isinstance(x, kind.ARRAY) and str(x.dtype).removeprefix("torch.") not in _SOURCES:
         raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
     source, code, grains, backend = (
@@ -64,7 +64,7 @@ def parse(x: Any, dtype: Any, block: Any) -> tuple[Any, Any, _calls.Call]:
         kind.empty(x, x.shape, code),
         kind.empty(x, _scale_shape(x.shape, block), _FLOAT32),
     )
-    return q, scale, (source, None, None, None, q_view, scale_view, None, *grains, backend_code)
+    return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, backend_code)
 
 
 def run(call: _calls.Call, program: _native.Program | None = None) -> None:

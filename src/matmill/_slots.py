@@ -57,6 +57,7 @@ def count_of(total: Value, each: int) -> Value:
 _inputs = [Live("input", slot) for slot in range(_native.INPUT_SLOTS)]
 MATRICES = {name: tuple(_inputs[5 * i : 5 * i + 5]) for i, name in enumerate(OPERANDS)}
 OUTER, INNER, M, N, K, ALPHA, BETA, WORKSPACE = _inputs[5 * len(OPERANDS) :]
+ENTRIES, TILES = INNER, M  # of a list
 
 
 class Encoder:

@@ -13,6 +13,7 @@ Inputs = TypeVar("Inputs")
 
 _MOST_SETS = 64
 _MOST_CALLS = 256  # in one graph
+_EAGER_CALLS = 16
 
 
 def rotation(input_bytes: int, device: torch.device) -> int:
@@ -90,14 +91,35 @@ def _cpu_sampler(function: Callable[[Inputs], object], inputs: Inputs, sample_us
     return sample
 
 
+def _eager_sampler(
+    function: Callable[[Inputs], object], sets: Sequence[Inputs], device: torch.device
+) -> Callable[[], float]:
+    def sample() -> float:
+        function(sets[-1])
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for call in range(_EAGER_CALLS):
+            function(sets[call % len(sets)])
+        torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) * 1e6 / _EAGER_CALLS
+
+    return sample
+
+
 def compare(
     candidates: Mapping[Name, Callable[[Inputs], object]],
     sets: Sequence[Inputs],
     device: torch.device,
     rounds: int = 9,
     sample_us: float = 3000,
+    eager: bool = False,
 ) -> dict[Name, float]:
-    """Microseconds per call of each candidate. On a GPU, each runs as a CUDA graph of the same number of calls."""
+    """Microseconds per call of each candidate. On a GPU, each runs as a CUDA graph of the same number of calls.
+
+    With `eager` there are no graphs, and the time is the host's or the GPU's, whichever is behind.
+    """
+    if device.type == "cuda" and eager:
+        return _median_of_rounds({name: _eager_sampler(f, sets, device) for name, f in candidates.items()}, rounds)
     if device.type == "cuda":
         with torch.cuda.device(device):
             times = _on_gpu(candidates, sets, rounds, sample_us)

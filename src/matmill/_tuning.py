@@ -29,7 +29,7 @@ def files() -> list[Path]:
 
 
 def _describe(problem: Problem) -> Entry:
-    layouts = {name: str(layout) for name in OPERANDS if (layout := getattr(problem, name))}
+    layouts = {name: str(layout) for name in OPERANDS[:-1] if (layout := getattr(problem, name))}
     sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
     return (
         sizes

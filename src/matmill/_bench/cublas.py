@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+from collections.abc import Callable, Iterable
 
 import torch
 
 _NO_TRANSPOSE, _TRANSPOSE, _INT8, _INT32, _COMPUTE_INT32, _DEFAULT_ALGORITHM = 0, 1, 3, 10, 72, -1
+# The codes of a type and of the arithmetic for it.
+_FLOATS = {torch.float16: (2, 68), torch.float32: (0, 68), torch.float64: (1, 70)}
 
 
 @functools.cache
@@ -34,3 +37,26 @@ def int8_batched(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if status != 0:
         raise RuntimeError(f"cuBLAS refused an int8 product of {tuple(a.shape)} by {tuple(b.shape)}: status {status}")
     return out
+
+
+def grouped(a: list[torch.Tensor], b: list[torch.Tensor], out: list[torch.Tensor]) -> Callable[[], None]:
+    """A function that sets each `out` to a @ b in one call, with all its tables ready. The matrices are contiguous."""
+    count, (kind, arithmetic) = len(a), _FLOATS[a[0].dtype]
+
+    def numbers(values: Iterable[int], scalar: type = ctypes.c_int) -> object:
+        return (scalar * count)(*values)  # type: ignore[operator]
+
+    m, k, n = numbers(map(len, a)), numbers(map(len, b)), numbers(x.shape[1] for x in b)
+    scalar = ctypes.c_double if a[0].dtype == torch.float64 else ctypes.c_float
+    alpha, beta, plain = numbers([1] * count, scalar), numbers([0] * count, scalar), numbers([_NO_TRANSPOSE] * count)
+    tables = torch.tensor([[x.data_ptr() for x in matrices] for matrices in (a, b, out)], device=a[0].device)
+    of_a, of_b, of_out = (ctypes.c_void_p(table.data_ptr()) for table in tables)
+    function, handle = _library().cublasGemmGroupedBatchedEx, ctypes.c_void_p(torch.cuda.current_blas_handle())
+    arguments = (handle, plain, plain, n, m, k, alpha, of_b, kind, n, of_a, kind, k, beta, of_out, kind, n, count)
+    sizes = numbers([1] * count)
+
+    def run(_keeps_alive: object = tables) -> None:
+        if status := function(*arguments, sizes, arithmetic):
+            raise RuntimeError(f"cuBLAS refused a grouped product in {a[0].dtype}: status {status}")
+
+    return run

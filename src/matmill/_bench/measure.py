@@ -3,28 +3,23 @@
 import contextlib
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import matmill
 from matmill import _timing
-from matmill._bench import peers
-from matmill._bench.cases import Case, Inputs, Quantizing
-from matmill._bench.peers import on_sets, peers_of
+from matmill._bench.cases import Case
+from matmill._bench.peers import on_sets
 from matmill._bench.roofline import Roofline
+from matmill._bench.trials import trial_of
 
-# A 16-bit result is rounded once. The others gather the rounding of their sums.
-TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12, "int32": 0}
 _GPU_ROUNDS = 25  # at the power limit the clock jumps by 10% between samples
 _CPU_ROUNDS = 5
-
-
-class WrongResultError(Exception):
-    pass
+_MOST_EAGER_SETS = 16  # each has hundreds of tensors
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,9 @@ class Result:
     tuned: bool
     error: float
     microseconds: float
-    peer: str
+    peer: str  # the fastest
     peer_microseconds: float
+    peers: dict[str, float]  # the microseconds of each
     roofline: Roofline
     rms_error: float | None = None  # these two for float8, where libraries sum in different ways
     peer_rms_error: float | None = None
@@ -67,10 +63,6 @@ def device_name(device: torch.device) -> str:
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def _ours(x: Inputs) -> Any:
-    return matmill.quantize(x.a, **x.keywords) if "block" in x.keywords else matmill.matmul(x.a, x.b, **x.keywords)
-
-
 @contextlib.contextmanager
 def _settings(case: Case) -> Iterator[None]:
     """The same for matmill and its peers."""
@@ -87,50 +79,19 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
     return torch.device("cpu") if case.backend == "cpu" else best
 
 
-def check(case: Case, inputs: Inputs) -> float:
-    """The largest error of any element, relative to its own size plus that of a typical one."""
-    if isinstance(case, Quantizing):
-        pairs = zip(_ours(inputs), peers.quantized(inputs), strict=True)
-        if not all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pairs):
-            raise WrongResultError(f"{case} is wrong: it differs from the same steps in PyTorch")
-        return 0
-    expected = peers.reference(inputs)
-    typical = max(float(expected.square().mean().sqrt()), 1 if case.fused else case.k**0.5)
-    error = float(((_ours(inputs) - expected).abs_() / expected.abs_().add_(typical)).max())
-    allowed = TOLERANCES["tf32" if case.allow_tf32 else case.out_dtype]
-    if not error <= allowed:
-        raise WrongResultError(f"{case} is wrong: its error is {error:.2g}, where {allowed:.2g} is allowed")
-    return error
-
-
-def _rms_errors(case: Case, inputs: Inputs) -> list[float]:
-    """Of matmill and of its peer, relative to the size of the result."""
-    if not case.dtype.startswith("float8") or not peers.has_8bit_peer(case, inputs.a.device):
-        return []
-    expected, results = peers.reference(inputs), (_ours(inputs), peers.scaled_mm(peers.for_scaled_mm(inputs)))
-    return [float((result - expected).double().norm() / expected.double().norm()) for result in results]
-
-
-def _plan_of(case: Case, x: Inputs) -> tuple[str, bool]:
-    if isinstance(case, Quantizing):
-        return "quantize", False
-    plan = matmill.explain(x.a, x.b, **x.keywords)
-    return plan._configuration, plan._tuned
-
-
 def measure(suite: str, case: Case, best: torch.device) -> Result:
-    device = _device_for(case, best)
+    device, trial = _device_for(case, best), trial_of(case)
     torch.manual_seed(0)
-    sets = [case.make_inputs(device) for _ in range(_timing.rotation(case.input_bytes, device))]
+    copies = min(_timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if trial.eager else sys.maxsize)
+    sets = [case.make_inputs(device) for _ in range(copies)]
     with _settings(case):
-        error, errors = check(case, sets[0]), _rms_errors(case, sets[0])
+        error, errors = trial.check(sets[0]), trial.rms_errors(sets[0])
         rounds = _CPU_ROUNDS if device.type == "cpu" else _GPU_ROUNDS
-        times = _timing.compare(
-            {"matmill": on_sets(_ours, sets), **peers_of(case, sets)}, range(len(sets)), device, rounds
-        )
-        plan, roofline = _plan_of(case, sets[0]), Roofline.measure(case, device)
+        candidates = {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}
+        times = _timing.compare(candidates, range(len(sets)), device, rounds, eager=trial.eager)
+        plan, roofline = trial.plan(sets[0]), Roofline.measure(case, device)
     ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
-    return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], roofline, *errors)
+    return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)
 
 
 def host_times(device: torch.device) -> dict[str, float]:
@@ -144,8 +105,8 @@ def write_trace(cases: list[Case], best: torch.device, path: Path) -> None:
     """A Chrome trace of a few eager calls of matmill and of each peer. It is taken apart from the timings."""
     with torch.profiler.profile(acc_events=True) as profiler:
         for case in cases:
-            sets = [case.make_inputs(_device_for(case, best))]
-            for name, function in {"matmill": on_sets(_ours, sets), **peers_of(case, sets)}.items():
+            sets, trial = [case.make_inputs(_device_for(case, best))], trial_of(case)
+            for name, function in {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}.items():
                 with _settings(case), torch.profiler.record_function(f"{name}: {case}"):
                     for _ in range(3):
                         function(0)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from matmill._bench import cublas
-from matmill._bench.cases import Case, Inputs, Quantizing
+from matmill._bench.cases import Case, Inputs
+from matmill._problem import SCALE_BLOCK
 
 Peer = Callable[[Inputs], object]
 
@@ -81,7 +82,7 @@ def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
 def _dequantized(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     for axis in (-2, -1):
         if scale.shape[axis] not in (1, x.shape[axis]):
-            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, x.shape[axis])
+            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, x.shape[axis])
     return x.mul_(scale)
 
 
@@ -114,8 +115,6 @@ def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object
     Where PyTorch has no product of this type, or on the CPU one that can take minutes, they work on float32 copies,
     and leave out any scales.
     """
-    if isinstance(case, Quantizing):
-        return {"PyTorch's operators": on_sets(quantized, sets)}
     if has_8bit_peer(case, sets[0].a.device):
         if case.dtype == "int8":
             return {"cuBLAS, without scaling": on_sets(_int8, sets)}

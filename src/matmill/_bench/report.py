@@ -46,6 +46,10 @@ def _summary(results: list[Result]) -> str:
     text = (
         f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x. Peer: {', '.join(peers)}."
     )
+    if len(names := dict.fromkeys(name for result in results for name in result.peers)) > 1:
+        for name in names:
+            each = [x.peers[name] / x.microseconds for x in results if name in x.peers]
+            text += f" Against {name}: {statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x."
     if errors := [x.rms_error / x.peer_rms_error for x in results if x.rms_error and x.peer_rms_error]:
         text += f" The RMS error is {min(errors):.4f} to {max(errors):.4f} times the peer's."
     return text

@@ -22,7 +22,6 @@ _SYNONYMS = {
     "batchsize": "batch",
     "datatype": "dtype",
     "type": "dtype",
-    "scale": "scales",
 }
 _DTYPES = {name: name for name in _native.DTYPES} | {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),

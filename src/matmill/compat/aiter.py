@@ -80,7 +80,7 @@ def _product(
     try:
         return matmill.linear(x, weight, bias, x_scale=x_scale, weight_scale=w_scale, out=out, out_dtype=dtype)
     except (TypeError, ValueError) as error:
-        raise RuntimeError(str(error)) from error
+        raise RuntimeError(f"{error} (x is XQ, and weight is WQ)") from error
 
 
 def gemm_a8w8(

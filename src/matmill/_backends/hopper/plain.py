@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from matmill._backends.hopper import tables
 from matmill._backends.hopper.steps import MOST_GRID_X, Builder
 from matmill._plan import Step
-from matmill._slots import INNER, OUTER, M, N, count_of, minimum
+from matmill._slots import minimum
 
 TILE = 32
 
@@ -19,6 +20,7 @@ class Plain:
         return "plain"
 
     def add_steps(self, builder: Builder) -> None:
-        grid = (minimum(count_of(M, TILE) * count_of(N, TILE) * OUTER * INNER, MOST_GRID_X), 1, 1)
-        arguments = (builder.a.argument(), builder.b.argument(), builder.result)
+        found, tiles, _ = tables.prepare(builder, (TILE, TILE))
+        grid = (minimum(tiles, MOST_GRID_X), 1, 1)
+        arguments = (builder.a.argument(), builder.b.argument(), builder.result, found)
         builder.steps.append(Step("multiply without tensor cores", builder.kernel("plain"), grid, 256, arguments))

@@ -13,18 +13,22 @@ CAPABILITY = 90
 def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     """Each has its own `str()`, which is the name that tuning files store."""
     found: list[Configuration] = [Plain()]
-    if machine.capability == CAPABILITY and problem.k > 0:
-        for swap, oriented in ((False, problem), (True, problem.transposed())):
-            found += stream.candidates(oriented, machine, swap)
-            found += tile.candidates(oriented, machine, swap)
+    if machine.capability != CAPABILITY or not problem.typical().k:
+        return found
+    if problem.form != "dense":
+        return found + list(tile.grouped_candidates(problem))
+    for swap, oriented in ((False, problem), (True, problem.transposed())):
+        found += stream.candidates(oriented, machine, swap)
+        found += tile.candidates(oriented, machine, swap)
     return found
 
 
 def microseconds(configuration: Configuration, problem: Problem, machine: Machine) -> float:
+    problem = problem.typical()
     return costs.microseconds(configuration, problem.transposed() if configuration.swap else problem, machine)
 
 
 def build(configuration: Configuration, problem: Problem, machine: Machine) -> Plan:
     builder = Builder(problem, machine, configuration.swap)
     configuration.add_steps(builder)
-    return Plan("hopper", f"sizes up to {problem}", str(configuration), tuple(builder.steps), builder.workspace_bytes)
+    return builder.plan("hopper", problem, configuration)

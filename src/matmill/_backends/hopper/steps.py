@@ -6,7 +6,7 @@ from typing import Self
 
 from matmill import _native
 from matmill._backends.hopper.compiler import Kernel, constants
-from matmill._plan import Argument, Step, words32, words64
+from matmill._plan import Argument, Plan, Step, words32, words64
 from matmill._problem import SCALE_BLOCK, Layout, Machine, Problem, Scale
 from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M, N, Value, count_of, minimum
 
@@ -87,6 +87,7 @@ class Builder:
         self.problem, self.machine = problem.transposed() if swap else problem, machine
         self.steps: list[Step] = []
         self.workspace_bytes: Value = 0
+        self.tile = (1, 1)  # of a list
         a = Operand("a", problem.a, M, K, *MATRICES["a"])
         b = Operand("b", problem.b, K, N, *MATRICES["b"])
         c, bias, out = (Operand(name, problem.out, M, N, *MATRICES[name]) for name in ("c", "bias", "out"))
@@ -121,11 +122,16 @@ class Builder:
             HAS_C=problem.c is not None,
             HAS_BIAS=problem.bias is not None,
             ACTIVATION=problem.activation.upper(),
+            FORM=problem.form.upper(),
             A_SCALE=a_scale,
             B_SCALE=b_scale,
             **choices,
         )
         return Kernel(name, self.machine.capability, (header, *headers))
+
+    def plan(self, backend: str, subject: Problem, configuration: object) -> Plan:
+        steps = tuple(self.steps)
+        return Plan(backend, f"sizes up to {subject}", str(configuration), steps, self.workspace_bytes, _tile=self.tile)
 
     def reserve(self, size: Value) -> Value:
         """The address of `size` more bytes of workspace."""

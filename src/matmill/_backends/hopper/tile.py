@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from matmill._backends.hopper import tables
 from matmill._backends.hopper.compiler import Kernel, wgmma
 from matmill._backends.hopper.steps import Builder, Operand, Slices, ways_to_slice
-from matmill._plan import Argument, Step, words32
+from matmill._plan import Argument, Step, words32, words64
 from matmill._problem import SCALE_BLOCK, Layout, Machine, Problem, ceil_div
-from matmill._slots import INNER, OUTER, K, Value, count_of, divisor, minimum
+from matmill._slots import INNER, OUTER, WORKSPACE, K, Value, count_of, divisor, minimum
 
 LINE_BYTES = 128  # of a stage, for each row of a and each column of b
 SHARED_BYTES = 233472  # of a multiprocessor
@@ -66,7 +67,7 @@ def needs_copy(layout: Layout, tile: int) -> bool:
 
 def stores_by_tma(problem: Problem) -> bool:
     """The copy engine stores whole 16 bytes, so it would write past the end of any other row."""
-    return problem.out.whole_vectors and problem.out.order == "row_major"
+    return problem.out.whole_vectors and problem.out.order == "row_major" and problem.form != "list"
 
 
 def _tensor_map(x: Operand, problem: Problem, box_rows: Value) -> Argument:
@@ -79,6 +80,13 @@ def _tensor_map(x: Operand, problem: Problem, box_rows: Value) -> Argument:
     )
     sizes, box = (x.columns, x.rows, inner, outer), (LINE_BYTES // itemsize, box_rows)
     return Argument("tensor_map", (itemsize, x.data, *sizes, pitch, inner_stride, outer_stride, *box))
+
+
+def _model_map(itemsize: int, box_rows: int) -> Argument:
+    """One of a single element, which list_upload.cu points at each problem's operand."""
+    return Argument(
+        "tensor_map", (itemsize, WORKSPACE, 1, 1, 1, 1, *[LINE_BYTES] * 3, LINE_BYTES // itemsize, box_rows)
+    )
 
 
 class _Mainloop:
@@ -97,7 +105,12 @@ class _Mainloop:
                 lines = builder.padded(lines, problem.k if k_major else (problem.m, problem.n)[side])
             box = (used[side] if k_major else tile_k(problem)) // (1, sharers)[side]
             edge = x.rows - (x.rows - 1) // box * box if k_major else box
-            self.maps += [_tensor_map(lines, problem, box), _tensor_map(lines, problem, edge)]
+            if k_major and side == 0 and problem.form == "ragged_rows":
+                edge = 16 if box == 64 else 64  # SHORT_LINES
+            if problem.form == "list":
+                self.maps += [_model_map(x.layout.itemsize, box)] * 2
+            else:
+                self.maps += [_tensor_map(lines, problem, box), _tensor_map(lines, problem, edge)]
         self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
         self._tiles_n = count_of(builder.out.columns, used[1])
         self.tiles: Value = self._tiles_m * self._tiles_n * OUTER * INNER
@@ -123,7 +136,7 @@ class _Mainloop:
 
     def schedule(self, stages: int, running_blocks: int) -> Argument:
         """A `Schedule`."""
-        problem, (used_m, used_n) = self._builder.problem, self._used
+        problem, (used_m, used_n) = self._builder.problem.typical(), self._used
         height = used_m * self._sharers
         band = max(1, round(math.sqrt(running_blocks * used_m * used_n) / height))  # a wave covers a square
         result_bytes = problem.batches * problem.m * problem.n * problem.out.itemsize
@@ -188,7 +201,7 @@ class Persistent:
     def blocks(self, problem: Problem, machine: Machine) -> int:
         """The most that run. If that shared a factor with the rows of tiles, a few would get all the short tiles."""
         blocks = machine.multiprocessors // self.sharers * self.sharers
-        if self.short_share(problem) > 0.1:
+        if problem.form == "dense" and self.short_share(problem) > 0.1:
             while math.gcd(blocks, ceil_div(problem.m, self.tile_m)) > 1:
                 blocks -= 1
         return blocks
@@ -202,14 +215,19 @@ class Persistent:
         by_tma = stores_by_tma(problem)
         reads = {"C_READ": read_of(problem.c, problem.out), "BIAS_READ": read_of(problem.bias, problem.out)}
         out_map = _tensor_map(builder.out, problem, 16) if by_tma else mainloop.maps[0]
-        schedule = mainloop.schedule(stages, min(self.tiles(problem), blocks))
+        schedule = mainloop.schedule(stages, min(self.tiles(problem.typical()), blocks))
+        alignment, models = 1 if is_k_major(problem.a, self.tile_m) else 8, (mainloop.maps[0], mainloop.maps[2])
+        found, tiles, maps = tables.prepare(builder, (self.tile_m * self.sharers, self.tile_n), alignment, models)
+        by_columns = problem.out.order == "column_major" and problem.form != "dense"
         builder.steps.append(
             Step(
                 f"multiply {self.tile_m}x{self.tile_n} tiles, and store them {'by TMA' if by_tma else 'directly'}",
-                mainloop.kernel("tile_persistent", 2, self.pingpong, TMA_STORE=by_tma, **reads),
-                (minimum(mainloop.tiles, blocks // self.sharers) * self.sharers, 1, 1),
+                mainloop.kernel(
+                    "tile_persistent", 2, self.pingpong, TMA_STORE=by_tma, OUT_BY_COLUMNS=by_columns, **reads
+                ),
+                (minimum(tiles, blocks // self.sharers) * self.sharers, 1, 1),
                 384,
-                (*mainloop.maps, out_map, builder.result, schedule),
+                (*mainloop.maps, out_map, builder.result, schedule, found, words64(maps)),
                 (self.sharers, 1),
                 STORE_BUFFER_BYTES + ring.head_bytes(stages) + stages * ring.stage_bytes,
             )
@@ -272,6 +290,8 @@ def _persistent_shapes(problem: Problem) -> list[tuple[int, int, bool]]:
     short_bias = not bias or (
         read_of(bias, problem.out) == "READ_SAME_ROWS" and bias.itemsize == 2 and stores_by_tma(problem)
     )
+    if bias and problem.form != "dense" and (problem.a_scale or problem.b_scale):
+        short_bias = False
     if not problem.c and short_bias and problem.activation != "gelu":
         shapes += [(128, 160, True), (128, 192, True)]  # their accumulators leave no registers for a longer epilogue
     return shapes
@@ -302,6 +322,16 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
             used_m = ceil_div(problem.m, 8 * room) * 8
             if tile_m // 2 <= used_m < tile_m and tile_m == 64 and is_k_major(problem.a, tile_m):
                 yield Split(tile_m, tile_n, used_m, swap, slices)
+
+
+def grouped_candidates(problem: Problem) -> Iterator[Persistent]:
+    """Neighbours in a grouped product may have nothing in common, so they do not pair. A list makes no copies."""
+    if problem.a.itemsize > 2 or problem.out.itemsize > 4:
+        return
+    if problem.form != "list":
+        yield from (each for each in _persistent_candidates(problem.typical()) if each.sharers == 1)
+    elif not needs_copy(problem.a, 128) and not needs_copy(problem.b.transposed(), 128):
+        yield Persistent(128, 128, not in_parts(problem) and problem.out.itemsize > 1, 1)
 
 
 def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Persistent | Split]:

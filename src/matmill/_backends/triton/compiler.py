@@ -14,7 +14,15 @@ from matmill._plan import Binary
 from matmill._problem import OPERANDS
 
 HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which our kernels do not use
-_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "int8": "i8", "int32": "i32"}
+_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int8": "i8",
+    "int32": "i32",
+    "int64": "i64",
+}
 _INTEGERS = {"strides": (("i64",) * 4,) * len(OPERANDS), "extents": ("i64",) * 4, "factors": ("i64",) * 2}
 PARAMETERS = 5 * len(OPERANDS) + 4 + 2
 

@@ -6,32 +6,19 @@ Importing this imports Triton, so the planner does not.
 import triton
 import triton.language as tl
 
+from matmill._backends.triton.tiles_kernel import (
+    _at,
+    _bounds_of_group,
+    _group_of_strip,
+    _listed,
+    _matrix,
+    _multiple,
+    _place,
+)
+
 # A float32 value smaller than this has parts that fall below bfloat16's normal range when it is split in three.
 SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
 SCALE_BLOCK = tl.constexpr(128)
-BAND = tl.constexpr(16)  # rows of tiles that are walked together, so that a wave's operands stay in the cache
-
-
-@triton.jit
-def _multiple(value: tl.tensor, OF: tl.constexpr) -> tl.tensor:
-    """Changes nothing, but the compiler now knows what the planner knew."""
-    return tl.cast(value, tl.int64) // OF * OF
-
-
-@triton.jit
-def _matrix(data: tl.tensor, strides: tl.tuple, batch: tl.tuple, UNIT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """One matrix of a batch: its address, and its strides along rows and columns."""
-    row, column = _multiple(strides[2], VECTOR), _multiple(strides[3], VECTOR)
-    if UNIT == 1:
-        column = tl.full((), 1, tl.int64)
-    if UNIT == 0:
-        row = tl.full((), 1, tl.int64)
-    return data + batch[0] * _multiple(strides[0], VECTOR) + batch[1] * _multiple(strides[1], VECTOR), row, column
-
-
-@triton.jit
-def _at(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return x[0] + rows[:, None] * x[1] + columns[None, :] * x[2]
 
 
 @triton.jit
@@ -242,7 +229,7 @@ def _finish(
 
 @triton.jit
 def product(
-    data: tl.tuple,  # a, b, c, bias, out, a_scale, b_scale
+    data: tl.tuple,  # a, b, c, bias, out, a_scale, b_scale, and the offsets or a list's table
     strides: tl.tuple,  # of each: along the outer batch, the inner batch, rows and columns
     extents: tl.tuple,  # the inner batch, m, n, k
     factors: tl.tuple,  # the bits of alpha and beta
@@ -260,29 +247,60 @@ def product(
     PRECISION: tl.constexpr,  # of float32 products, or "scaled blocks"
     GRAINS: tl.constexpr,  # the lines to a scale, or 0: of a and b for each block's sum, and then for the whole sum
     ACTIVATION: tl.constexpr,
+    FORM: tl.constexpr,
+    WORDS: tl.constexpr,  # where each matrix is in an entry of a list's table, and then the length of one
 ) -> None:
-    sizes = (_multiple(extents[1], VECTORS[7]), _multiple(extents[2], VECTORS[8]), _multiple(extents[3], VECTORS[9]))
-    tiles_m, tiles_n = tl.cdiv(sizes[0], TILE_M).to(tl.int32), tl.cdiv(sizes[1], TILE_N).to(tl.int32)
-    matrix, index = tl.program_id(0) // (tiles_m * tiles_n), tl.program_id(0) % (tiles_m * tiles_n)
-    inner = tl.cast(extents[0], tl.int32)
-    batch = ((matrix // inner).to(tl.int64), (matrix % inner).to(tl.int64))
-    first = index // tiles_n // BAND * BAND
-    band, index = tl.minimum(tiles_m - first, BAND), index - first * tiles_n
-    row = (first + index % band).to(tl.int64) * TILE_M
-    rows, columns = row + tl.arange(0, TILE_M), (index // band).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
+    index, count = tl.program_id(0), tl.cast(extents[0], tl.int32)
+    if FORM == "list":
+        owners = (data[7] + count.to(tl.int64) * WORDS[7]).to(tl.pointer_type(tl.int32))
+        entry = data[7] + tl.load(owners + index).to(tl.int64) * WORDS[7]
+        index -= tl.load(entry).to(tl.int32)
+        m, n, k = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    else:
+        m, n, k = extents[1], extents[2], extents[3]
+    m, n, k = _multiple(m, VECTORS[8]), _multiple(n, VECTORS[9]), _multiple(k, VECTORS[10])
 
-    a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
-    b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
-    b_scale = _matrix(data[6], strides[6], batch, -1, 1)
-    scales = (_matrix(data[5], strides[5], batch, -1, 1), (b_scale[0], b_scale[2], b_scale[1]))
-    results = (
-        _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2]),
-        _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3]),
-        _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4]),
-        scales,
-        _factor(factors[0], REAL),
-        _factor(factors[1], REAL),
-    )
+    tiles_n, first_row = tl.cdiv(n, TILE_N).to(tl.int32), 0
+    offsets = (data[7], tl.cast(strides[7][1], tl.int64), count, (m if FORM == "ragged_rows" else k).to(tl.int32))
+    if FORM == "ragged_rows":
+        matrix, first_row, end_row, first_strip = _group_of_strip(offsets, index // tiles_n, TILE_M)
+        if end_row == 0:
+            return
+        index, m, batch = index - first_strip * tiles_n, end_row.to(tl.int64), (0, matrix.to(tl.int64))
+    elif FORM != "list":
+        tiles = tl.cdiv(m, TILE_M).to(tl.int32) * tiles_n
+        matrix, index = index // tiles, index % tiles
+        batch = ((matrix // count).to(tl.int64), (matrix % count).to(tl.int64))
+    row, column = _place(index, m - first_row, n, TILE_M, TILE_N)
+    row += first_row
+    rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)
+
+    if FORM == "list":
+        a = _listed(entry, data[0], WORDS[0], UNITS[0], VECTORS[0])
+        b = _listed(entry, data[1], WORDS[1], UNITS[1], VECTORS[1])
+        c = _listed(entry, data[2], WORDS[2], UNITS[2], VECTORS[2])
+        bias = _listed(entry, data[3], WORDS[3], UNITS[3], VECTORS[3])
+        out = _listed(entry, data[4], WORDS[4], UNITS[4], VECTORS[4])
+        a_scale = _listed(entry, data[5], WORDS[5], UNITS[5], VECTORS[5])
+        b_scale = _listed(entry, data[6], WORDS[6], UNITS[6], VECTORS[6])
+    else:
+        a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
+        b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
+        c = _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2])
+        bias = _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3])
+        out = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
+        a_scale = _matrix(data[5], strides[5], batch, UNITS[5], VECTORS[5])
+        b_scale = _matrix(data[6], strides[6], batch, UNITS[6], VECTORS[6])
+    if FORM == "ragged_rows":  # noqa: SIM102
+        if matrix == count:  # past the last offset
+            tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
+            return
+    if FORM == "ragged_sum":
+        begin, end = _bounds_of_group(offsets, matrix)
+        a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
+
+    sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
+    results = (c, bias, out, scales, _factor(factors[0], REAL), _factor(factors[1], REAL))
     sums, unsafe = _multiply(a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION, GRAINS)
     if PRECISION == "bf16x6":  # noqa: SIM102
         if unsafe:  # again in plain float32, a few rows at a time, so that this rare path takes few registers

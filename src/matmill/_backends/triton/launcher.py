@@ -7,7 +7,8 @@ addresses and strides.
 import contextlib
 import functools
 import itertools
-from typing import cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -19,7 +20,7 @@ from matmill._plan import Loaded, Plan, encode
 from matmill._problem import OPERANDS, Machine, Problem, Quantization
 from matmill._slots import Encoder
 
-_LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale")
+_LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale", "offsets")
 _OUT = OPERANDS.index("out")
 
 
@@ -35,6 +36,11 @@ def _machine(device: torch.device) -> Machine:
     return Machine(device.type, 0, multiprocessors, shared_bytes, l2_bytes=0, bandwidth=multiprocessors * 2e10)
 
 
+def _check_dense(name: str, x: torch.Tensor) -> None:
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
+
+
 def _check_device(call: Call) -> torch.device:
     names = _LINEAR_NAMES if call[1] is None or call[LINEAR] else OPERANDS
     tensors = {name: x for name, x in zip(names, call, strict=False) if x is not None}
@@ -45,8 +51,7 @@ def _check_device(call: Call) -> torch.device:
             if operand := name.endswith("_scale") and name.removesuffix("_scale"):
                 remedy = scale_rule(operand, tensors[operand], k_is_last=operand != "b")
             raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
-        if x.layout != torch.strided or x.is_nested:
-            raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
+        _check_dense(name, x)
     try:
         compiler.triton_version()
         import triton
@@ -64,18 +69,24 @@ def _check_device(call: Call) -> torch.device:
     return cast(torch.device, device)
 
 
+def _description(x: torch.Tensor) -> tuple[Any, ...]:
+    """The tuple that the runtime reads on any device."""
+    return x.data_ptr(), TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride()
+
+
 def _described(call: Call) -> Call:
-    """With each tensor as the tuple that the runtime reads on any device."""
-    views = (
-        None if x is None else (x.data_ptr(), TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride())
-        for x in call[: len(OPERANDS)]
-    )
-    return (*views, *call[len(OPERANDS) :])
+    return (*(None if x is None else _description(x) for x in call[: len(OPERANDS)]), *call[len(OPERANDS) :])
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    kernel: compiler.Kernel
+    program: _native.Program  # works out the plan's numbers
+    slots: list[list[int]]  # for each launch: of the grid and the arguments
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepared(problem: Problem | Quantization, device: torch.device) -> tuple[Plan, _native.Program, list[list[int]]]:
-    """The plan, its numbers as a program, and for each step the slots of the grid and the arguments."""
+def _prepared(problem: Problem | Quantization, device: torch.device) -> _Prepared:
     machine, encoder = _machine(device), Encoder()
     if isinstance(problem, Quantization):
         plan = planner.build_quantization(problem, machine)
@@ -84,17 +95,20 @@ def _prepared(problem: Problem | Quantization, device: torch.device) -> tuple[Pl
             planner.candidates(problem, machine), key=lambda each: planner.microseconds(each, problem, machine)
         )
         plan = planner.build(tiling, problem, machine)
-    if device.type == "cpu" and "bfloat16" in cast(compiler.Kernel, plan._steps[0].kernel).dtypes:
+    kernel = cast(compiler.Kernel, plan._steps[-1].kernel)
+    if device.type == "cpu" and "bfloat16" in kernel.dtypes:
         raise TypeError("Triton's interpreter computes bfloat16 wrongly; use another dtype, or a GPU")
     program = encode(plan, [Loaded(0)] * len(plan._steps), encoder)
-    values = [(step.grid[0], *(each.values[0] for each in step.arguments)) for step in plan._steps]
-    return plan, program, [list(map(encoder.slot, each)) for each in values]
+    values = [
+        (step.grid[0], *(each.values[0] for each in step.arguments)) for step in plan._steps if step.kernel == kernel
+    ]
+    return _Prepared(plan, kernel, program, [list(map(encoder.slot, each)) for each in values])
 
 
 def explain(call: Call) -> Plan:
     device = _check_device(call)
     signature, empty = _native.signature(_described(call))
-    return Plan.of_nothing("triton") if empty else _prepared(Problem.from_signature(signature), device)[0]
+    return Plan.of_nothing("triton") if empty else _prepared(Problem.from_signature(signature), device).plan
 
 
 def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.device) -> torch.Tensor:
@@ -106,28 +120,72 @@ def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.dev
     return x.detach().as_strided((), (), offset).view(wanted)
 
 
-def _launch(call: Call, kind: type[Problem] | type[Quantization], device: torch.device) -> None:
-    described = _described(call)
-    signature, empty = _native.signature(described)
-    if empty:
-        return
-    plan, program, slots = _prepared(kind.from_signature(signature), device)
-    kernel = cast(compiler.Kernel, plan._steps[0].kernel)
-    launches, transposed = program.evaluate(described, 0)
-    a, b, c, bias, out, a_scale, b_scale = call[: len(OPERANDS)]
-    tensors = (b, a, c, bias, out, b_scale, a_scale) if transposed else (a, b, c, bias, out, a_scale, b_scale)
+def _start(
+    prepared: _Prepared, values: list[int], pointer: Callable[[int, int], torch.Tensor], device: torch.device
+) -> None:
+    """`pointer(operand, address)` gives the tensor that stands for an address."""
+    kernel = prepared.kernel
     with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
-        for values, step_slots in itertools.product(launches, slots):
-            words = (values[slot] for slot in step_slots)
-            blocks = next(words)
-            data = tuple(
-                _pointer(x, next(words), dtype, device) for x, dtype in zip(tensors, kernel.dtypes, strict=True)
-            )
+        for slots in prepared.slots:
+            words = (values[slot] for slot in slots)
+            blocks, data = next(words), tuple(pointer(x, next(words)) for x in range(len(OPERANDS)))
             *strides, extents, factors = (
                 tuple(itertools.islice(words, count)) for count in (*[4] * len(OPERANDS), 4, 2)
             )
             options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
             kernel.function()[blocks,](data, tuple(strides), extents, factors, **kernel.constants(), **options)
+
+
+def _launch(call: Call, kind: type[Problem] | type[Quantization], device: torch.device) -> None:
+    described = _described(call)
+    signature, empty = _native.signature(described)
+    if empty:
+        return
+    prepared = _prepared(kind.from_signature(signature), device)
+    launches, transposed = prepared.program.evaluate(described, 0)
+    a, b, c, bias, out, a_scale, b_scale, offsets = call[: len(OPERANDS)]
+    tensors = (b, a, c, bias, out, b_scale, a_scale, offsets) if transposed else call
+    for values in launches:
+        _start(prepared, values, lambda x, at: _pointer(tensors[x], at, prepared.kernel.dtypes[x], device), device)
+
+
+def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+    """As `_native.multiply_list`. The table goes in a tensor, so this cannot be captured in a graph."""
+    first, held = call[0][0], []
+    device = _check_device((first, first, *[None] * (len(call) - 2)))
+
+    def described(operand: int, index: int) -> tuple[Any, ...]:
+        held.append(x := view(operand, index))
+        name = f"{OPERANDS[operand]}[{index}]"
+        if x.device != device:
+            raise ValueError(f"{name} is on {x.device} and a[0] is on {device}; move all the tensors to one device")
+        _check_dense(name, x)
+        return _description(x)
+
+    def allocate(shape: tuple[int, ...], code: int) -> tuple[torch.Tensor, tuple[Any, ...]]:
+        made = first.new_empty(shape, dtype=TORCH_DTYPES[code])
+        return made, _description(made)
+
+    def start(signature: tuple[Any, ...], values: list[int], words: list[int]) -> None:
+        problem = Problem.from_signature(signature)
+        prepared, entries = _prepared(problem, device), torch.tensor(words).view(-1, problem.entry_words)
+        tiles = entries[:, 0].diff(append=torch.tensor([values[prepared.slots[0][0]]]))
+        owners = torch.repeat_interleave(tiles).int()
+        table = torch.cat([entries.view(-1), torch.cat([owners, owners[: len(owners) % 2]]).view(torch.int64)]).to(
+            device
+        )
+        dtypes = prepared.kernel.dtypes
+        _start(
+            prepared,
+            values,
+            lambda x, _: table if dtypes[x] == "int64" else _pointer(None, 0, dtypes[x], device),
+            device,
+        )
+
+    def program(signature: tuple[Any, ...]) -> _native.Program:
+        return _prepared(Problem.from_signature(signature), device).program
+
+    return _native.multiply_list(call, None, described, allocate, (program, start))
 
 
 def multiply(call: Call) -> torch.Tensor | None:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from matmill._backends.hopper import tables
+from matmill._backends.hopper.steps import Builder
 from matmill._backends.triton import compiler
 from matmill._plan import Plan, Step, words64
 from matmill._problem import OPERANDS, PHASES, SCALE_BLOCK, Layout, Machine, Problem, Quantization, ceil_div
-from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, K, M, N, Value, count_of
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of
 
 _LAUNCH_US = 2.5
 _LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -82,6 +84,7 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
 
 
 def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
+    problem = problem.typical()
     tiles = problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
     step = 2 * tiling.tile_m * tiling.tile_n * tiling.tile_k / (tiling.rate * 1e6 / 132)
     steps = ceil_div(problem.k, tiling.tile_k) + 4 / tiling.together  # filling the pipeline, and the epilogue
@@ -115,22 +118,33 @@ def _kernel(
     **choices: Any,
 ) -> compiler.Kernel:
     """`layouts` are those of a, b, c, bias and out, and `sizes` what m, n and k are multiples of."""
-    layouts = [*layouts, None, None]
+    layouts = [*layouts, None, None, None]
     choices["UNITS"] = tuple({"column_major": 0, "row_major": 1}.get(x.order, -1) if x else -1 for x in layouts)
     choices["VECTORS"] = (*map(_vector, layouts), *sizes)
     dtypes, aligned = tuple(x.dtype if x else "float32" for x in layouts), tuple(bool(x and x.aligned) for x in layouts)
+    dtypes = (*dtypes[:-1], "int64" if choices.get("FORM") == "list" else "int32")
     return compiler.Kernel(name, machine.capability, dtypes, aligned, tuple(choices.items()), warps, stages)
 
 
-def _step(purpose: str, kernel: compiler.Kernel, tile_m: int, tile_n: int, factors: tuple[Value, Value]) -> Step:
+def _tiles(tile_m: int, tile_n: int) -> Value:
+    return count_of(M, tile_m) * count_of(N, tile_n) * OUTER * INNER
+
+
+def _step(
+    purpose: str,
+    kernel: compiler.Kernel,
+    blocks: Value,
+    factors: tuple[Value, Value],
+    table: Value = MATRICES["offsets"][0],
+) -> Step:
     values: list[Value] = [
-        *(MATRICES[name][0] for name in OPERANDS),
+        *(MATRICES[name][0] for name in OPERANDS[:-1]),
+        table,
         *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
         *(INNER, M, N, K, *factors),
         *[0] * compiler.HIDDEN_PARAMETERS,
     ]
-    grid = (count_of(M, tile_m) * count_of(N, tile_n) * OUTER * INNER, 1, 1)
-    return Step(purpose, kernel, grid, 32 * kernel.warps, tuple(map(words64, values)), dependent=False)
+    return Step(purpose, kernel, (blocks, 1, 1), 32 * kernel.warps, tuple(map(words64, values)), dependent=False)
 
 
 def _grains(problem: Problem) -> tuple[int, ...]:
@@ -138,6 +152,11 @@ def _grains(problem: Problem) -> tuple[int, ...]:
     a, b = (SCALE_BLOCK if grain == "block" else 1 if grain else 0 for grain in lines)
     a_blocks, b_blocks = problem.scales_blocks
     return a * a_blocks, b * b_blocks, a * (not a_blocks), b * (not b_blocks)
+
+
+def _words(problem: Problem) -> tuple[int, ...]:
+    present = [name for name in OPERANDS[:-1] if getattr(problem, name)]
+    return (*(4 + 3 * present.index(name) if name in present else 0 for name in OPERANDS[:-1]), problem.entry_words)
 
 
 def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
@@ -161,9 +180,17 @@ def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
         PRECISION="scaled blocks" if any(problem.scales_blocks) else precision,
         GRAINS=_grains(problem),
         ACTIVATION=problem.activation,
+        FORM=problem.form,
+        WORDS=_words(problem),
     )
-    step = _step(f"multiply {tiling.tile_m}x{tiling.tile_n} tiles", kernel, tiling.tile_m, tiling.tile_n, (ALPHA, BETA))
-    return Plan("triton", f"sizes up to {problem}", str(tiling), (step,))
+    builder, tile = Builder(problem, machine, swap=False), (tiling.tile_m, tiling.tile_n)
+    blocks, table = _tiles(*tile), cast(Value, MATRICES["offsets"][0])
+    if problem.form == "ragged_rows":  # each group, and the rows past the last, may end with a part of a tile
+        blocks = (M // tiling.tile_m + INNER + 1) * count_of(N, tiling.tile_n)
+    elif problem.form == "list":  # Triton's own launcher brings the table itself, and runs only the last step
+        blocks, table = TILES, tables.upload(builder, tile)[0]
+    builder.steps.append(_step(f"multiply {tile[0]}x{tile[1]} tiles", kernel, blocks, (ALPHA, BETA), table))
+    return builder.plan("triton", problem, tiling)
 
 
 def build_quantization(problem: Quantization, machine: Machine) -> Plan:
@@ -186,5 +213,8 @@ def build_quantization(problem: Quantization, machine: Machine) -> Plan:
         TYPE=problem.q.dtype,
         LARGEST=_LARGEST[problem.q.dtype],
     )
-    steps = (_step(phase, kernel, tile_m, tile_n, (PHASES.index(phase), 0)) for phase in problem.phases(tile_m, tile_n))
+    steps = (
+        _step(phase, kernel, _tiles(tile_m, tile_n), (PHASES.index(phase), 0))
+        for phase in problem.phases(tile_m, tile_n)
+    )
     return Plan("triton", str(problem), f"triton-{tile_m}x{tile_n}", tuple(steps))

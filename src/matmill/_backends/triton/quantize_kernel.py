@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from matmill._backends.triton.kernel import _at, _matrix, _multiple
+from matmill._backends.triton.tiles_kernel import _at, _matrix, _multiple
 
 ALL, CLEAR, MEASURE, CONVERT = map(tl.constexpr, range(4))
 SMALLEST_SCALE_BITS = tl.constexpr(1 << 23)  # 2^-126
@@ -41,7 +41,7 @@ def quantize(
     TYPE: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
-    m, n, phase = _multiple(extents[1], VECTORS[7]), _multiple(extents[2], VECTORS[8]), factors[0]
+    m, n, phase = _multiple(extents[1], VECTORS[8]), _multiple(extents[2], VECTORS[9]), factors[0]
     tiles_m, tiles_n, index = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), tl.program_id(0)
     matrix, tile_i, tile_j = index // tiles_n // tiles_m, index // tiles_n % tiles_m, index % tiles_n
     batch = (matrix // extents[0], matrix % extents[0])

@@ -1,6 +1,6 @@
 // From a sum to a result: activation(alpha * scales * sum + beta * c + bias).
 // Constants: the types In and InB of a and b, Sum, Real of the epilogue, Out, CElement and BiasElement;
-// HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling.
+// HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling; FORM.
 #pragma once
 #include "prelude.cuh"
 

@@ -1,6 +1,6 @@
 // The plain kernel: any type, any strides and any sizes, on any NVIDIA GPU, with no tensor cores.
 // A block computes 32 x 32 results at a time, and each of its 256 threads four of them.
-#include "epilogue.cuh"
+#include "tables.cuh"
 
 constexpr int TILE = 32, THREADS = 256, PER_THREAD = TILE * TILE / THREADS;
 
@@ -19,44 +19,57 @@ DEVICE void load_panel(Panel& panel, const Matrix<const T>& x, BatchOf<u64> batc
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    plain(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result) {
+// One tile, with the sum from `k_begin` to `k_end`.
+DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, const Result& result, BatchOf<u64> batch,
+                     i64 row, i64 column, i64 k_begin, i64 k_end) {
   __shared__ Panel a_panel, b_panel;
   const Sizes& sizes = result.sizes;
-  const u64 tiles_m = (sizes.m + TILE - 1) / TILE, tiles_n = (sizes.n + TILE - 1) / TILE;
   const int i = threadIdx.x / TILE * PER_THREAD, j = threadIdx.x % TILE;
+  Sum sums[PER_THREAD] = {};
+  for (i64 k = k_begin; k < k_end; k += TILE) {
+    load_panel(a_panel, a, batch, row, k, sizes.m, k_end);
+    load_panel(b_panel, b, batch, k, column, k_end, sizes.n);
+    __syncthreads();
+    Dot parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
+#pragma unroll
+    for (int e = 0; e < TILE * PER_THREAD; ++e)
+      parts[e % PER_THREAD] += a_panel[i + e % PER_THREAD][e / PER_THREAD] * b_panel[e / PER_THREAD][j];
+#pragma unroll
+    for (int e = 0; e < PER_THREAD; ++e) {
+      if constexpr (SCALED_BLOCKS) {
+        const auto of = [&](Scaling scaling, const Scale& scale, i64 line, i64 lines) {
+          return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / SCALE_BLOCK) : 1;
+        };
+        sums[e] += signed_value(parts[e]) * (of(A_SCALE, result.a_scale, row + i + e, sizes.m) *
+                                             of(B_SCALE, result.b_scale, column + j, sizes.n));
+      } else {
+        sums[e] += parts[e];
+      }
+    }
+    __syncthreads();
+  }
+#pragma unroll
+  for (int e = 0; e < PER_THREAD; ++e)
+    if (row + i + e < sizes.m && column + j < sizes.n)
+      *result.out.at(batch, row + i + e, column + j) = result.finish(sums[e], batch, row + i + e, column + j);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    plain(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result,
+          const Tables tables) {
+  const Sizes& sizes = result.sizes;
   wait_for_predecessor();
   admit_successor();
-
-  for (u64 index = blockIdx.x; index < sizes.outer * sizes.inner * tiles_m * tiles_n; index += gridDim.x) {
-    const auto batch = sizes.batch(index / tiles_n / tiles_m);
-    const i64 row = index / tiles_n % tiles_m * TILE, column = index % tiles_n * TILE;
-    Sum sums[PER_THREAD] = {};
-    for (i64 k = 0; k < sizes.k; k += TILE) {
-      load_panel(a_panel, a, batch, row, k, sizes.m, sizes.k);
-      load_panel(b_panel, b, batch, k, column, sizes.k, sizes.n);
-      __syncthreads();
-      Dot parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
-#pragma unroll
-      for (int e = 0; e < TILE * PER_THREAD; ++e)
-        parts[e % PER_THREAD] += a_panel[i + e % PER_THREAD][e / PER_THREAD] * b_panel[e / PER_THREAD][j];
-#pragma unroll
-      for (int e = 0; e < PER_THREAD; ++e) {
-        if constexpr (SCALED_BLOCKS) {
-          const auto of = [&](Scaling scaling, const Scale& scale, i64 line, i64 lines) {
-            return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / 128) : 1;
-          };
-          sums[e] += signed_value(parts[e]) * (of(A_SCALE, result.a_scale, row + i + e, sizes.m) *
-                                               of(B_SCALE, result.b_scale, column + j, sizes.n));
-        } else {
-          sums[e] += parts[e];
-        }
-      }
-      __syncthreads();
-    }
-#pragma unroll
-    for (int e = 0; e < PER_THREAD; ++e)
-      if (row + i + e < sizes.m && column + j < sizes.n)
-        *result.out.at(batch, row + i + e, column + j) = result.finish(sums[e], batch, row + i + e, column + j);
+  if constexpr (FORM == DENSE) {
+    const u64 tiles_m = (sizes.m + TILE - 1) / TILE, tiles_n = (sizes.n + TILE - 1) / TILE;
+    for (u64 index = blockIdx.x; index < sizes.outer * sizes.inner * tiles_m * tiles_n; index += gridDim.x)
+      multiply(a, b, result, sizes.batch(index / tiles_n / tiles_m), index / tiles_n % tiles_m * TILE,
+               index % tiles_n * TILE, 0, sizes.k);
+  } else if (blockIdx.x < tables.count<TILE>(sizes)) {
+    const Task task = tables.find<TILE, TILE, 1>(sizes, blockIdx.x);
+    const Entry& entry = tables.entries[task.entry];
+    multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a, FORM == LIST ? entry.matrix<const InB>(Entry::B) : b,
+             tables.result_of(result, task), {0, task.tile.batch.inner}, task.tile.m, task.tile.n, task.k_begin,
+             task.k_end);
   }
 }

@@ -44,10 +44,14 @@ enum Read {
 // What an operand's scale is applied to.
 enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
 
+// The forms of native/runtime/problem.h.
+enum Form { DENSE, RAGGED_ROWS, RAGGED_SUM, LIST };
+
 // The planner's choices for this kernel. Each source lists those that it reads.
 #include "constants.h"
 
 constexpr u32 WHOLE_WARP = ~0u;
+constexpr int SCALE_BLOCK = 128;
 
 template <class T, int LENGTH>
 struct alignas(sizeof(T) * LENGTH < 16 ? sizeof(T) * LENGTH : 16) Pack {
@@ -179,6 +183,11 @@ struct Sizes {
     if (outer == 1) return {0, index};
     return {index / Index(inner), index % Index(inner)};
   }
+};
+
+// A group of a ragged product, from `begin` to `end`. Where rows are ragged, `first` is its first row of tiles.
+struct alignas(16) Strip {
+  int group, begin, end, first;
 };
 
 // Programmatic dependent launch. A kernel may start while its predecessor on the stream still runs, so before

@@ -116,6 +116,28 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 
   DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+  // A map in shared memory is changed by one lane, and then copied by a whole warp. Its users acquire the copy.
+  DEVICE void point_at(u64 address, u32 length, u32 lines, u64 pitch_bytes) {
+    asm volatile(
+        "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;"
+        "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;"
+        "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 1, %3;"
+        "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %4;"
+        :
+        : "r"(shared_address(this)), "l"(address), "r"(length), "r"(lines), "l"(pitch_bytes)
+        : "memory");
+  }
+  DEVICE void publish(TensorMap& target) const {
+    asm volatile(
+        "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;"
+        :
+        : "l"(&target), "r"(shared_address(this))
+        : "memory");
+  }
+  DEVICE void acquire() const {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(this) : "memory");
+  }
+
   DEVICE void prefetch_to_l2(Box box, u64 policy) const {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
                  :
@@ -166,7 +188,7 @@ DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine.
+// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies the first `bytes` of 16, and fills the rest with zeros.

@@ -11,25 +11,21 @@
 // the sums leave the tensor cores after each stage, and PART_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a
 // stage comes with a scale for each column.
 #pragma once
-#include "epilogue.cuh"
 #include "ptx.cuh"
+#include "tables.cuh"
 
 constexpr int TILE_K = 128 / sizeof(In);
 constexpr int GROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
 constexpr int SLABS = GROUP_M / 64;                              // one wgmma covers a slab of 64 rows
 constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
 constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64
-constexpr int PRODUCER_WARP = 4 * CONSUMERS;
+constexpr int PRODUCER_WARP = 4 * CONSUMERS, ASSISTING_WARP = PRODUCER_WARP + 1;
 constexpr int MOST_STAGES = 227 * 1024 / STAGE_BYTES;
 static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0 && TILE_N % PART_N == 0);
-static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) && MOST_STAGES <= 24);
+static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) &&
+              MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
 
 DEVICE int lane() { return threadIdx.x % 32; }
-
-struct Tile {
-  Batch batch;
-  int m, n;
-};
 
 // A division would take a hundred cycles, on the way to a block's first load, so the host sends a reciprocal.
 struct Divisor {
@@ -70,6 +66,25 @@ struct Schedule {
   }
 };
 
+// The steps of one task along K. The first starts at `first`, which is on 16 bytes if K is contiguous.
+struct Terms {
+  int first = 0, steps = 0, begin = 0, end = 0;
+
+  Terms() = default;
+  DEVICE Terms(const Schedule& schedule, const Task& task)
+      : steps(schedule.k_steps), begin(task.k_begin), end(task.k_end) {
+    constexpr int ALIGNMENT = A_K_MAJOR || B_K_MAJOR ? 16 / sizeof(In) : 1;
+    if (FORM == RAGGED_SUM) first = u32(begin) / ALIGNMENT * ALIGNMENT;
+    if (FORM == RAGGED_SUM || FORM == LIST) steps = max(1u, u32(end - first + TILE_K - 1) / TILE_K);
+  }
+
+  // See tile_cut.cuh. An empty group has one step, which loads nothing and is cut away whole.
+  DEVICE bool is_cut(int step) const {
+    return FORM == RAGGED_SUM && (first + step * TILE_K < begin || first + (step + 1) * TILE_K > end);
+  }
+  DEVICE bool is_empty() const { return FORM == RAGGED_SUM && begin == end; }
+};
+
 // A position in the ring. The barriers have the 512 bytes before `base`, and the stages' scales lie before those.
 struct Ring {
   u32 base;
@@ -80,6 +95,7 @@ struct Ring {
   DEVICE u32 b() const { return a() + A_BYTES; }
   DEVICE u32 scales() const { return base - 512 - (stage + 1) * 4 * TILE_N; }
   DEVICE Barrier full(int s) const { return {base - 256 + 8 * s}; }
+  DEVICE Barrier uncut(int s) const { return {base - 384 + 8 * s}; }
   DEVICE Barrier empty(int s) const { return {base - 512 + 8 * s}; }
 
   // The consumer warps share this, and set up every barrier that there could be: in a loop, each takes 30 ns.
@@ -88,6 +104,7 @@ struct Ring {
 #pragma unroll
     for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
       full(s + warp).init(B_SCALE_BY_COLUMN ? 33 : 1);
+      if (FORM == RAGGED_SUM) uncut(s + warp).init(1);
       empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * sharers);
     }
     Barrier::publish_inits();
@@ -102,7 +119,7 @@ struct Ring {
 };
 
 // The copy engine is slow on lines outside the matrix (70% slower steps at 296x2776x2048 on an H100), so a last tile
-// that is cut short has a map with a box of its own size.
+// that is cut short has a map with a box of its own size. For ragged rows, that box has SHORT_LINES; a list has none.
 struct Maps {
   const TensorMap &whole, &edge;
 };
@@ -110,8 +127,9 @@ struct Maps {
 // What one block fetches of an operand for one tile. The `sharers` blocks of a cluster each load their part of every
 // box for all of them. Lines of the stage that are left out keep stale values, which reach only results that are
 // dropped.
-template <int SIZE, bool K_MAJOR>
+template <int SIZE, bool K_MAJOR, bool RAGGED>
 struct Source {
+  static constexpr int SHORT_LINES = SIZE == 64 ? 16 : 64;
   const TensorMap* map;
   Batch batch;
   int first, lines, sharers, part;
@@ -125,31 +143,33 @@ struct Source {
         part(rank * (K_MAJOR ? SIZE : TILE_K) / 2) {
     if (!K_MAJOR) {
       lines = (lines + 63) / 64 * 64;
-    } else if (sharers > 1) {
+    } else if (sharers > 1 || FORM == LIST || (RAGGED && lines > SHORT_LINES)) {
       lines = SIZE;
+    } else if (RAGGED) {
+      lines = SHORT_LINES, map = &maps.edge;
     } else if (lines < used) {
       map = &maps.edge;
     }
   }
 
-  // Calls visit(offset in the operand's part of the stage, box) for each box of a step.
+  // Calls visit(offset in the operand's part of the stage, box) for each box of the step that starts at `k`.
   template <class Visit>
-  DEVICE void for_each_box(int step, Visit&& visit) const {
+  DEVICE void for_each_box(int k, Visit&& visit) const {
     if constexpr (K_MAJOR) {
-      if (lines > 0) visit(part * 128, Box{step * TILE_K, first + part, batch});
+      if (lines > 0) visit(part * 128, Box{k, first + part, batch});
     } else {
 #pragma unroll
       for (int i = 0; i < SIZE; i += 64)
-        if (i < lines) visit((i + part) * 128, Box{first + i, step * TILE_K + part, batch});
+        if (i < lines) visit((i + part) * 128, Box{first + i, k + part, batch});
     }
   }
 
   DEVICE void prefetch(int step) const {
-    for_each_box(step, [&](u32, Box box) { map->prefetch_to_l2(box, EVICT_FIRST); });
+    for_each_box(step * TILE_K, [&](u32, Box box) { map->prefetch_to_l2(box, EVICT_FIRST); });
   }
 
-  DEVICE void load(int step, u32 target, Barrier landed, u64 policy) const {
-    for_each_box(step, [&](u32 offset, Box box) {
+  DEVICE void load(int k, u32 target, Barrier landed, u64 policy) const {
+    for_each_box(k, [&](u32 offset, Box box) {
       if (sharers > 1) return map->load_for_cluster(target + offset, landed, box, sharers, policy);
       map->load(target + offset, landed, box, policy);
     });
@@ -159,8 +179,8 @@ struct Source {
 // The producer's work on one tile. A cluster has one block, or two along M that share b.
 struct Producer {
   const Schedule& schedule;
-  Source<TILE_M, A_K_MAJOR> a;
-  Source<TILE_N, B_K_MAJOR> b;
+  Source<TILE_M, A_K_MAJOR, FORM == RAGGED_ROWS> a;
+  Source<TILE_N, B_K_MAJOR, false> b;
 
   DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int sharers,
                   int rank)
@@ -179,18 +199,20 @@ struct Producer {
     }
   }
 
-  DEVICE void load(Ring& ring, int begin, int end) const {
+  DEVICE void load(Ring& ring, int begin, int end, const Terms& terms = {}) const {
 #pragma unroll 1
     for (int step = begin; step < end; ++step, ring.advance()) {
       if (MOST_STAGES > 10 && schedule.burst > 1 && (step & (schedule.burst - 1)) == 0) {
         const int ahead = ring.stage + schedule.burst - 1, wraps = ahead >= ring.stages;
         ring.empty(ahead - (wraps ? ring.stages : 0)).wait(ring.lap ^ 1 ^ wraps);
       }
-      const Barrier landed = ring.full(ring.stage);
+      const Barrier landed = terms.is_cut(step) ? ring.uncut(ring.stage) : ring.full(ring.stage);
       ring.empty(ring.stage).wait(ring.lap ^ 1);
-      landed.arrive_expecting((a.lines + b.lines) * 128);
-      a.load(step, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
-      b.load(step, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      landed.arrive_expecting(terms.is_empty() ? 0 : (a.lines + b.lines) * 128);
+      if (terms.is_empty()) continue;
+      const int k = terms.first + step * TILE_K;
+      a.load(k, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      b.load(k, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
     }
   }
 };

@@ -97,8 +97,6 @@ struct BlockScales {
   }
 };
 
-constexpr int SCALE_WARP = PRODUCER_WARP + 1;
-
 DEVICE void produce_column_scales(const Result& result, Tile tile, Ring& ring, int begin, int end) {
   const Scale& scale = result.b_scale;
   const float* block = scale.at(tile.batch, 0, begin);

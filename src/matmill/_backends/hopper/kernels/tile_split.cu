@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
     }
     __syncwarp();
     if (peers > 1) wait_for_cluster();
-  } else if (B_SCALE_BY_COLUMN && warp == SCALE_WARP) {
+  } else if (B_SCALE_BY_COLUMN && warp == ASSISTING_WARP) {
     wait_for_predecessor();
     produce_column_scales(result, tile, ring, slice.begin, slice.end);
     wait_for_copies();

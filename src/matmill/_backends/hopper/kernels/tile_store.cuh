@@ -1,7 +1,8 @@
 // The persistent tile kernel's epilogue. Each warp finishes its own rows in registers and sends them out in pieces of
 // 16 rows by 128 bytes, through two buffers of its own, so that no warp waits for another.
 //
-// Constants: TMA_STORE, whether the copy engine can address `out`; C_READ and BIAS_READ, how each addend is read.
+// Constants: TMA_STORE, whether the copy engine can address `out`; OUT_BY_COLUMNS, whether its columns are contiguous;
+// C_READ and BIAS_READ, how each addend is read.
 #pragma once
 #include "tile_multiply.cuh"
 
@@ -34,12 +35,29 @@ struct RowAddends {
   }
 };
 
+// Asks for a warp's rows of an addend early, so that the epilogue finds them in the cache.
+template <int READ, class T>
+DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile tile, int own_row) {
+  constexpr int PER_LINE = 128 / sizeof(T), LINES = TILE_N / PER_LINE;
+  constexpr int ROWS = READ == READ_SAME_ROWS ? 1 : READ == READ_STAGED ? 16 * SLABS : 0;
+  for (int item = lane(); item < ROWS * LINES; item += 32) {
+    const int i = tile.m + own_row + item / LINES / 16 * 64 + item / LINES % 16, j = tile.n + item % LINES * PER_LINE;
+    if (i < sizes.m && j < sizes.n) prefetch_to_l2(x.at(tile.batch, i, j));
+  }
+}
+
 struct Writer {
-  const Result& result;
+  decltype(Tables().result_of(*static_cast<const Result*>(nullptr), {})) result;  // a copy, if it changes
   const TensorMap& map;
   u32 buffer, other_buffer;  // `buffer` is the next one to use
   Batch batch;
-  int warp_row, tile_column;
+  int warp_row, tile_column, first_row;
+
+  DEVICE void begin(const Result& own, const Task& task, int own_row) {
+    if (FORM == RAGGED_ROWS || FORM == LIST) const_cast<Result&>(result) = own;
+    batch = task.tile.batch, warp_row = task.tile.m + own_row, tile_column = task.tile.n;
+    first_row = task.first_row;
+  }
 
   DEVICE int row_of(int piece) const { return warp_row + piece % SLABS * 64; }
   DEVICE int column_of(int piece) const { return tile_column + first_column_of(piece); }
@@ -53,17 +71,6 @@ struct Writer {
   DEVICE void wait_for_buffer() const {
     if (TMA_STORE && lane() == 0) wait_for_stores<1>();
     __syncwarp();
-  }
-
-  // Asks for a tile's addends early, so that the epilogue finds them in the cache.
-  template <int READ, class T>
-  DEVICE void prefetch(const Matrix<const T>& x, Batch batch, int row, int column) const {
-    constexpr int PER_LINE = 128 / sizeof(T), LINES = TILE_N / PER_LINE;
-    constexpr int ROWS = READ == READ_SAME_ROWS ? 1 : READ == READ_STAGED ? 16 * SLABS : 0;
-    for (int item = lane(); item < ROWS * LINES; item += 32) {
-      const int i = row + item / LINES / 16 * 64 + item / LINES % 16, j = column + item % LINES * PER_LINE;
-      if (i < result.sizes.m && j < result.sizes.n) prefetch_to_l2(x.at(batch, i, j));
-    }
   }
 
   // An addend laid out like `out` comes through the buffer, 16 bytes at a time.
@@ -198,21 +205,21 @@ struct Writer {
     }
   }
 
-  // Sends the piece that put() left in the buffer.
-  DEVICE void send(int piece) {
-    const int row = row_of(piece), column = column_of(piece);
-    if (row >= int(result.sizes.m)) return;
-    if constexpr (TMA_STORE) {
-      fence_for_copy_engine();
-      __syncwarp();
-      if (lane() == 0) map.store(buffer, {column, row, batch});
+  // Stores rows `begin` to `end` of the piece in the buffer, element by element.
+  DEVICE void store_directly(int row, int column, int begin, int end) const {
+    const int columns = int(result.sizes.n) - column;
+    if constexpr (OUT_BY_COLUMNS) {
+      const int i = lane() % 16;
+      Out* target = result.out.at(batch, row + i, column + lane() / 16);
+#pragma unroll 4
+      for (int j = lane() / 16; j < min(columns, PIECE_N) && i >= begin && i < end;
+           j += 2, target += 2 * result.out.column)
+        *target = shared_at<Out>(swizzled(buffer, i, j * sizeof(Out)));
     } else {
-      __syncwarp();
-      const int rows = int(result.sizes.m) - row, columns = int(result.sizes.n) - column;
       const i64 stride = result.out.column * 32;
       Out* target = result.out.at(batch, row, column + lane());
 #pragma unroll 1
-      for (int first = 0; first < min(rows, 16); first += 4) {
+      for (int first = 0; first < min(end, 16); first += 4) {
         Out values[4][PIECE_N / 32];
 #pragma unroll
         for (int e = 0; e < PIECE_N / 8; ++e)
@@ -221,9 +228,24 @@ struct Writer {
         for (int i = 0; i < 4; ++i, target += result.out.row)
 #pragma unroll
           for (int half = 0; half < PIECE_N / 32; ++half)
-            if (first + i < rows && lane() + 32 * half < columns) target[half * stride] = values[i][half];
+            if (first + i >= begin && first + i < end && lane() + 32 * half < columns)
+              target[half * stride] = values[i][half];
       }
     }
+  }
+
+  // Sends the piece that put() left in the buffer. The copy engine would not stop where a group of rows does.
+  DEVICE void send(int piece) {
+    const int row = row_of(piece), column = column_of(piece);
+    const int begin = FORM == RAGGED_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
+    if (end <= 0) return;
+    if (!TMA_STORE || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
+      __syncwarp();
+      return store_directly(row, column, begin, end);
+    }
+    fence_for_copy_engine();
+    __syncwarp();
+    if (lane() == 0) map.store(buffer, {column, row, FORM == RAGGED_ROWS ? Batch{} : batch});
     const u32 used = buffer;
     buffer = other_buffer, other_buffer = used;
   }

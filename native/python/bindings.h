@@ -1,0 +1,50 @@
+// What the bindings share: the cached programs, and the Python objects that _calls.py connects.
+#pragma once
+
+#include "cpu/multiply.h"
+#include "python/arrays.h"
+#include "runtime/program_cache.h"
+
+namespace matmill::python {
+
+extern ProgramCache programs;
+extern nanobind::handle torch_dtypes, find_program, cpu_threads;  // held for the life of the process
+extern thread_local cpu::Forced forced_on_cpu;
+
+struct ProgramHandle {
+  ProgramCache::Entry program;
+};
+
+// The fields that follow the arrays in the tuple of a product.
+enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, ALLOW_TF32, BACKEND };
+
+// Reads those fields, and leaves the arrays absent.
+Call settings_of(const nanobind::tuple& fields);
+
+// As read_array(), but an error says what would do as a scale.
+const Array* read_scale(nanobind::handle object, const char* name, const Scaled& side, Array& array);
+
+nanobind::tuple to_python(const Signature& signature);
+nanobind::object shape_of(const Array& array);
+
+// From the cache, or else from the planner.
+ProgramCache::Entry program_for(const Signature& signature);
+
+// Makes the array that `array` describes, and fills in its address.
+struct Allocator {
+  nanobind::handle function;  // None for a tensor
+  nanobind::handle like;
+  DType like_dtype;
+
+  nanobind::object operator()(Array& array) const;
+};
+
+// Allocates the workspace, and enqueues the program on the current stream.
+void launch(const Program& program, const Problem& problem, const Allocator& allocate,
+            const std::vector<i64>& table = {});
+
+// lists.cpp
+nanobind::list multiply_list(nanobind::tuple fields, nanobind::handle plain_types, nanobind::handle view,
+                             nanobind::handle allocator, nanobind::handle hand_over);
+
+}  // namespace matmill::python

@@ -1,0 +1,123 @@
+// Walks the lists of grouped_matmul. Reading hundreds of tensors is most of a call's time, so no Python code runs for
+// those that are plainly in order.
+#include <nanobind/stl/vector.h>
+
+#include "python/bindings.h"
+#include "runtime/error.h"
+#include "runtime/list.h"
+
+namespace nb = nanobind;
+
+namespace matmill::python {
+namespace {
+
+constexpr const char* NAMES[] = {"a", "b", "c", "bias", "out", "a_scale", "b_scale"};
+
+// DLPack gives a view of freed storage its bare offset as an address, and few real tensors lie so low.
+constexpr std::uintptr_t LOWEST_CERTAIN_ADDRESS = std::uintptr_t(1) << 40;
+
+class Reader {
+ public:
+  Reader(nb::handle plain_types, nb::handle view) : view_(view) {
+    if (plain_types.is_none()) return;
+    for (int i = 0; i < 2; ++i) types_[i] = plain_types[i];
+    is_neg_ = types_[0].attr("is_neg");
+    requires_grad_ = types_[0].attr("requires_grad");
+    minds_gradients_ = nb::cast<bool>(plain_types[2]);
+  }
+
+  const Array* read(nb::handle object, int operand, std::size_t index, Array& array) {
+    if (is_plain(object) && try_read_tensor(object, array) &&
+        reinterpret_cast<std::uintptr_t>(array.data) >= LOWEST_CERTAIN_ADDRESS &&
+        (operand < A_SCALE || array.dtype == DType::float32))
+      return &array;
+    const nb::object viewed = view_(operand, index);  // raises the error, if there is one
+    held_.append(viewed);
+    return read_array(viewed, (NAMES[operand] + ("[" + std::to_string(index) + "]")).c_str(), array);
+  }
+
+ private:
+  bool is_plain(nb::handle x) const {
+    if (!x.type().is(types_[0]) && !x.type().is(types_[1])) return false;
+    const auto is_false = [](PyObject* answer) {
+      if (!answer) throw nb::python_error();
+      return nb::steal(answer).is(Py_False);
+    };
+    PyObject *self = x.ptr(), *getter = requires_grad_.ptr();
+    return (!minds_gradients_ || is_false(Py_TYPE(getter)->tp_descr_get(getter, self, x.type().ptr()))) &&
+           is_false(PyObject_Vectorcall(is_neg_.ptr(), &self, 1, nullptr));
+  }
+
+  nb::handle view_;
+  nb::list held_;  // copies that `view_` made
+  nb::object types_[2], is_neg_, requires_grad_;
+  bool minds_gradients_ = false;
+};
+
+List read_list(const nb::tuple& fields, Reader& reader) {
+  const std::size_t count = PyTuple_GET_SIZE(PyTuple_GET_ITEM(fields.ptr(), A));
+  List list(count);
+  Call call = settings_of(fields);
+  Array arrays[OFFSETS];
+  const Array** places[] = {&call.a, &call.b, &call.c, &call.bias, &call.out, &call.a_scale, &call.b_scale};
+  for (std::size_t index = 0; index < count; ++index) {
+    for (int x = A; x < OFFSETS; ++x)
+      if (PyObject* items = PyTuple_GET_ITEM(fields.ptr(), x); items != Py_None)
+        *places[x] = reader.read(PyTuple_GET_ITEM(items, index), x, index, arrays[x]);
+    const auto located = [&](const std::exception& error) {
+      return "problem " + std::to_string(index) + ": " + error.what();
+    };
+    try {
+      list.add(call);
+    } catch (const TypeError& error) {
+      throw TypeError(located(error));
+    } catch (const ValueError& error) {
+      throw ValueError(located(error));
+    }
+  }
+  return list;
+}
+
+void run_on_gpu(const std::vector<Table>& tables, const Allocator& allocate, nb::handle hand_over) {
+  std::vector<ProgramCache::Entry> found;  // all of them first, as planning may fail
+  for (const Table& table : tables)
+    found.push_back(hand_over.is_none() ? program_for(table.signature)
+                                        : nb::cast<ProgramHandle>(hand_over[0](to_python(table.signature))).program);
+  std::vector<i64> words;
+  for (std::size_t i = 0; i < tables.size(); ++i) {
+    const Problem summary = tables[i].write(found[i]->tile[0], found[i]->tile[1], words);
+    if (hand_over.is_none()) {
+      launch(*found[i], summary, allocate, words);
+    } else {
+      hand_over[1](to_python(tables[i].signature), found[i]->evaluate(summary, summary.matrices, nullptr), words);
+    }
+  }
+}
+
+}  // namespace
+
+nb::list multiply_list(nb::tuple fields, nb::handle plain_types, nb::handle view, nb::handle allocator,
+                       nb::handle hand_over) {
+  Reader reader(plain_types, view);
+  List list = read_list(fields, reader);
+  const Problem& first = list.problems.front();
+  const nb::handle like = PyTuple_GET_ITEM(PyTuple_GET_ITEM(fields.ptr(), A), 0);
+  const Allocator allocate{allocator, like, first.matrices[A].dtype};
+  nb::list made;
+  Array result;
+  for (std::size_t index : list.without_a_place()) {
+    list.describe_result(index, result);
+    made.append(nb::make_tuple(index, allocate(result)));
+    list.place(index, result);
+  }
+  if (first.device != CPU) {
+    run_on_gpu(tables_of(list.problems), allocate, hand_over);
+  } else {
+    const int threads = nb::cast<int>(cpu_threads());
+    const nb::gil_scoped_release unlocked;
+    cpu::multiply_all(list.problems, threads, forced_on_cpu);
+  }
+  return made;
+}
+
+}  // namespace matmill::python

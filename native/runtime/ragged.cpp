@@ -1,0 +1,96 @@
+#include "runtime/ragged.h"
+
+#include <cstring>
+
+#include "runtime/error.h"
+
+namespace matmill {
+namespace {
+
+void check_scale(const Scaled& side, const Array* scale, const Array& offsets, bool splits_sum) {
+  if (!scale) return;
+  side.check(*scale, offsets, splits_sum || side.operand.rank == 3);  // the groups are its only batch axis
+  if (splits_sum && side.along_k(*scale).size > 1)
+    throw ValueError(side.name + ("_scale has shape " + scale->shape_text()) +
+                     ", but the groups would cut its blocks along the sum; give it length 1 there");
+}
+
+// The part of a ragged product from `begin` to `end`, for one group.
+Problem part_of(Problem part, i64 group, i64 begin, i64 end) {
+  const auto move = [&](int operand, i64 elements) {
+    part.matrices[operand].data += elements * bytes_of(part.matrices[operand].dtype);
+  };
+  for (int x = 0; x < OPERANDS; ++x) move(x, group * part.matrices[x].batch[1]);
+  if (part.form == Form::ragged_rows) {
+    for (int x : {A, BIAS, OUT}) move(x, begin * part.matrices[x].row);
+    const Matrix& scale = part.matrices[A_SCALE];
+    move(A_SCALE, (scale.grain[0] == Grain::block ? begin / SCALE_BLOCK : begin) * scale.row);
+    part.m = end - begin;
+  } else {
+    move(A, begin * part.matrices[A].column);
+    move(B, begin * part.matrices[B].row);
+    part.k = end - begin;
+    if (!part.k) part.matrices[A_SCALE].present = part.matrices[B_SCALE].present = false;
+  }
+  part.form = Form::dense;
+  part.batch[1] = 1;
+  return part;
+}
+
+}  // namespace
+
+void check_ragged_shapes(const Call& call, Array& result) {
+  const Named a{"a", call.a}, b{"b", call.b}, offsets{"offsets", call.offsets}, bias{"bias", call.bias};
+  if (offsets->dtype != DType::int32) throw TypeError(offsets.has_dtype() + ", but must be int32");
+  if (offsets->rank != 1)
+    throw ValueError(offsets.has_shape() + ", but must have one dimension: the end of each group");
+  const auto both = [&] { return a.has_shape() + " and " + b.has_shape(); };
+  if (std::min(a->rank, b->rank) != 2 || std::max(a->rank, b->rank) > 3 ||
+      a->shape[a->rank - 1] != b->shape[b->rank - 2])
+    throw ValueError(both() + ", but they must be (T, K) and (G, K, N), (M, T) and (T, N), or (G, M, K) and (K, T)");
+  const i64 groups = offsets->shape[0], m = a->shape[a->rank - 2], n = b->shape[b->rank - 1];
+  for (Named x : {a, b}) {
+    if (x->rank == 3 && x->shape[0] != groups)
+      throw ValueError(x.has_shape() + " and " + offsets.has_shape() +
+                       ", but each group needs one matrix and one offset");
+    if (*std::max_element(x->shape, x->shape + x->rank) > LONGEST_IN_GROUPS)
+      throw ValueError(x.has_shape() + ", but no dimension of a ragged product may exceed 2^30");
+  }
+  const bool splits_sum = a->rank == b->rank;
+  result.rank = 0;
+  if (splits_sum) result.shape[result.rank++] = groups;
+  for (i64 size : {m, n}) result.shape[result.rank++] = size;
+
+  if (bias.array && b->rank != 3)
+    throw ValueError("bias is given and " + both() + ", but only (T, K) @ (G, K, N) takes a bias");
+  if (bias.array && (bias->rank != 2 || bias->shape[0] != groups || bias->shape[1] != n))
+    throw ValueError(bias.has_shape() + ", but needs a row for each group: (" + std::to_string(groups) + ", " +
+                     std::to_string(n) + ")");
+  check_scale(call.scaled_a(), call.a_scale, *call.offsets, splits_sum);
+  check_scale(call.scaled_b(), call.b_scale, *call.offsets, splits_sum);
+}
+
+std::vector<Problem> groups_of(const Problem& problem) {
+  const Matrix& offsets = problem.matrices[OFFSETS];
+  const bool splits_rows = problem.form == Form::ragged_rows;
+  const i64 length = splits_rows ? problem.m : problem.k;
+  std::vector<Problem> parts;
+  i64 begin = 0;
+  for (i64 group = 0; group < problem.batch[1]; ++group) {
+    std::int32_t end;
+    std::memcpy(&end, offsets.data + group * offsets.batch[1] * sizeof end, sizeof end);
+    if (end < begin || end > length)
+      throw ValueError("offsets[" + std::to_string(group) + "] is " + std::to_string(end) + ", but must be from " +
+                       std::to_string(begin) + " to " + std::to_string(length) +
+                       ": offsets are the groups' cumulative ends, so they neither fall nor pass the length");
+    if (splits_rows && problem.matrices[A_SCALE].grain[0] == Grain::block) {  // a part starts with a block of scales
+      const i64 boundary = std::min<i64>(round_up(begin, SCALE_BLOCK), end);
+      parts.push_back(part_of(problem, group, std::exchange(begin, boundary), boundary));
+    }
+    parts.push_back(part_of(problem, group, std::exchange(begin, end), end));
+  }
+  if (splits_rows) parts.push_back(zeros_for(part_of(problem, 0, begin, length)));
+  return parts;
+}
+
+}  // namespace matmill

@@ -1,0 +1,72 @@
+// Turns the offsets of a ragged product into the strips of tables.cuh, and zeroes the rows past the last offset.
+// Each offset is clamped between the one before and the length, so that no later step reaches outside.
+//
+// Constants: the type Out; FORM.
+#include "prelude.cuh"
+
+constexpr int THREADS = 256;
+
+// The largest value so far, or the sum so far, along the lanes of a warp.
+template <class Combine>
+DEVICE int scan(int x, Combine&& combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(WHOLE_WARP, x, distance);
+    if (threadIdx.x % 32 >= distance) x = combine(x, earlier);
+  }
+  return x;
+}
+
+// One warp's work. An empty group has no strip of rows, so it loads no weights.
+DEVICE void write_strips(const Matrix<const int>& offsets, int groups, int length, int height, int alignment,
+                         Strip* strips) {
+  int reach = 0, count = 0;
+  for (int group = threadIdx.x; group - int(threadIdx.x) < groups; group += 32) {
+    const int own = group < groups ? min(max(offsets.data[group * offsets.inner], reach), length) : reach;
+    const int end = scan(own, [](int x, int y) { return max(x, y); });
+    const int before = __shfl_up_sync(WHOLE_WARP, end, 1), begin = threadIdx.x ? before : reach;
+    const int rows = end > begin ? (end - begin / alignment * alignment + height - 1) / height : 0;
+    const int needed = FORM == RAGGED_ROWS ? rows : group < groups;
+    const int after = count + scan(needed, [](int x, int y) { return x + y; });
+    for (int s = after - needed; s < after; ++s) strips[1 + s] = {group, begin, end, after - needed};
+    reach = __shfl_sync(WHOLE_WARP, end, 31), count = __shfl_sync(WHOLE_WARP, after, 31);
+  }
+  if (threadIdx.x == 0) strips[0].end = count;
+}
+
+// `lines` of `count` elements, with a block to a line.
+DEVICE void zero(Out* first, i64 lines, i64 line_stride, i64 count, i64 stride) {
+  constexpr int VECTOR = 16 / sizeof(Out);
+  for (i64 line = blockIdx.x; line < lines; line += gridDim.x) {
+    Out* target = first + line * line_stride;
+    const i64 vectors = stride == 1 && u64(target) % 16 == 0 ? count / VECTOR : 0;
+    for (i64 v = threadIdx.x; v < vectors; v += THREADS) reinterpret_cast<Pack<u32, 4>*>(target)[v] = {};
+    for (i64 e = vectors * VECTOR + threadIdx.x; e < count; e += THREADS) target[e * stride] = {};
+  }
+}
+
+// `sizes.inner` counts the groups. A tile has `height` rows, and a group's first starts on a multiple of `alignment`.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    ragged_prepare(const Matrix<const int> offsets, const Matrix<Out> out, const Sizes sizes, Strip* strips, int height,
+                   int alignment) {
+  __shared__ int last;
+  const int length = FORM == RAGGED_ROWS ? sizes.m : sizes.k;
+  if (threadIdx.x == 0) last = 0;
+  __syncthreads();
+  wait_for_predecessor();
+  admit_successor();
+
+  int largest = 0;  // reading them all at once also brings them into L1, for the scan
+  for (i64 group = threadIdx.x; group < sizes.inner; group += THREADS)
+    largest = max(largest, offsets.data[group * offsets.inner]);
+  largest = scan(largest, [](int x, int y) { return max(x, y); });
+  if (threadIdx.x % 32 == 31) atomicMax(&last, min(largest, length));
+  __syncthreads();
+  if (blockIdx.x == 0 && threadIdx.x < 32) write_strips(offsets, sizes.inner, length, height, alignment, strips);
+  if (FORM != RAGGED_ROWS || last == length) return;
+  if (abs(out.column) <= abs(out.row)) {
+    zero(out.data + last * out.row, length - last, out.row, sizes.n, out.column);
+  } else {
+    zero(out.data + last * out.row, sizes.n, out.column, length - last, out.row);
+  }
+}

@@ -1,0 +1,103 @@
+// The tile schedulers of grouped products. An earlier step leaves tables in the workspace, so that a block finds the
+// work of any tile in a load or two, after wait_for_predecessor().
+//
+//   FORM          tables, and who writes them                              tiles are in the order of
+//   RAGGED_ROWS   a Strip for each row of tiles: ragged_prepare.cu         the groups
+//   RAGGED_SUM    a Strip for each group: ragged_prepare.cu                the groups
+//   LIST          an entry for each problem, and the number of each        the entries, longest sums first
+//                 tile's entry: list_upload.cu
+#pragma once
+#include "epilogue.cuh"
+
+struct Tile {
+  Batch batch;
+  int m, n;
+};
+
+// One tile's work. It writes only rows from `first_row` to `end_row`, and sums from `k_begin` to `k_end`.
+struct Task {
+  Tile tile;
+  int first_row, end_row, k_begin, k_end;
+  u32 entry;
+};
+
+// An entry is described in native/runtime/list.h.
+struct Entry {
+  static constexpr int A = 4, B = A + 3, C = B + 3, BIAS = C + 3 * HAS_C, OUT = BIAS + 3 * HAS_BIAS;
+  static constexpr int SCALE_OF_A = OUT + 3, SCALE_OF_B = SCALE_OF_A + 3 * (A_SCALE != UNSCALED);
+  i64 words[SCALE_OF_B + 3 * (B_SCALE != UNSCALED)];
+
+  DEVICE u32 first_tile() const { return words[0]; }
+  DEVICE Sizes sizes() const { return {1, 1, words[1], words[2], words[3]}; }
+  template <class T>
+  DEVICE Matrix<T> matrix(int at, bool transposed = false) const {
+    return {reinterpret_cast<T*>(words[at]), 0, 0, words[at + 1 + transposed], words[at + 2 - transposed]};
+  }
+};
+
+// Rows are walked a band at a time, so that the operands of one wave stay in the L2 cache.
+template <int HEIGHT, int WIDTH>
+DEVICE void place_in_bands(Tile& tile, u32 index, u32 tiles_m, u32 tiles_n) {
+  constexpr u32 BAND = 16;
+  const u32 first = tiles_m > BAND ? index / tiles_n / BAND * BAND : 0, rows = min(BAND, tiles_m - first);
+  index -= first * tiles_n;
+  tile.m += (first + index % rows) * HEIGHT, tile.n = index / rows * WIDTH;
+}
+
+struct Tables {
+  const Strip* strips;  // the first only holds their count, in `end`
+  const Entry* entries;
+  const u32* owners;
+  u64 tiles;  // unless the rows are ragged
+
+  template <int WIDTH>
+  DEVICE u32 count(const Sizes& sizes) const {
+    return FORM == RAGGED_ROWS ? strips[0].end * ((u32(sizes.n) + WIDTH - 1) / WIDTH) : tiles;
+  }
+
+  // A group's first tile starts on a multiple of ALIGNMENT rows.
+  template <int HEIGHT, int WIDTH, int ALIGNMENT>
+  DEVICE Task find(const Sizes& common, u32 index) const {
+    const u32 entry = FORM == LIST ? owners[index] : 0;
+    const Sizes sizes = FORM == LIST ? entries[entry].sizes() : common;
+    Task task{{}, 0, int(sizes.m), 0, int(sizes.k), entry};
+    u32 tiles_m = (u32(sizes.m) + HEIGHT - 1) / HEIGHT;
+    const u32 tiles_n = (u32(sizes.n) + WIDTH - 1) / WIDTH;
+    if constexpr (FORM == LIST) {
+      index -= entries[entry].first_tile();
+    } else if constexpr (FORM == RAGGED_ROWS) {
+      const Strip strip = strips[1 + index / tiles_n];
+      task.tile = {{0, u32(strip.group)}, strip.begin / ALIGNMENT * ALIGNMENT};
+      task.first_row = strip.begin, task.end_row = strip.end;
+      tiles_m = u32(strip.end - task.tile.m + HEIGHT - 1) / HEIGHT;
+      index -= strip.first * tiles_n;
+    } else {
+      const u32 group = task.tile.batch.inner = index / (tiles_m * tiles_n);
+      task.k_begin = strips[1 + group].begin, task.k_end = strips[1 + group].end;
+      index -= group * tiles_m * tiles_n;
+    }
+    place_in_bands<HEIGHT, WIDTH>(task.tile, index, tiles_m, tiles_n);
+    return task;
+  }
+
+  // The sizes, addends, scales and `out` of a task: `common` itself, where those do not change.
+  template <Form F = FORM>
+  DEVICE decltype(auto) result_of(const Result& common, const Task& task) const {
+    if constexpr (F == DENSE || F == RAGGED_SUM) {
+      return common;
+    } else {
+      Result own = common;
+      own.sizes.m = task.end_row;
+      if constexpr (F == LIST) {
+        const Entry& entry = entries[task.entry];
+        own.sizes = entry.sizes();
+        own.out = entry.matrix<Out>(Entry::OUT);
+        if (HAS_C) own.c = entry.matrix<const CElement>(Entry::C);
+        if (HAS_BIAS) own.bias = entry.matrix<const BiasElement>(Entry::BIAS);
+        if (A_SCALE != UNSCALED) own.a_scale.values = entry.matrix<const float>(Entry::SCALE_OF_A);
+        if (B_SCALE != UNSCALED) own.b_scale.values = entry.matrix<const float>(Entry::SCALE_OF_B, true);
+      }
+      return own;
+    }
+  }
+};

@@ -1,0 +1,64 @@
+"""NumPy arrays under `options(device=...)`: copied to that device, computed there as tensors, and copied back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from matmill import _native, _options
+from matmill._arrays import DTYPE_NAMES, TORCH_DTYPES, NumpyArrays
+
+_ARRAYS = {"a", "b", "c", "x", "weight", "bias", "out", "offsets", "a_scale", "b_scale", "x_scale", "weight_scale"}
+
+
+def device() -> torch.device | None:
+    chosen: torch.device | None = _options.current("device")
+    return None if chosen is None or chosen.type == "cpu" else chosen
+
+
+def _to_tensor(name: str, x: Any, target: torch.device) -> Any:
+    if isinstance(x, list | tuple):
+        return [_to_tensor(f"{name}[{index}]", item, target) for index, item in enumerate(x)]
+    view = NumpyArrays.view(name, x)
+    dtype = TORCH_DTYPES[DTYPE_NAMES.index(x.dtype.name)]
+    if name.startswith("out"):
+        if _native.overlaps_itself(view):
+            raise ValueError(f"{name} has strides that make it overlap itself; each element needs its own memory")
+        return torch.empty(x.shape, dtype=dtype, device=target)
+    if not x.flags.writeable or min(x.strides, default=0) < 0:  # torch takes neither
+        x = np.array(x, order="K")
+    return torch.from_numpy(x.view(f"i{x.itemsize}")).to(target).view(dtype)
+
+
+def _to_array(x: Any, out: Any = None) -> Any:
+    if isinstance(x, list | tuple):
+        arrays = [_to_array(item, out and out[index]) for index, item in enumerate(x)]
+        return out if isinstance(out, list) else type(x)(arrays)
+    array = NumpyArrays.allocate(tuple(x.shape), TORCH_DTYPES.index(x.dtype))[0]
+    torch.from_numpy(array.view(f"i{array.itemsize}")).view(x.dtype).copy_(x)
+    if out is None:
+        return array
+    out[...] = array
+    return out
+
+
+def ask(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Calls the function with tensors for the arrays."""
+    target = device()
+    assert target is not None
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"options(device={str(target)!r}) is set, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    moved = dict(arguments)
+    for name, value in arguments.items():
+        if value is not None and name in _ARRAYS:
+            moved[name] = _to_tensor(name, value, target)
+        elif value is not None and name.endswith("dtype"):
+            moved[name] = TORCH_DTYPES[NumpyArrays.dtype_code(value)]
+    with torch._C._DisableAutocast():
+        return function(**moved)
+
+
+def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """The same, and brings the result back: into `out`, if there is one."""
+    return _to_array(ask(function, arguments), arguments.get("out"))
