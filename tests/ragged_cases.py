@@ -86,6 +86,7 @@ RAGGED_EDGES = [
         for dtype, scales in [(I8, "line line"), (E4M3, "run square"), (I8, "square run")]
     ),
     Ragged("rows", 136, 48, "N N N", dtype=I8, out_dtype=I32),
+    Ragged("rows", 48, 144, dtype=I8, scales="line tensor"),
     Ragged("sum", 136, 264, dtype=I8, out_dtype=F32, scales="line line", tail=1),
     Ragged("sum", 136, 72, "T N N", dtype=E4M3, out_dtype=F32),
     Ragged("columns", 136, 272, dtype=E4M3, out_dtype=F32, scales="square run"),

@@ -219,7 +219,7 @@ def test_lists_that_do_not_go_together():
     for error, message, arguments in [
         (ValueError, "a has 2 items and b has 1, so problem 1 has no b", {"b": [x]}),
         (ValueError, "a has 2 items and c has 3, so problem 2 has no a", {"c": [x] * 3}),
-        (TypeError, "b is a Tensor, but must be a list", {"b": torch.ones(2, 2, 2)}),
+        (TypeError, "b must be a list or a tuple", {"b": torch.ones(2, 2, 2)}),
         (TypeError, r"a\[0\] is a float", {"a": [1.0, x]}),
         (ValueError, r"out\[0\] and out\[1\] overlap", {"out": [x.clone()] * 2}),
         (

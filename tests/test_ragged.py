@@ -89,8 +89,9 @@ def test_strided_offsets_shared_weights_and_an_out_that_is_an_input(device):
 
 def test_a_ragged_sum_takes_a_scale_for_each_group(device):
     a, b, keywords = natural("sum", groups=(3, 0, 9), dtype=I8, out_dtype=F32).arguments(device)
-    a_scale = torch.tensor([1.0, 2.0, 4.0], device=device).view(3, 1, 1)
-    assert_right(matmill.ragged_matmul(a, b, a_scale=a_scale, **keywords), ragged_reference(a, b, **keywords) * a_scale)
+    a_scale = torch.tensor([0.5, math.inf, 4.0], device=device).view(3, 1, 1)  # as if worked out from no rows
+    for name, result in every_plan(a, b, a_scale=a_scale, **keywords):
+        assert_right(result, (ragged_reference(a, b, **keywords) * a_scale).nan_to_num(0), label=name)
 
 
 def test_numpy_arrays():
@@ -230,6 +231,27 @@ def test_compile_export_and_meta_tensors():
         )
     assert torch.equal(torch.export.export(Layer(), arguments).module()(*arguments), Layer()(*arguments))
     assert Layer()(*(x.to("meta") for x in arguments)).shape == (13, 5)
+
+
+def test_what_the_operator_cannot_take_is_refused():
+    (a, b, bias), offsets = leaves("rows", F32, "cpu")
+    with pytest.raises(ValueError, match="a is on cpu and bias is on meta"):
+        matmill.ragged_matmul(a, b, offsets, bias=bias.to("meta"))
+    with pytest.raises(ValueError, match="one matrix and one offset"):
+        matmill.ragged_matmul(*(x.to("meta") for x in (a, b, offsets[1:])))
+    with pytest.raises(NotImplementedError, match="transform"):
+        torch.func.grad(lambda x: matmill.ragged_matmul(x, b, offsets).sum())(a)
+
+
+def test_compile_leaves_arrays_out_and_lists_outside_its_graphs():
+    a, b, keywords = natural("rows", dtype=F32).arguments("cpu")
+    offsets, expected = keywords["offsets"], ragged_reference(a, b, **keywords)
+    on_arrays = torch.compile(lambda *arrays: matmill.ragged_matmul(*arrays), backend="eager")
+    assert np.array_equal(on_arrays(a.numpy(), b.numpy(), offsets.numpy()), expected)
+    assert_right(torch.compile(lambda a: matmill.ragged_matmul(a, b, **keywords) + 1, backend="eager")(a), expected + 1)
+    assert_right(
+        torch.compile(lambda a: matmill.grouped_matmul([a + 1], [b[0]])[0], backend="eager")(a), (a + 1) @ b[0]
+    )
 
 
 def test_the_schema_that_exported_graphs_store_only_grows():

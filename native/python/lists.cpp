@@ -22,8 +22,7 @@ class Reader {
     if (plain_types.is_none()) return;
     for (int i = 0; i < 2; ++i) types_[i] = plain_types[i];
     is_neg_ = types_[0].attr("is_neg");
-    requires_grad_ = types_[0].attr("requires_grad");
-    minds_gradients_ = nb::cast<bool>(plain_types[2]);
+    if (nb::cast<bool>(plain_types[2])) requires_grad_ = types_[0].attr("requires_grad");
   }
 
   const Array* read(nb::handle object, int operand, std::size_t index, Array& array) {
@@ -36,22 +35,31 @@ class Reader {
     return read_array(viewed, (NAMES[operand] + ("[" + std::to_string(index) + "]")).c_str(), array);
   }
 
+  // A tensor's metadata is seldom in the cache. Its address is the first member of the object: a wrong guess is
+  // harmless.
+  void prefetch(nb::handle x) const {
+    if (!has_plain_type(x)) return;
+    const char* metadata = *reinterpret_cast<const char* const*>(x.ptr() + 1);
+    for (int line = 0; line < 4; ++line) __builtin_prefetch(metadata + 64 * line);
+  }
+
  private:
+  bool has_plain_type(nb::handle x) const { return x.type().is(types_[0]) || x.type().is(types_[1]); }
+
   bool is_plain(nb::handle x) const {
-    if (!x.type().is(types_[0]) && !x.type().is(types_[1])) return false;
+    if (!has_plain_type(x)) return false;
     const auto is_false = [](PyObject* answer) {
       if (!answer) throw nb::python_error();
       return nb::steal(answer).is(Py_False);
     };
     PyObject *self = x.ptr(), *getter = requires_grad_.ptr();
-    return (!minds_gradients_ || is_false(Py_TYPE(getter)->tp_descr_get(getter, self, x.type().ptr()))) &&
+    return (!getter || is_false(Py_TYPE(getter)->tp_descr_get(getter, self, x.type().ptr()))) &&
            is_false(PyObject_Vectorcall(is_neg_.ptr(), &self, 1, nullptr));
   }
 
   nb::handle view_;
-  nb::list held_;  // copies that `view_` made
-  nb::object types_[2], is_neg_, requires_grad_;
-  bool minds_gradients_ = false;
+  nb::list held_;                                 // copies that `view_` made
+  nb::object types_[2], is_neg_, requires_grad_;  // the last is null where gradients are off
 };
 
 List read_list(const nb::tuple& fields, Reader& reader) {
@@ -62,8 +70,10 @@ List read_list(const nb::tuple& fields, Reader& reader) {
   const Array** places[] = {&call.a, &call.b, &call.c, &call.bias, &call.out, &call.a_scale, &call.b_scale};
   for (std::size_t index = 0; index < count; ++index) {
     for (int x = A; x < OFFSETS; ++x)
-      if (PyObject* items = PyTuple_GET_ITEM(fields.ptr(), x); items != Py_None)
+      if (PyObject* items = PyTuple_GET_ITEM(fields.ptr(), x); items != Py_None) {
+        reader.prefetch(PyTuple_GET_ITEM(items, std::min(index + 2, count - 1)));
         *places[x] = reader.read(PyTuple_GET_ITEM(items, index), x, index, arrays[x]);
+      }
     const auto located = [&](const std::exception& error) {
       return "problem " + std::to_string(index) + ": " + error.what();
     };

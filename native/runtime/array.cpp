@@ -69,7 +69,8 @@ bool overlaps_itself(const Array& x) {
   }
   std::sort(axes, axes + count, [](const Axis& p, const Axis& q) { return p.stride < q.stride; });
   for (int i = 1; i < count; ++i) axes[i].reach = axes[i - 1].reach + axes[i - 1].stride * axes[i - 1].last;
-  return can_cancel(axes, count - 1, 0, false);
+  const auto interleaves = [](const Axis& axis) { return axis.stride <= axis.reach; };
+  return std::any_of(axes, axes + count, interleaves) && can_cancel(axes, count - 1, 0, false);
 }
 
 bool same_view(const Array& x, const Array& y) {

@@ -8,7 +8,7 @@
 namespace matmill {
 namespace {
 
-// Only what a kernel must know, so that most lists make one table. Those of c, bias and out come from narrow().
+// Only what a kernel must know, so that most lists make one table. narrow() then merges the layouts of c, bias and out.
 Signature shared_signature(const Problem& problem) {
   Signature signature = signature_of(problem);
   signature.m = signature.n = signature.k = 0;

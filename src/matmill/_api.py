@@ -1,6 +1,6 @@
 """The public functions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,10 +14,9 @@ if TYPE_CHECKING:
     from matmill._plan import Plan
 
 
-def _eagerly(out: Array | None, *arguments: Any) -> Array:
+def _outside_the_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """For torch.compile, which breaks its graph here."""
-    result: Array = torch.compiler.disable(lambda: run(*parse(*arguments), out))()
-    return result
+    return torch.compiler.disable(lambda: function(*arguments, **keywords))()
 
 
 def matmul(
@@ -56,9 +55,22 @@ def matmul(
         NotImplementedError: where a gradient, autocast or tracing would be needed.
     """
     if is_dynamo_compiling():
-        return _eagerly(out, a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
+        return _outside_the_graph(
+            matmul,
+            a,
+            b,
+            c=c,
+            alpha=alpha,
+            beta=beta,
+            bias=bias,
+            activation=activation,
+            a_scale=a_scale,
+            b_scale=b_scale,
+            out=out,
+            out_dtype=out_dtype,
+        )
     if isinstance(a, ndarray) and _offload.device():
-        return _offload.run(matmul, locals())  # type: ignore[no-any-return]
+        return _offload.run(matmul, locals())
     kind, call = parse(a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
     return run(kind, call, out)
 
@@ -79,9 +91,19 @@ def linear(
     The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
     """
     if is_dynamo_compiling():
-        return _eagerly(out, x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
+        return _outside_the_graph(
+            linear,
+            x,
+            weight,
+            bias,
+            activation=activation,
+            x_scale=x_scale,
+            weight_scale=weight_scale,
+            out=out,
+            out_dtype=out_dtype,
+        )
     if isinstance(x, ndarray) and _offload.device():
-        return _offload.run(linear, locals())  # type: ignore[no-any-return]
+        return _offload.run(linear, locals())
     kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
     return run(kind, call, out)
 
@@ -106,10 +128,24 @@ def grouped_matmul(
     types, the device, `alpha`, `beta` and `activation` are one for all. Every input is read before any `out` that
     overlaps it is written. An error names the problem's index, and nothing has been written.
     """
+    if is_dynamo_compiling():
+        return _outside_the_graph(
+            grouped_matmul,
+            a,
+            b,
+            c=c,
+            alpha=alpha,
+            beta=beta,
+            bias=bias,
+            activation=activation,
+            a_scale=a_scale,
+            b_scale=b_scale,
+            out=out,
+            out_dtype=out_dtype,
+        )
     if isinstance(a, list | tuple) and a and isinstance(a[0], ndarray) and _offload.device():
-        return _offload.run(grouped_matmul, locals())  # type: ignore[no-any-return]
-    multiply = torch.compiler.disable(_lists.multiply) if is_dynamo_compiling() else _lists.multiply
-    return multiply((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
+        return _offload.run(grouped_matmul, locals())
+    return _lists.multiply((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
 
 
 def ragged_matmul(
@@ -139,9 +175,22 @@ def ragged_matmul(
         bias: (G, N), in the first form only.
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
+    if is_dynamo_compiling() and (out is not None or not isinstance(a, torch.Tensor)):
+        return _outside_the_graph(
+            ragged_matmul,
+            a,
+            b,
+            offsets,
+            bias=bias,
+            activation=activation,
+            a_scale=a_scale,
+            b_scale=b_scale,
+            out=out,
+            out_dtype=out_dtype,
+        )
     if isinstance(a, ndarray) and _offload.device():
-        return _offload.run(ragged_matmul, locals())  # type: ignore[no-any-return]
-    return _ragged.multiply(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)  # type: ignore[no-any-return]
+        return _offload.run(ragged_matmul, locals())
+    return _ragged.multiply(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
@@ -156,9 +205,9 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         block: how many rows and columns of the last two dimensions share a scale: 1, 128, or None for all.
     """
     if is_dynamo_compiling():
-        return torch.compiler.disable(_quantize.quantize)(x, dtype, block)  # type: ignore[no-any-return]
+        return _outside_the_graph(quantize, x, dtype, block)
     if isinstance(x, ndarray) and _offload.device():
-        return _offload.run(quantize, locals())  # type: ignore[no-any-return]
+        return _offload.run(quantize, locals())
     return _quantize.quantize(x, dtype, block)
 
 
@@ -175,7 +224,7 @@ def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
     A plan is opaque, but for `str(plan)`, which is meant for people, and `plan.backend`.
     """
     if isinstance(a, ndarray) and _offload.device():
-        return _offload.ask(explain, {"a": a, "b": b} | keywords)  # type: ignore[no-any-return]
+        return _offload.ask(explain, {"a": a, "b": b} | keywords)
     from matmill import _planning
 
     return _planning.explain(parse(a, b, **_keywords_of_matmul("explain", keywords))[1])
@@ -188,7 +237,7 @@ def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
     argument is written to. Only NVIDIA GPUs are tuned: elsewhere the default plan is returned.
     """
     if isinstance(a, ndarray) and _offload.device():
-        return _offload.ask(tune, {"a": a, "b": b} | keywords)  # type: ignore[no-any-return]
+        return _offload.ask(tune, {"a": a, "b": b} | keywords)
     from matmill import _tuner
 
     return _tuner.tune(a, b, _keywords_of_matmul("tune", keywords))

@@ -23,9 +23,7 @@ def _as_tuples(lists: Sequence[Any]) -> list[Any]:
             tuples.append(None)
             continue
         if not isinstance(items, (list, tuple)):
-            raise TypeError(
-                f"{name} is a {type(items).__name__}, but must be a list or a tuple, with one array for each problem"
-            )
+            raise TypeError(f"{name} must be a list or a tuple, with one array for each problem")
         tuples.append(tuple(items))
         if (count := len(tuples[-1])) != len(tuples[0]):
             lacking = name if count < len(tuples[0]) else "a"

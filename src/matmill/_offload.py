@@ -1,5 +1,6 @@
 """NumPy arrays under `options(device=...)`: copied to that device, computed there as tensors, and copied back."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +20,18 @@ def device() -> torch.device | None:
 
 def _to_tensor(name: str, x: Any, target: torch.device) -> Any:
     if isinstance(x, list | tuple):
+        if name == "out" and len({id(item) for item in x}) < len(x):
+            raise ValueError("out has the same array twice; each result needs its own memory")
         return [_to_tensor(f"{name}[{index}]", item, target) for index, item in enumerate(x)]
+    if name == "offsets" and getattr(x, "dtype", np.int32) != np.int32:
+        raise TypeError(f"offsets has dtype {x.dtype}, but must be int32")
     view = NumpyArrays.view(name, x)
     dtype = TORCH_DTYPES[DTYPE_NAMES.index(x.dtype.name)]
     if name.startswith("out"):
         if _native.overlaps_itself(view):
             raise ValueError(f"{name} has strides that make it overlap itself; each element needs its own memory")
         return torch.empty(x.shape, dtype=dtype, device=target)
-    if not x.flags.writeable or min(x.strides, default=0) < 0:  # torch takes neither
+    if not x.flags.writeable or any(stride < 0 or stride % x.itemsize for stride in x.strides):  # torch takes none
         x = np.array(x, order="K")
     return torch.from_numpy(x.view(f"i{x.itemsize}")).to(target).view(dtype)
 
@@ -54,7 +59,8 @@ def ask(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         if value is not None and name in _ARRAYS:
             moved[name] = _to_tensor(name, value, target)
         elif value is not None and name.endswith("dtype"):
-            moved[name] = TORCH_DTYPES[NumpyArrays.dtype_code(value)]
+            with contextlib.suppress(TypeError):  # the function says what would do
+                moved[name] = TORCH_DTYPES[NumpyArrays.dtype_code(value)]
     with torch._C._DisableAutocast():
         return function(**moved)
 

@@ -60,13 +60,20 @@ def _fake(
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    *_options: Any,
+    *_: Any,
 ) -> Tensor:
     """The runtime checks the rest when the product runs."""
     if (a.dim(), b.dim()) not in ((2, 3), (2, 2), (3, 2)) or offsets.dim() != 1:
         raise ValueError(
             f"a, b and offsets have {a.dim()}, {b.dim()} and {offsets.dim()} dimensions, which is no ragged product"
         )
+    for name, x in {"b": b, "offsets": offsets, "bias": bias, "a_scale": a_scale, "b_scale": b_scale}.items():
+        if x is not None and x.device != a.device:
+            raise ValueError(f"a is on {a.device} and {name} is on {x.device}; move all the tensors to one device")
+    if a.dtype != b.dtype and not all(x.is_floating_point() and x.itemsize == 1 for x in (a, b)):
+        raise TypeError(f"a has dtype {a.dtype} and b has dtype {b.dtype}; convert one, so that both have the same")
+    for x in (x for x in (a, b) if x.dim() == 3):
+        torch._check_value(x.shape[0] == offsets.shape[0], lambda: "each group needs one matrix and one offset")
     torch._check_value(a.shape[-1] == b.shape[-2], lambda: f"a has shape {a.shape}, but b has shape {b.shape}")
     unscaled_integers = a.dtype == torch.int8 and a_scale is None and b_scale is None
     default = a.dtype if a.itemsize > 1 else torch.int32 if unscaled_integers else torch.bfloat16
@@ -107,6 +114,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
             else _OPERATOR(a, b, offsets, bias, None, a_scale, b_scale, gradient.dtype, *ctx.options)
         )
         gradient = _SLOPES[ctx.activation](gradient, before)
+    count = len(ctx.needs_input_grad)  # torch leaves out the last arguments where they have their defaults
     needs_a, needs_b, _, needs_bias = (*ctx.needs_input_grad, False)[:4]
     narrow = gradient.to(a.dtype) if needs_a or needs_b else gradient
     gradients = (
@@ -115,7 +123,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         None,
         product(gradient.new_ones(1, gradient.shape[0]), gradient, bias[:, None])[:, 0] if needs_bias else None,
     )
-    return (*gradients, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
+    return (*gradients, *[None] * count)[:count]
 
 
 _LIBRARY.impl("ragged_matmul", _compute, "CompositeExplicitAutograd")
@@ -127,12 +135,14 @@ def _is_watched(tensors: list[Any]) -> bool:
     """Whether torch is recording or rewriting what happens to these."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
+    if torch._C._are_functorch_transforms_active():
+        return False  # the direct way refuses these
     gradients = torch.is_grad_enabled()
     return any(type(x) not in PLAIN_TENSORS or x.is_meta or (gradients and x.requires_grad) for x in tensors)
 
 
 def _autocast(x: Any, device: str) -> Any:
-    eligible = x is not None and x.is_floating_point() and x.itemsize in (2, 4)
+    eligible = x.is_floating_point() and x.itemsize in (2, 4)
     return x.to(torch.get_autocast_dtype(device)) if eligible else x
 
 
@@ -146,13 +156,14 @@ def multiply(
     given = [a, b, offsets, *(x for x in (bias, a_scale, b_scale) if x is not None)]
     if out is not None and torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given):
         raise NotImplementedError("out is given, but an argument needs a gradient; leave out, or use torch.no_grad()")
+    if isinstance(out, Tensor) and not out.is_meta and torch.is_autocast_enabled(out.device.type):
+        raise NotImplementedError("out is given, so autocast cannot choose the result's type; leave out")
     if out is not None or not all(isinstance(x, Tensor) for x in given):
-        directly = torch.compiler.disable(_directly) if torch.compiler.is_dynamo_compiling() else _directly
-        return directly(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)
+        return _directly(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)
     if not a.is_meta and torch.is_autocast_enabled(device := a.device.type):
         a, b = _autocast(a, device), _autocast(b, device)
-        if bias is not None and bias.dtype != torch.float32:
-            bias = _autocast(bias, device)
+        if bias is not None and bias.itemsize == a.itemsize == 2:
+            bias = bias.float()  # which goes with any result
     elif not _is_watched(given):
         return _directly(a, b, offsets, bias, activation, a_scale, b_scale, None, out_dtype)
     _calls.settings(Tensors, None, 1.0, 1.0, activation, out_dtype, False)  # for its messages

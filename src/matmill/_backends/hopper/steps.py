@@ -156,7 +156,9 @@ class Builder:
             row=pitch,
             column=1,
         )
-        arguments = [x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0)]
+        are_weights = self.problem.form == "ragged_rows" and x.name == "b" and not inner_repeats
+        offsets = words64(*MATRICES["offsets"]) if are_weights else words64(*[0] * 5)
+        arguments = [x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0), offsets]
         if transposes_bytes(x.layout):
             name, choices, rows, columns = "transpose", constants(ALIGNED=x.layout.aligned), 128, 128
         else:  # a warp lies along a row if that is contiguous, and across rows if the copy transposes

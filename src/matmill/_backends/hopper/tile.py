@@ -299,7 +299,7 @@ def _persistent_shapes(problem: Problem) -> list[tuple[int, int, bool]]:
 
 def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
     for tile_m, tile_n, pingpong in _persistent_shapes(problem):
-        if tile_n < 2 * max(problem.n, 64) and (tile_m == 128 or problem.m <= 512):
+        if (tile_n < 2 * max(problem.n, 64) or problem.out.itemsize == 1) and (tile_m == 128 or problem.m <= 512):
             for sharers in (1, 2) if problem.m > tile_m > 64 and tile_n > 64 else (1,):
                 yield Persistent(tile_m, tile_n, pingpong, sharers)
 
@@ -324,12 +324,21 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
                 yield Split(tile_m, tile_n, used_m, swap, slices)
 
 
+def _suits(plan: Persistent, typical: Problem) -> bool:
+    """What the cost model of an even batch cannot see, from mixture-of-experts layers on an H100."""
+    if typical.form == "ragged_sum":  # the widths in between are up to 12% slower
+        return plan.tile_n not in (160, 192)
+    # Uneven groups of about one tile often leave one of two sharing consumers idle, which costs 10%.
+    return plan.pingpong or in_parts(typical) or plan.tile_n < 256 or typical.m > 192
+
+
 def grouped_candidates(problem: Problem) -> Iterator[Persistent]:
     """Neighbours in a grouped product may have nothing in common, so they do not pair. A list makes no copies."""
     if problem.a.itemsize > 2 or problem.out.itemsize > 4:
         return
     if problem.form != "list":
-        yield from (each for each in _persistent_candidates(problem.typical()) if each.sharers == 1)
+        typical = problem.typical()
+        yield from (each for each in _persistent_candidates(typical) if each.sharers == 1 and _suits(each, typical))
     elif not needs_copy(problem.a, 128) and not needs_copy(problem.b.transposed(), 128):
         yield Persistent(128, 128, not in_parts(problem) and problem.out.itemsize > 1, 1)
 

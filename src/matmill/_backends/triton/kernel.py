@@ -291,13 +291,13 @@ def product(
         out = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
         a_scale = _matrix(data[5], strides[5], batch, UNITS[5], VECTORS[5])
         b_scale = _matrix(data[6], strides[6], batch, UNITS[6], VECTORS[6])
-    if FORM == "ragged_rows":  # noqa: SIM102
-        if matrix == count:  # past the last offset
-            tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
-            return
     if FORM == "ragged_sum":
         begin, end = _bounds_of_group(offsets, matrix)
         a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
+    if FORM == "ragged_rows" or FORM == "ragged_sum":  # noqa: SIM102
+        if matrix == count if FORM == "ragged_rows" else k == 0:  # past the last offset, or empty
+            tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
+            return
 
     sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
     results = (c, bias, out, scales, _factor(factors[0], REAL), _factor(factors[1], REAL))

@@ -32,7 +32,7 @@ def _at(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 @triton.jit
 def _listed(entry: tl.tensor, like: tl.tensor, AT: tl.constexpr, UNIT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
     """The matrix whose address is word AT of an entry of a list's table. At 0 it is absent, and is never read."""
-    address = _multiple(tl.load(entry + AT), 16 if VECTOR > 1 else 1).to(like.dtype)
+    address = tl.multiple_of(tl.load(entry + AT).to(like.dtype), 16 if VECTOR > 1 else 1)
     return _matrix(address, (0, 0, tl.load(entry + AT + 1), tl.load(entry + AT + 2)), (0, 0), UNIT, VECTOR)
 
 

@@ -40,7 +40,8 @@ DEVICE Words load_elements(const In* first, i64 stride, i64 count) {
 // A block takes blockDim.x vectors from each of UNROLL lines, or from more if the lines are short: 2^lanes_log2
 // threads share a line.
 extern "C" __global__ void __launch_bounds__(256)
-    pad(const Matrix<const In> source, const Matrix<In> target, const Sizes sizes, int lanes_log2) {
+    pad(const Matrix<const In> source, const Matrix<In> target, const Sizes sizes, const Matrix<const int> offsets,
+        int lanes_log2) {
   const int groups = blockDim.x >> lanes_log2;
   const i64 column = ((i64(blockIdx.y) << lanes_log2) + (threadIdx.x & ((1 << lanes_log2) - 1))) * VECTOR;
   const i64 first = i64(blockIdx.x) * groups * UNROLL + (threadIdx.x >> lanes_log2);
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(256)
   admit_successor();
 
   for (u64 index = blockIdx.z; index < sizes.outer * sizes.inner; index += gridDim.z) {
+    if (is_unused(offsets, index)) continue;
     const auto batch = sizes.batch(index);
     for (i64 j = column; j < sizes.n; j += (i64(gridDim.y) << lanes_log2) * VECTOR) {
       const bool interior = source.column == 1 && j >= VECTOR && j + 2 * VECTOR <= sizes.n;

@@ -51,7 +51,8 @@ DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, cons
 #pragma unroll
   for (int e = 0; e < PER_THREAD; ++e)
     if (row + i + e < sizes.m && column + j < sizes.n)
-      *result.out.at(batch, row + i + e, column + j) = result.finish(sums[e], batch, row + i + e, column + j);
+      *result.out.at(batch, row + i + e, column + j) =
+          FORM == RAGGED_SUM && k_begin == k_end ? Out{} : result.finish(sums[e], batch, row + i + e, column + j);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -190,6 +190,11 @@ struct alignas(16) Strip {
   int group, begin, end, first;
 };
 
+// Whether a ragged product has no rows for these weights. Any other product passes no offsets.
+DEVICE bool is_unused(const Matrix<const int>& offsets, u64 group) {
+  return offsets.data && offsets.data[group * offsets.inner] <= (group ? offsets.data[(group - 1) * offsets.inner] : 0);
+}
+
 // Programmatic dependent launch. A kernel may start while its predecessor on the stream still runs, so before
 // wait_for_predecessor() it must not read or write global memory. It may prefetch into the L2 cache, which all writes
 // pass through.

@@ -44,6 +44,18 @@ DEVICE void place_in_bands(Tile& tile, u32 index, u32 tiles_m, u32 tiles_n) {
   tile.m += (first + index % rows) * HEIGHT, tile.n = index / rows * WIDTH;
 }
 
+// The sizes, addends, scales and `out` of a task: a copy, where they differ from one to another.
+template <bool COPY>
+struct ResultFor {
+  using Type = Result;
+};
+template <>
+struct ResultFor<false> {
+  using Type = const Result&;
+};
+constexpr bool RESULT_VARIES = FORM == RAGGED_ROWS || FORM == LIST;
+using TaskResult = ResultFor<RESULT_VARIES>::Type;
+
 struct Tables {
   const Strip* strips;  // the first only holds their count, in `end`
   const Entry* entries;
@@ -80,24 +92,21 @@ struct Tables {
     return task;
   }
 
-  // The sizes, addends, scales and `out` of a task: `common` itself, where those do not change.
-  template <Form F = FORM>
-  DEVICE decltype(auto) result_of(const Result& common, const Task& task) const {
-    if constexpr (F == DENSE || F == RAGGED_SUM) {
-      return common;
-    } else {
-      Result own = common;
-      own.sizes.m = task.end_row;
-      if constexpr (F == LIST) {
-        const Entry& entry = entries[task.entry];
-        own.sizes = entry.sizes();
-        own.out = entry.matrix<Out>(Entry::OUT);
-        if (HAS_C) own.c = entry.matrix<const CElement>(Entry::C);
-        if (HAS_BIAS) own.bias = entry.matrix<const BiasElement>(Entry::BIAS);
-        if (A_SCALE != UNSCALED) own.a_scale.values = entry.matrix<const float>(Entry::SCALE_OF_A);
-        if (B_SCALE != UNSCALED) own.b_scale.values = entry.matrix<const float>(Entry::SCALE_OF_B, true);
-      }
-      return own;
-    }
+  DEVICE TaskResult result_of(const Result& common, const Task& task) const {
+    TaskResult own = common;
+    if (RESULT_VARIES) adapt(const_cast<Result&>(own), task);
+    return own;
+  }
+
+  DEVICE void adapt(Result& own, const Task& task) const {
+    own.sizes.m = task.end_row;
+    if (FORM != LIST) return;
+    const Entry& entry = entries[task.entry];
+    own.sizes = entry.sizes();
+    own.out = entry.matrix<Out>(Entry::OUT);
+    if (HAS_C) own.c = entry.matrix<const CElement>(Entry::C);
+    if (HAS_BIAS) own.bias = entry.matrix<const BiasElement>(Entry::BIAS);
+    if (A_SCALE != UNSCALED) own.a_scale.values = entry.matrix<const float>(Entry::SCALE_OF_A);
+    if (B_SCALE != UNSCALED) own.b_scale.values = entry.matrix<const float>(Entry::SCALE_OF_B, true);
   }
 };

@@ -30,7 +30,7 @@ struct Tasks {
     if (FORM == DENSE) return {schedule.locate(index, sharers, rank)};
     return tables.find<TILE_M, TILE_N, A_K_MAJOR ? 1 : 8>(common.sizes, index);  // a box starts on 16 bytes
   }
-  DEVICE decltype(auto) result_of(const Task& task) const { return tables.result_of(common, task); }
+  DEVICE TaskResult result_of(const Task& task) const { return tables.result_of(common, task); }
 };
 
 DEVICE void produce(const Tasks& tasks, int sharers, int rank, Ring& ring, const Maps& a, const Maps& b,
@@ -113,7 +113,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     while (sent < PIECES) send_held();
 
     writer.begin(result, task, own_row);
-    writer.scale_first(sums, scales, row_addends);
+    writer.scale_first(sums, scales, row_addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
     const bool hold = DEFER && index + tasks.stride < count;
 #pragma unroll(ROLLED ? 1 : PIECES)
     for (int piece = 0; piece < PIECES; ++piece) {

@@ -47,14 +47,14 @@ DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile t
 }
 
 struct Writer {
-  decltype(Tables().result_of(*static_cast<const Result*>(nullptr), {})) result;  // a copy, if it changes
+  TaskResult result;
   const TensorMap& map;
   u32 buffer, other_buffer;  // `buffer` is the next one to use
   Batch batch;
   int warp_row, tile_column, first_row;
 
   DEVICE void begin(const Result& own, const Task& task, int own_row) {
-    if (FORM == RAGGED_ROWS || FORM == LIST) const_cast<Result&>(result) = own;
+    if (RESULT_VARIES) const_cast<Result&>(result) = own;
     batch = task.tile.batch, warp_row = task.tile.m + own_row, tile_column = task.tile.n;
     first_row = task.first_row;
   }
@@ -140,9 +140,10 @@ struct Writer {
   };
 
   // Leaves the bits of float32 values, whatever the type of the sums.
-  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const RowAddends& row_addends) const {
-    // K is never 0 here. The test keeps ptxas from putting some of this off, and spilling the factors until then.
-    if (SCALED_SUM && result.sizes.k == 0) return;
+  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const RowAddends& row_addends, i64 terms) const {
+    // An empty group stays zero, whatever its scale. In any form, the test also keeps ptxas from putting some of this
+    // off, and spilling the factors until then.
+    if (SCALED_SUM && terms == 0) return;
 #pragma unroll
     for (int j = 0; SCALE_FIRST && j < TILE_N / 8; ++j) {
       const auto of_columns = scales.columns.pair(0, j);

@@ -21,8 +21,8 @@ DEVICE u32 load_word(const Byte* first, i64 row, i64 rows) {
   return word;
 }
 
-extern "C" __global__ void __launch_bounds__(256)
-    transpose(const Matrix<const Byte> source, const Matrix<Byte> target, const Sizes sizes) {
+extern "C" __global__ void __launch_bounds__(256) transpose(const Matrix<const Byte> source, const Matrix<Byte> target,
+                                                            const Sizes sizes, const Matrix<const int> offsets) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const i64 row = i64(blockIdx.x) * 128 + warp % 4 * 32 + lane % 8 * 4;
   wait_for_predecessor();
@@ -30,6 +30,7 @@ extern "C" __global__ void __launch_bounds__(256)
   if (row >= sizes.m) return;
 
   for (u64 index = blockIdx.z; index < sizes.outer * sizes.inner; index += gridDim.z) {
+    if (is_unused(offsets, index)) continue;
     const auto batch = sizes.batch(index);
     for (i64 j = i64(blockIdx.y) * 128 + warp / 4 * 64 + lane / 8 * 16; j < sizes.n; j += i64(gridDim.y) * 128) {
       const Byte* first = source.at(batch, row, j);
