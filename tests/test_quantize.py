@@ -43,6 +43,7 @@ def check(x, dtype, block):
 def test_every_block_in_every_layout(block, layout, device):
     check(normal((2, 131, 259), HALF, device, layout), I8, block)
     check(normal((136, 272), HALF, device, layout), I8, block)
+    check(normal((3, 120), HALF, device, layout), I8, block)
 
 
 @pytest.mark.parametrize("block", [(1, None), (1, 128)], ids=str)

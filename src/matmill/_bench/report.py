@@ -28,6 +28,8 @@ def version() -> str:
 
 def _figure(value: float) -> str:
     """At least three significant digits, and never an exponent."""
+    if not value:
+        return "0"
     return f"{value:.{next((places for places in range(6) if value >= 10 ** (2 - places)), 6)}f}"
 
 

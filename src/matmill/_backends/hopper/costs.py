@@ -47,6 +47,7 @@ class Constants:
     pair_launch: float = 0.302
     pair_tile: float = 0.159
     pair_pingpong: float = 1.03  # how much slower a step is where both blocks of a pair take turns
+    pair_pingpong_int8: float = 1.07
     short_tile: float = 0.0882  # the share of a tile's time that is saved without its second slab
     persistent_tile: float = 0.207
     store: float = 0.202  # the epilogue of one warpgroup, for 64x128 results
@@ -55,7 +56,7 @@ class Constants:
     store_scales: float = 0.125
     store_activation: float = 0.544
     store_exposed: float = 1.74  # what `store` counts for where the consumers share a tile
-    finish_exposed: float = 2.92  # what the addends and the activation count for where the consumers share a tile
+    finish_exposed: float = 3.5  # what the addends and the activation count for where the consumers share a tile
     last_writes: float = 0.135  # the share of the last wave's writes that nothing overlaps
     last_writes_shared: float = 0.494  # and where the consumers share a tile
 
@@ -176,7 +177,8 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     columns = _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
     l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
     step = _step(problem, area, rows + columns, l2_lines, fill, fit)
-    step *= fit.pair_pingpong if plan.pingpong and plan.sharers > 1 else 1
+    if plan.pingpong and plan.sharers > 1:
+        step *= fit.pair_pingpong_int8 if problem.a.dtype == "int8" else fit.pair_pingpong
     if waves > 1 or problem.m <= 64:
         step *= 1 - fit.short_tile * plan.short_share(problem)
     loop = ceil_div(problem.k, tile.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)

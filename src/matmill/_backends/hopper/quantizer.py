@@ -25,10 +25,17 @@ def build(problem: Quantization, machine: Machine) -> Plan:
             name, machine.capability, (constants(In=x.layout.dtype, Out=q.layout.dtype, WIDE=wide, **choices),)
         )
 
-    if problem.is_by_rows and not turns and SCALE_BLOCK < problem.n <= _RUN * _MOST_RUNS * _MOST_THREADS:
+    within_rows = problem.is_by_rows or (problem.scale.rows, problem.scale.columns) == ("element", "block")
+    if within_rows and not turns and SCALE_BLOCK < problem.n <= _RUN * _MOST_RUNS * _MOST_THREADS:
         few = problem.batch[0] * problem.batch[1] * problem.m <= machine.multiprocessors  # so only latency counts
         threads = min(_MOST_THREADS, 32 * ceil_div(problem.n, 32 * _RUN * (1 if few else _MOST_RUNS)))
-        step = Step("quantise rows", kernel("quantize_rows"), (M * OUTER * INNER, 1, 1), threads, arguments)
+        step = Step(
+            "quantise rows",
+            kernel("quantize_rows", IN_BLOCKS=not problem.is_by_rows),
+            (M * OUTER * INNER, 1, 1),
+            threads,
+            arguments,
+        )
         return Plan("hopper", str(problem), "rows", (step,))
 
     tiles = kernel("quantize_tiles", BY_ROW=grain.rows == "element", BY_COLUMN=grain.columns == "element", TURNS=turns)
