@@ -103,6 +103,12 @@ def test_without_triton_any_nvidia_gpu_gets_the_plain_kernel(monkeypatch):
     assert step.kernel.binary().cubin.startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("form", ["ragged_rows", "ragged_sum", "list"])
+def test_the_cuda_steps_of_grouped_products_compile_for_older_gpus(form):
+    plan = _planning.choose(replace(problem(torch.bfloat16), form=form), replace(H100, capability=75))
+    assert [step.kernel.binary().cubin[:4] for step in plan._steps] == [b"\x7fELF"] * (3 if form == "list" else 2)
+
+
 def test_a_gpu_too_old_for_triton_gets_the_plain_kernel():
     (step,) = _planning.choose(problem(torch.bfloat16), replace(H100, capability=75))._steps
     assert (step.kernel.name, step.kernel.binary().cubin[:4]) == ("plain", b"\x7fELF")
