@@ -12,6 +12,12 @@ ProgramCache programs;
 nb::handle torch_dtypes, find_program, cpu_threads;
 thread_local cpu::Forced forced_on_cpu;
 
+Options options_of(nb::handle object) {
+  const auto fields = nb::cast<nb::tuple>(object);
+  return {Backend(nb::cast<int>(fields[0])), nb::cast<bool>(fields[1]), nb::cast<bool>(fields[2]), 0,
+          nb::cast<std::uint16_t>(fields[3])};
+}
+
 Call settings_of(const nb::tuple& fields) {
   const auto field = [&](int index) -> nb::handle { return fields[index]; };
   Call call{};
@@ -19,7 +25,7 @@ Call settings_of(const nb::tuple& fields) {
   call.alpha = nb::cast<double>(field(ALPHA));
   call.beta = nb::cast<double>(field(BETA));
   call.activation = Activation(nb::cast<int>(field(ACTIVATION)));
-  call.options = {Backend(nb::cast<int>(field(BACKEND))), nb::cast<bool>(field(ALLOW_TF32))};
+  call.options = options_of(field(OPTIONS));
   call.linear = nb::cast<bool>(field(LINEAR));
   return call;
 }
@@ -43,10 +49,12 @@ nb::tuple to_python(const Signature& signature) {
   }
   for (const auto& [present, grain] : signature.scales)
     scales.append(present ? nb::object(nb::make_tuple(GRAINS[int(grain[0])], GRAINS[int(grain[1])])) : nb::none());
-  return nb::make_tuple(
-      signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m, signature.n, signature.k,
-      layouts, scales, FORMS[int(signature.form)], ACTIVATIONS[int(signature.activation)], name_of(signature.sum_dtype),
-      name_of(signature.epilogue_dtype), BACKENDS[int(signature.options.backend)], signature.options.allow_tf32);
+  const Options& options = signature.options;
+  return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
+                        signature.n, signature.k, layouts, scales, FORMS[int(signature.form)],
+                        ACTIVATIONS[int(signature.activation)], name_of(signature.sum_dtype),
+                        name_of(signature.epilogue_dtype), BACKENDS[int(options.backend)], options.allow_tf32,
+                        options.batch_invariant, options.sm_limit);
 }
 
 nb::object shape_of(const Array& array) {

@@ -16,7 +16,10 @@ struct ProgramHandle {
 };
 
 // The fields that follow the arrays in the tuple of a product.
-enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, ALLOW_TF32, BACKEND };
+enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, OPTIONS };
+
+// From the tuple of _calls.options_for().
+Options options_of(nanobind::handle fields);
 
 // Reads those fields, and leaves the arrays absent.
 Call settings_of(const nanobind::tuple& fields);

@@ -17,7 +17,7 @@ namespace matmill::python {
 namespace {
 
 // The fields that follow the arrays in the tuple of a quantisation.
-enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_BACKEND };
+enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_OPTIONS };
 
 // A checked Call.
 struct ParsedCall : Call {
@@ -47,7 +47,7 @@ Problem read_quantization(const nb::tuple& fields) {
   read_array(fields[int(OUT)], "the result", q);
   read_array(fields[int(A_SCALE)], "the scale", scale);
   return quantization(x, q, scale, {Grain(number(ROW_GRAIN)), Grain(number(COLUMN_GRAIN))},
-                      {Backend(number(QUANTIZATION_BACKEND)), false});
+                      options_of(fields[int(QUANTIZATION_OPTIONS)]));
 }
 
 Problem read_problem(const nb::tuple& fields) {
@@ -75,9 +75,9 @@ nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle*
   return made;
 }
 
-void quantize(nb::tuple fields, const ProgramHandle* forced) {
+void quantize(nb::tuple fields) {
   const Problem problem = read_quantization(fields);
-  run(problem, {nb::none(), fields[0], problem.matrices[A].dtype}, forced);
+  run(problem, {nb::none(), fields[0], problem.matrices[A].dtype}, nullptr);
 }
 
 using OperationFields = std::tuple<int, i64, i64>;
@@ -133,7 +133,6 @@ void define(nb::module_& module) {
   module.attr("DTYPES") = dtypes;
   module.attr("ACTIVATIONS") = names(ACTIVATIONS);
   module.attr("BACKENDS") = names(BACKENDS);
-  module.attr("GRAINS") = names(GRAINS);
   module.attr("SCALE_BLOCK") = SCALE_BLOCK;
   module.attr("OPERATIONS") = names(OPERATIONS);
   module.attr("ARGUMENTS") = names(ARGUMENTS);
@@ -161,7 +160,7 @@ void define(nb::module_& module) {
   module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
   module.def("multiply_list", multiply_list, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
              nb::arg().none());
-  module.def("quantize", quantize, nb::arg(), nb::arg().none());
+  module.def("quantize", quantize);
   module.def("signature", [](nb::tuple fields) {
     const Problem problem = read_problem(fields);
     return nb::make_tuple(to_python(signature_of(problem)), problem.empty());

@@ -17,6 +17,9 @@ constexpr const char* BACKENDS[] = {"any", "hopper", "triton", "cpu"};
 struct Options {
   Backend backend;
   bool allow_tf32;
+  bool batch_invariant;    // a row's bits must not depend on the other rows
+  std::uint8_t unused;     // as a Signature has no padding
+  std::uint16_t sm_limit;  // the most multiprocessors to take, or 0 for all
 };
 
 // out = activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)

@@ -36,9 +36,10 @@ struct Signature {
   ScaleLayout scales[2];
   DType sum_dtype, epilogue_dtype;
   Activation activation;
-  Options options;
   Form form;
-  bool unused[3];
+  bool unused;
+  Options options;
+  bool also_unused[6];
 
   bool operator==(const Signature& other) const;
   struct Hash {

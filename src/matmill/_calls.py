@@ -12,8 +12,9 @@ from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
-Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what settings() lists, which ends with the back end
-LINEAR = -3
+Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what settings() lists, which ends with the options
+LINEAR = -2
+NO_OPTIONS = (0, False, False, 0)
 
 _NDARRAY = np.ndarray
 _NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
@@ -34,7 +35,7 @@ def _activation_code(activation: Any) -> int:
     return _ACTIVATION_CODES[activation]
 
 
-def backend_code(backend: str, name: str, x: Any) -> int:
+def _backend_code(backend: str, name: str, x: Any) -> int:
     device = x.device.type if isinstance(x, torch.Tensor) else "numpy"
     if backend == "cpu":
         fits, wanted = device in ("cpu", "numpy"), "on the CPU"
@@ -49,9 +50,18 @@ def backend_code(backend: str, name: str, x: Any) -> int:
     return _native.BACKENDS.index(backend)
 
 
-def _allows_tf32() -> bool:
-    chosen: bool | None = _options.current("allow_tf32")
-    return torch.backends.cuda.matmul.fp32_precision == "tf32" if chosen is None else chosen
+def options_for(name: str, x: Any) -> tuple[int, bool, bool, int]:
+    """The `Options` of native/runtime/call.h, for a call whose first array is `x`."""
+    takes_tf32 = x.dtype is torch.float32 and not x.is_cpu
+    chosen = _options.chosen()
+    if not chosen and not takes_tf32:
+        return NO_OPTIONS
+    return (
+        _backend_code(chosen["backend"], name, x) if "backend" in chosen else 0,
+        takes_tf32 and chosen.get("allow_tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"),
+        chosen.get("batch_invariant", False),
+        chosen.get("sm_limit", 0),
+    )
 
 
 def scale_rule(name: str, operand: Any, k_is_last: bool) -> str:
@@ -77,15 +87,13 @@ def scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any,
 
 def settings(kind: Kind, a: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, linear: bool) -> Call:
     """What follows the arrays in a call."""
-    backend = _options.current("backend")
     return (
         None if out_dtype is None else kind.dtype_code(out_dtype),
         alpha if type(alpha) is float else _number("alpha", alpha),
         beta if type(beta) is float else _number("beta", beta),
         0 if activation is None else _activation_code(activation),
         linear,
-        kind is Tensors and a is not None and not a.is_cpu and a.dtype is torch.float32 and _allows_tf32(),
-        0 if backend is None or a is None else backend_code(backend, "x" if linear else "a", a),
+        NO_OPTIONS if a is None else options_for("x" if linear else "a", a),
     )
 
 
@@ -124,7 +132,7 @@ def parse(
 def is_native(call: Call) -> bool:
     """Whether the native runtime can run it. Otherwise it is for Triton's own launcher."""
     a = call[0]
-    return type(a) is tuple or (call[-1] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
+    return type(a) is tuple or (call[-1][0] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
 
 
 def run(kind: Any, call: Call, out: Array | None, program: _native.Program | None = None) -> Array:

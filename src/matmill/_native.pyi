@@ -6,7 +6,6 @@ from typing import Any
 DTYPES: dict[str, int]  # bytes per element by name, in the order of their codes
 ACTIVATIONS: tuple[str, ...]
 BACKENDS: tuple[str, ...]
-GRAINS: tuple[str, ...]
 SCALE_BLOCK: int
 OPERATIONS: tuple[str, ...]
 ARGUMENTS: tuple[str, ...]
@@ -53,7 +52,7 @@ def multiply_list(
     """
 
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
-def quantize(call: tuple[Any, ...], forced: Program | None, /) -> None:
+def quantize(call: tuple[Any, ...], /) -> None:
     """Runs a quantisation that is not empty."""
 
 def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:

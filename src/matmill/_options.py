@@ -10,6 +10,7 @@ import torch
 from matmill import _native
 
 BACKENDS = _native.BACKENDS[1:]
+_MOST_MULTIPROCESSORS = 65535
 
 
 class _Local(threading.local):
@@ -22,10 +23,14 @@ _local = _Local()
 _defaults: dict[str, Any] = {}
 
 
+def chosen() -> dict[str, Any]:
+    """The options that somebody has set for this thread."""
+    return _defaults | _local.values if _defaults else _local.values
+
+
 def current(name: str) -> Any:
     """The option's value on this thread, or None if nobody has set it."""
-    values = _local.values
-    return values[name] if name in values else _defaults.get(name)
+    return chosen().get(name)
 
 
 def _device(device: Any) -> torch.device:
@@ -38,18 +43,28 @@ def _device(device: Any) -> torch.device:
     raise error(f"device is {device!r}, but must be None or a device such as 'cpu', 'cuda' or 'cuda:1'")
 
 
-def _checked(backend: str | None, device: Any, allow_tf32: bool | None) -> dict[str, Any]:
+def _checked(backend: Any, device: Any, allow_tf32: Any, batch_invariant: Any, sm_limit: Any) -> dict[str, Any]:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, but must be None or one of {', '.join(map(repr, BACKENDS))}")
-    if allow_tf32 is not None and not isinstance(allow_tf32, bool):
-        raise TypeError(f"allow_tf32 is {allow_tf32!r}, but must be True, False or None")
-    values = {"backend": backend, "device": None if device is None else _device(device), "allow_tf32": allow_tf32}
-    return {name: value for name, value in values.items() if value is not None}
+    switches = {"allow_tf32": allow_tf32, "batch_invariant": batch_invariant}
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} is {value!r}, but must be True, False or None")
+    if sm_limit is not None and (type(sm_limit) is not int or not 0 < sm_limit <= _MOST_MULTIPROCESSORS):
+        error = ValueError if type(sm_limit) is int else TypeError
+        raise error(f"sm_limit is {sm_limit!r}, but must be None or a whole number from 1 to {_MOST_MULTIPROCESSORS}")
+    values = {"backend": backend, "device": None if device is None else _device(device), "sm_limit": sm_limit}
+    return {name: value for name, value in (values | switches).items() if value is not None}
 
 
 @contextmanager
 def options(
-    *, backend: str | None = None, device: str | torch.device | None = None, allow_tf32: bool | None = None
+    *,
+    backend: str | None = None,
+    device: str | torch.device | None = None,
+    allow_tf32: bool | None = None,
+    batch_invariant: bool | None = None,
+    sm_limit: int | None = None,
 ) -> Iterator[None]:
     """Sets options for this thread, inside a `with` block. None inherits from an outer block, then `set_options`.
 
@@ -57,9 +72,11 @@ def options(
         backend: "hopper", "triton" or "cpu". A product that this back end cannot take is refused.
         device: where NumPy arrays are multiplied, such as "cuda": they are copied there and back. Tensors stay put.
         allow_tf32: whether float32 operands may be cut to TF32 on a GPU. Unset, it follows torch's setting.
+        batch_invariant: whether a row's bits must not depend on how many rows come with it, or on where it lies.
+        sm_limit: the most multiprocessors of a GPU that a product may take.
     """
     outer = _local.values
-    _local.values = outer | _checked(backend, device, allow_tf32)
+    _local.values = outer | _checked(backend, device, allow_tf32, batch_invariant, sm_limit)
     try:
         yield
     finally:
@@ -67,8 +84,13 @@ def options(
 
 
 def set_options(
-    *, backend: str | None = None, device: str | torch.device | None = None, allow_tf32: bool | None = None
+    *,
+    backend: str | None = None,
+    device: str | torch.device | None = None,
+    allow_tf32: bool | None = None,
+    batch_invariant: bool | None = None,
+    sm_limit: int | None = None,
 ) -> None:
     """Replaces the defaults of the whole process, with the keywords of `options`. `set_options()` clears them."""
     global _defaults
-    _defaults = _checked(backend, device, allow_tf32)
+    _defaults = _checked(backend, device, allow_tf32, batch_invariant, sm_limit)

@@ -76,6 +76,8 @@ class Problem:
     epilogue_dtype: str
     backend: str  # the one asked for, or "any"
     allow_tf32: bool
+    batch_invariant: bool
+    sm_limit: int  # or 0
 
     @classmethod
     def from_signature(cls, signature: tuple[Any, ...]) -> Self:
@@ -147,7 +149,7 @@ class Quantization:
 
     @classmethod
     def from_signature(cls, signature: tuple[Any, ...]) -> Self:
-        _device, batch, m, n, _k, (x, *_, q), (scale, _), *_, backend, _allow_tf32 = signature
+        _device, batch, m, n, _k, (x, *_, q), (scale, _), *_, backend, _tf32, _invariant, _limit = signature
         return cls(batch, m, n, Layout(*x), Layout(*q), Scale(*scale), backend)
 
     @property

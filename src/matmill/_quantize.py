@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from matmill import _calls, _native, _options
+from matmill import _calls, _native
 from matmill._arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 
@@ -14,7 +14,7 @@ SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros 
 _SOURCES = ("float16", "bfloat16", "float32", "float64")
 _TARGETS = ("int8", "float8_e4m3fn", "float8_e5m2")
 _FLOAT32 = DTYPE_NAMES.index("float32")
-_EXTENTS = (1, _native.SCALE_BLOCK, None)  # in the order of _native.GRAINS
+_EXTENTS = (1, _native.SCALE_BLOCK, None)  # in the order of `Grain` in native/runtime/scales.h
 
 
 def _target_code(kind: Kind, dtype: Any) -> int:
@@ -49,29 +49,24 @@ def parse(x: Any, dtype: Any, block: Any) -> tuple[Any, Any, _calls.Call]:
     kind.check_context((x,))
     if isinstance(x, kind.ARRAY) and str(x.dtype).removeprefix("torch.") not in _SOURCES:
         raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
-    source, code, grains, backend = (
-        kind.view("x", x),
-        _target_code(kind, dtype),
-        _grains(block),
-        _options.current("backend"),
-    )
+    source, code, grains = kind.view("x", x), _target_code(kind, dtype), _grains(block)
     if kind is Tensors and (x.layout != torch.strided or x.is_nested):
         raise TypeError("x has no strided data to read; pass a dense tensor, not a sparse or nested one")
     if not x.shape:
         raise ValueError("x has shape (), but needs at least one dimension")
-    backend_code = 0 if backend is None else _calls.backend_code(backend, "x", x)
+    options = (_calls.options_for("x", x)[0], *_calls.NO_OPTIONS[1:])  # only the back end matters
     (q, q_view), (scale, scale_view) = (
         kind.empty(x, x.shape, code),
         kind.empty(x, _scale_shape(x.shape, block), _FLOAT32),
     )
-    return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, backend_code)
+    return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, options)
 
 
-def run(call: _calls.Call, program: _native.Program | None = None) -> None:
-    """Runs a parsed call that is not empty, with its cached plan unless `program` is given."""
+def run(call: _calls.Call) -> None:
+    """Runs a parsed call that is not empty."""
     try:
         if _calls.is_native(call):
-            return _native.quantize(call, program)
+            return _native.quantize(call)
     except UnknownConventionError:
         pass
     from matmill._backends.triton import launcher
