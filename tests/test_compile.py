@@ -16,6 +16,7 @@ from support import FLOAT8S, FLOATS, H100, problem_of, quantization_of
 from matmill import _native
 from matmill._backends.hopper import compiler, planner, quantizer
 from matmill._bench.roofline import probe_plan
+from matmill.compat import wgmma
 
 
 def meta(*shape, dtype=torch.float32):
@@ -31,7 +32,7 @@ LISTS = [
 
 
 def kernels_of_the_edge_cases():
-    kernels = {probe_plan(1 << 20, 90)._steps[0].kernel}
+    kernels = {plan._steps[0].kernel for plan in (probe_plan(1 << 20, 90), wgmma._plan())}
     for edge in EDGES + RAGGED_EDGES:
         a, b, keywords = edge.arguments("meta")
         problem = problem_of(a, b, **keywords)

@@ -12,6 +12,8 @@ from matmill._bench import cublas, peers
 from matmill._bench.cases import Case, Inputs, Quantizing
 from matmill._bench.grouped_cases import Experts, Listed
 from matmill._bench.peers import on_sets
+from matmill._bench.tile_case import SingleTile
+from matmill.compat import wgmma
 
 # A 16-bit result is rounded once. The others gather the rounding of their sums.
 TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12, "int32": 0}
@@ -130,6 +132,31 @@ class Ragged(Product):
                 yield result[begin:end], x.a[begin:end].float() @ x.b[group].float(), 1
 
 
+class Instruction(Product):
+    def __init__(self, case: SingleTile) -> None:
+        self.case, self.eager = case, case.eager
+
+    def run(self, x: Inputs) -> Any:
+        return torch.ops.wgmma.wgmma(x.keywords["a"], x.keywords["b"])
+
+    def peers(self, sets: list[Inputs]) -> Peers:
+        return {"torch.mm": on_sets(lambda x: torch.mm(x.a, x.b), sets)}
+
+    def plan(self, x: Inputs) -> tuple[str, bool]:
+        return "single tile" if x.a.is_cuda else "emulated", False
+
+    def _comparisons(self, x: Inputs) -> Iterator[tuple[torch.Tensor, torch.Tensor, float]]:
+        yield wgmma.unpack_result(self.run(x)), peers.reference(Inputs(x.a, x.b, {})), self.case.k**0.5
+
+
+_TRIALS: dict[type, Callable[[Any], Product]] = {
+    Case: Product,
+    Quantizing: Quantization,
+    Listed: List,
+    Experts: Ragged,
+    SingleTile: Instruction,
+}
+
+
 def trial_of(case: Case) -> Product:
-    kinds: dict[type, type[Product]] = {Case: Product, Quantizing: Quantization, Listed: List, Experts: Ragged}
-    return kinds[type(case)](case)
+    return _TRIALS[type(case)](case)

@@ -222,9 +222,12 @@ DEVICE T& shared_at(u32 address) {
 
 // The tensor cores. wgmma() itself is generated, as it names every register of its accumulator.
 
-// An operand with the 128-byte swizzle: groups of 8 lines lie 1024 bytes apart, and boxes `box_bytes` apart.
-DEVICE u64 descriptor(u32 address, u32 box_bytes) {
-  return (address & 0x3FFFF) >> 4 | u64(box_bytes >> 4) << 16 | u64(1024 >> 4) << 32 | u64(1) << 62;
+enum Swizzle : u64 { NO_SWIZZLE, SWIZZLE_128 };
+
+// Where an operand lies in shared memory (docs/wgmma.md). Its groups of 8 lines are `stride_bytes` apart.
+// `leading_bytes` lead to the next core matrix along K, or with the swizzle to the next box.
+DEVICE u64 descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, Swizzle swizzle) {
+  return (address & 0x3FFFF) >> 4 | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | swizzle << 62;
 }
 DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -14,7 +14,7 @@ struct Consumer {
 
   // Only the last addition depends on the stage, and it never carries out of the descriptor's low word.
   DEVICE u64 operand(bool k_major, u32 in_first_stage, int offset, int quarter) const {
-    const u64 first = descriptor(in_first_stage, k_major ? 16 : SQUARE_BYTES);
+    const u64 first = descriptor(in_first_stage, k_major ? 16 : SQUARE_BYTES, 8 * 128, SWIZZLE_128);
     const u32 ahead = ring.stage * (STAGE_BYTES >> 4) + (offset + quarter * (k_major ? 32 : 16 * 128) >> 4);
     return first >> 32 << 32 | u32(first) + ahead;
   }
