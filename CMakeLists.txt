@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
-project(matmill LANGUAGES CXX)
+project(matmill VERSION ${SKBUILD_PROJECT_VERSION} LANGUAGES C CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
@@ -26,3 +27,5 @@ file(GLOB binding_sources CONFIGURE_DEPENDS native/python/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${binding_sources})
 target_link_libraries(_native PRIVATE core)
 install(TARGETS _native LIBRARY DESTINATION matmill)
+
+add_subdirectory(native/capi)

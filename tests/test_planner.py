@@ -10,7 +10,7 @@ from support import H100, as_if_on_gpu, problem_of
 
 from matmill import _native, _planning, _slots
 from matmill._backends.hopper import planner
-from matmill._plan import Loaded, Plan, Step, encode, words32
+from matmill._plan import Loaded, Plan, Step, program_of, words32
 from matmill._slots import Encoder
 
 WORKSPACE = 1 << 50
@@ -27,7 +27,7 @@ def default_plan(a, b, machine=H100, **keywords):
 def evaluator(plan, call):
     """Gives the values that the runtime would work out for this call."""
     encoder = Encoder()
-    values = encode(plan, [Loaded(0)] * len(plan._steps), encoder).evaluate(call, WORKSPACE)[0][0]
+    values = program_of(plan, [Loaded(0)] * len(plan._steps), encoder).evaluate(call, WORKSPACE)[0][0]
     return lambda value: values[encoder.slot(value)]
 
 
@@ -150,4 +150,4 @@ def test_a_slower_or_smaller_gpu_gets_plans_that_fit_it():
 
 def test_a_malformed_program_is_refused():
     with pytest.raises(ValueError, match="malformed"):
-        _native.Program([(1, 0, 1000)], [], 0, (1, 1))
+        _native.Program([1, 1, 0, 1, 1, 0, 1000, 0], [])

@@ -52,22 +52,30 @@ void transpose(Product& product) {
   matmill::transpose(product.matrices);
 }
 
+void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
+  const Choice choice = choose(problem, forced.main_path);
+  Job job = job_of(problem, matrices, forced.chosen_isa(), team);
+  if (choice.transposed) transpose(job);
+  choice.path->run(job);
+}
+
 }  // namespace
 
 double work_of(const Problem& problem) {
   constexpr double MOVE = 4;  // reading an element or writing one
-  const double m = problem.m, n = problem.n, k = problem.k, batches = problem.batch[0] * problem.batch[1];
+  const double m = problem.m, n = problem.n, k = problem.k, batches = double(problem.batch[0]) * problem.batch[1];
   return batches * (m * n * k + MOVE * (m * k + k * n + m * n));
 }
 
 void multiply(const Problem& problem, int threads, Forced forced) {
-  const Choice choice = choose(problem, forced.main_path);
   const Team team = team_for(threads, work_of(problem));
-  for_each_launch(problem, [&](const Matrices& matrices) {
-    Job job = job_of(problem, matrices, forced.chosen_isa(), team);
-    if (choice.transposed) transpose(job);
-    choice.path->run(job);
-  });
+  for_each_launch(problem, [&](const Matrices& matrices) { run(problem, matrices, team, forced); });
+}
+
+void reserve(const Problem& problem, int threads) {
+  Team team = team_for(threads, work_of(problem));
+  team.only_reserves = true;
+  run(problem, problem.matrices, team, {});
 }
 
 std::string plan_name(const Problem& problem, Forced forced) {

@@ -19,7 +19,10 @@ struct Forced {
 // Computes a product that is not empty, on up to `threads` threads. The bits do not depend on how many.
 void multiply(const Problem& problem, int threads, Forced forced = {});
 
-// The same for products whose results do not overlap. Any may be empty.
+// Allocates the scratch memory that multiply() would, for the calling thread. It reads no operand.
+void reserve(const Problem& problem, int threads);
+
+// multiply() for products whose results do not overlap. Any may be empty.
 void multiply_all(const std::vector<Problem>& problems, int threads, Forced forced = {});
 
 // About how long a product takes, in multiply-adds.

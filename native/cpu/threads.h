@@ -12,6 +12,7 @@ namespace matmill::cpu {
 // and the next region, which may be PyTorch's, has to start them again.
 struct Team {
   int size, workers;
+  bool only_reserves = false;  // its scratch memory, and runs no task
 };
 
 // Has as many workers as this many multiply-adds pay for, and one in a forked child.
@@ -26,6 +27,7 @@ void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
   const int threads = std::min<i64>(team.workers, count);
   scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the last sum
   char* const scratch = scratch_memory(threads * scratch_bytes);  // here, as a parallel region must not throw
+  if (team.only_reserves) return;
   if (threads == 1) {
     for (i64 index = 0; index < count; ++index) task(index, scratch);
     return;

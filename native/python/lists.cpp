@@ -5,13 +5,12 @@
 #include "python/bindings.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
+#include "runtime/record.h"
 
 namespace nb = nanobind;
 
 namespace matmill::python {
 namespace {
-
-constexpr const char* NAMES[] = {"a", "b", "c", "bias", "out", "a_scale", "b_scale"};
 
 // DLPack gives a view of freed storage its bare offset as an address, and few real tensors lie so low.
 constexpr std::uintptr_t LOWEST_CERTAIN_ADDRESS = std::uintptr_t(1) << 40;
@@ -32,7 +31,7 @@ class Reader {
       return &array;
     const nb::object viewed = view_(operand, index);  // raises the error, if there is one
     held_.append(viewed);
-    return read_array(viewed, (NAMES[operand] + ("[" + std::to_string(index) + "]")).c_str(), array);
+    return read_array(viewed, (OPERAND_NAMES[operand] + ("[" + std::to_string(index) + "]")).c_str(), array);
   }
 
   // A tensor's metadata is seldom in the cache. Its address is the first member of the object: a wrong guess is
@@ -79,6 +78,7 @@ List read_list(const nb::tuple& fields, Reader& reader) {
     };
     try {
       list.add(call);
+      record_product(call, call.out, list.problems.back());
     } catch (const TypeError& error) {
       throw TypeError(located(error));
     } catch (const ValueError& error) {

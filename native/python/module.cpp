@@ -9,7 +9,10 @@
 
 #include "python/bindings.h"
 #include "runtime/error.h"
+#include "runtime/list.h"
 #include "runtime/ragged.h"
+#include "runtime/record.h"
+#include "runtime/stored_plan.h"
 
 namespace nb = nanobind;
 
@@ -40,18 +43,25 @@ struct ParsedCall : Call {
   Problem problem() const { return canonical(*this, in_place() ? *out : result); }
 };
 
-Problem read_quantization(const nb::tuple& fields) {
+Problem read_quantization(const nb::tuple& fields, bool runs) {
   const auto number = [&](int index) { return nb::cast<int>(fields[index]); };
   Array x, q, scale;
   read_array(fields[int(A)], "x", x);
   read_array(fields[int(OUT)], "the result", q);
   read_array(fields[int(A_SCALE)], "the scale", scale);
-  return quantization(x, q, scale, {Grain(number(ROW_GRAIN)), Grain(number(COLUMN_GRAIN))},
-                      options_of(fields[int(QUANTIZATION_OPTIONS)]));
+  const std::array<Grain, 2> grain = {Grain(number(ROW_GRAIN)), Grain(number(COLUMN_GRAIN))};
+  const Problem problem = quantization(x, q, scale, grain, options_of(fields[int(QUANTIZATION_OPTIONS)]));
+  if (runs) record_quantization(x, q, scale, problem);
+  return problem;
 }
 
-Problem read_problem(const nb::tuple& fields) {
-  return fields[int(B)].is_none() ? read_quantization(fields) : ParsedCall(fields).problem();
+// With `runs`, the call is about to run, and so is recorded.
+Problem read_problem(const nb::tuple& fields, bool runs) {
+  if (fields[int(B)].is_none()) return read_quantization(fields, runs);
+  const ParsedCall call(fields);
+  const Problem problem = call.problem();
+  if (runs) record_product(call, call.in_place(), problem);
+  return problem;
 }
 
 void run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
@@ -70,31 +80,51 @@ nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle*
   const bool in_place = call.in_place();
   const nb::object made = in_place ? nb::none() : allocate(call.result);
   // On the CPU, offsets are checked whatever the result.
-  if (!call.result.empty() || (call.offsets && call.a->device == CPU))
-    run(canonical(call, in_place ? *call.out : call.result), allocate, forced);
+  if (call.result.empty() && !(call.offsets && call.a->device == CPU)) return made;
+  const Problem problem = canonical(call, in_place ? *call.out : call.result);
+  if (!forced) record_product(call, in_place, problem);
+  run(problem, allocate, forced);
   return made;
 }
 
 void quantize(nb::tuple fields) {
-  const Problem problem = read_quantization(fields);
+  const Problem problem = read_quantization(fields, true);
   run(problem, {nb::none(), fields[0], problem.matrices[A].dtype}, nullptr);
 }
 
-using OperationFields = std::tuple<int, i64, i64>;
-using StepFields = std::tuple<std::uintptr_t, std::array<Slot, 3>, std::array<unsigned, 2>, unsigned, unsigned, bool,
-                              std::vector<std::pair<int, std::vector<Slot>>>>;
+void make_program(ProgramHandle* self, const std::vector<i64>& words, const std::vector<std::uintptr_t>& addresses) {
+  std::vector<driver::Function> functions;
+  for (std::uintptr_t address : addresses) functions.push_back(reinterpret_cast<driver::Function>(address));
+  new (self) ProgramHandle{std::make_shared<Program>(words, functions)};
+}
 
-void make_program(ProgramHandle* self, const std::vector<OperationFields>& operation_fields,
-                  const std::vector<StepFields>& step_fields, Slot workspace_bytes, std::array<i64, 2> tile) {
-  std::vector<Operation> operations;
-  for (const auto& [kind, x, y] : operation_fields) operations.push_back({Operation::Kind(kind), x, y});
-  std::vector<Step> steps;
-  for (const auto& [function, grid, cluster, threads, shared_bytes, dependent, arguments] : step_fields) {
-    steps.push_back(
-        {reinterpret_cast<driver::Function>(function), grid, cluster, threads, shared_bytes, dependent, {}});
-    for (const auto& [kind, slots] : arguments) steps.back().arguments.push_back({Argument::Kind(kind), slots});
-  }
-  new (self) ProgramHandle{std::make_shared<Program>(std::move(operations), std::move(steps), workspace_bytes, tile)};
+nb::bytes to_bytes(const std::string& content) { return nb::bytes(content.data(), content.size()); }
+std::string from_bytes(const nb::bytes& content) { return {content.c_str(), content.size()}; }
+
+// What the planner of the C library needs.
+void define_stored_plans(nb::module_& module) {
+  module.def("requests", [](nb::tuple fields) {
+    ParsedCall call(fields);
+    if (!call.out) call.out = &call.result;
+    std::vector<nb::bytes> requests;
+    for (const Variant& variant : variants_of(call))
+      for (const Request& request : variant.requests) requests.push_back(to_bytes(request.bytes()));
+    return requests;
+  });
+  module.def("read_request", [](nb::bytes content) {
+    const Request request = Request::from_bytes(from_bytes(content));
+    return nb::make_tuple(to_python(request.signature), request.is_fallback);
+  });
+  module.def("kernel_file", [](nb::bytes cubin, const std::string& name) {
+    const StoredFile file = kernel_file(from_bytes(cubin), name);
+    return std::pair(file.name, to_bytes(file.content));
+  });
+  module.def("plan_file", [](nb::bytes request, std::array<int, 3> gpu, const std::vector<i64>& words,
+                             const std::vector<std::string>& kernels) {
+    const driver::Properties properties{"", gpu[0], gpu[1], gpu[2], 0, 0};
+    const StoredFile file = plan_file(Request::from_bytes(from_bytes(request)), properties, words, kernels);
+    return std::pair(file.name, to_bytes(file.content));
+  });
 }
 
 template <std::size_t COUNT>
@@ -139,11 +169,12 @@ void define(nb::module_& module) {
   module.attr("INPUT_SLOTS") = INPUT_SLOTS;
   module.attr("CPU") = CPU;
   define_cpu(module);
+  define_stored_plans(module);
 
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", make_program)
       .def("evaluate", [](const ProgramHandle& self, nb::tuple fields, std::uintptr_t workspace) {
-        const Problem problem = read_problem(fields);
+        const Problem problem = read_problem(fields, true);
         std::vector<std::vector<i64>> launches;
         for_each_launch(problem, [&](const Matrices& matrices) {
           launches.push_back(self.program->evaluate(problem, matrices, reinterpret_cast<void*>(workspace)));
@@ -162,7 +193,7 @@ void define(nb::module_& module) {
              nb::arg().none());
   module.def("quantize", quantize);
   module.def("signature", [](nb::tuple fields) {
-    const Problem problem = read_problem(fields);
+    const Problem problem = read_problem(fields, false);
     return nb::make_tuple(to_python(signature_of(problem)), problem.empty());
   });
   module.def("scale_rule", [](const char* name, nb::tuple fields, bool k_is_last) {
@@ -177,6 +208,12 @@ void define(nb::module_& module) {
     Array array;
     return overlaps_itself(*read_array(fields, "out", array));
   });
+  module.def("listed_signature", [](nb::tuple fields) {
+    List list(1);
+    list.add(ParsedCall(fields));
+    const std::vector<Table> tables = tables_of(list.problems);
+    return tables.empty() ? nb::object(nb::none()) : nb::object(to_python(tables[0].signature));
+  });
   module.def("top_of_range", top_of_range);
   module.def("forget_programs", [] { programs.clear(); });
   module.def("cached_programs", [] { return programs.size(); });
@@ -184,6 +221,7 @@ void define(nb::module_& module) {
     const auto [name, capability, multiprocessors, shared_bytes, l2_bytes, bandwidth] = driver::properties(device);
     return std::tuple(name, capability, multiprocessors, shared_bytes, l2_bytes, bandwidth);
   });
+  module.def("gpu_count", driver::gpu_count);
   module.def("load_kernel", [](Device device, nb::bytes cubin, const char* name) {
     const void* image = cubin.c_str();
     const nb::gil_scoped_release unlocked;

@@ -11,9 +11,24 @@ struct Axis {
   i64 reach;         // how far the axes of smaller stride can move together
 };
 
+void sort_and_find_reaches(Axis* axes, int count) {
+  std::sort(axes, axes + count, [](const Axis& p, const Axis& q) { return p.stride < q.stride; });
+  for (int i = 1; i < count; ++i) axes[i].reach = axes[i - 1].reach + axes[i - 1].stride * axes[i - 1].last;
+}
+
+// Whether steps forward along axes[0..top] can add up to `distance`. True once there are no `tries` left.
+bool can_reach(const Axis* axes, int top, i64 distance, int& tries) {
+  if (top < 0) return distance == 0;
+  const Axis& axis = axes[top];
+  const i64 first = ceil_div(std::max<i64>(distance - axis.reach, 0), axis.stride);
+  for (i64 steps = std::min(axis.last, distance / axis.stride); steps >= first; --steps)
+    if (--tries < 0 || can_reach(axes, top - 1, distance - steps * axis.stride, tries)) return true;
+  return false;
+}
+
 // Whether steps along axes[0..top], not all of them zero unless `moved`, can add up to `distance`. In any layout made
-// by slicing and permuting, a stride exceeds its reach, so each loop runs once.
-bool can_cancel(const Axis* axes, int top, i64 distance, bool moved) {
+// by slicing and permuting, a stride exceeds its reach, so each loop runs once. True once there are no `tries` left.
+bool can_cancel(const Axis* axes, int top, i64 distance, bool moved, int& tries) {
   if (top < 0) return moved && distance == 0;
   const Axis& axis = axes[top];
   distance = std::abs(distance);
@@ -21,7 +36,7 @@ bool can_cancel(const Axis* axes, int top, i64 distance, bool moved) {
   const i64 first = !moved ? 0 : std::max(-axis.last, gap > 0 ? ceil_div(gap, axis.stride) : gap / axis.stride);
   const i64 last = std::min(axis.last, (distance + axis.reach) / axis.stride);
   for (i64 steps = first; steps <= last; ++steps)
-    if (can_cancel(axes, top - 1, distance - steps * axis.stride, moved || steps != 0)) return true;
+    if (--tries < 0 || can_cancel(axes, top - 1, distance - steps * axis.stride, moved || steps != 0, tries)) return true;
   return false;
 }
 
@@ -58,6 +73,32 @@ bool may_overlap(const Array& x, const Array& y) {
   return x_begin < y_end && y_begin < x_end;
 }
 
+bool share_memory(const Array& x, const void* x_data, const Array& y, const void* y_data) {
+  if (x.empty() || y.empty()) return false;
+  const auto moved = [](const Array& z, const void* data) {
+    const Span span = span_of(z);
+    const std::intptr_t by = reinterpret_cast<std::intptr_t>(data) - reinterpret_cast<std::intptr_t>(z.data);
+    return Span{span.begin + by, span.end + by};
+  };
+  const Span x_span = moved(x, x_data), y_span = moved(y, y_data);
+  if (x_span.begin >= y_span.end || y_span.begin >= x_span.end) return false;
+
+  // Steps up from the first byte of x and down from the last of y must meet. An element's bytes are one more axis.
+  Axis axes[2 * MAX_RANK + 1] = {{1, bytes_of(x.dtype) + bytes_of(y.dtype) - 2, 0}};
+  int count = 1, tries = 256;
+  for (const Array* z : {&x, &y}) {
+    for (int d = 0; d < z->rank; ++d) {
+      if (z->shape[d] == 1 || z->strides[d] == 0) continue;
+      const i64 stride = std::abs(z->strides[d]) * bytes_of(z->dtype);
+      Axis* axis = std::find_if(axes, axes + count, [&](const Axis& each) { return each.stride == stride; });
+      count += axis == axes + count;
+      *axis = {stride, axis->last + z->shape[d] - 1, 0};
+    }
+  }
+  sort_and_find_reaches(axes, count);
+  return can_reach(axes, count - 1, y_span.end - 1 - x_span.begin, tries);
+}
+
 bool overlaps_itself(const Array& x) {
   if (x.empty()) return false;
   Axis axes[MAX_RANK];
@@ -67,10 +108,10 @@ bool overlaps_itself(const Array& x) {
     if (x.strides[d] == 0) return true;
     axes[count++] = {std::abs(x.strides[d]), x.shape[d] - 1, 0};
   }
-  std::sort(axes, axes + count, [](const Axis& p, const Axis& q) { return p.stride < q.stride; });
-  for (int i = 1; i < count; ++i) axes[i].reach = axes[i - 1].reach + axes[i - 1].stride * axes[i - 1].last;
+  sort_and_find_reaches(axes, count);
+  int tries = 1 << 24;
   const auto interleaves = [](const Axis& axis) { return axis.stride <= axis.reach; };
-  return std::any_of(axes, axes + count, interleaves) && can_cancel(axes, count - 1, 0, false);
+  return std::any_of(axes, axes + count, interleaves) && can_cancel(axes, count - 1, 0, false, tries);
 }
 
 bool same_view(const Array& x, const Array& y) {

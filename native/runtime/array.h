@@ -65,6 +65,10 @@ Span span_of(const Array& x);
 // Whether the address ranges meet. Arrays that interleave without sharing an element count too.
 bool may_overlap(const Array& x, const Array& y);
 
+// Whether the two share a byte, if their first elements lie at these addresses. It is exact for layouts that come of
+// slicing and permuting, and gives true for any that it cannot decide quickly.
+bool share_memory(const Array& x, const void* x_data, const Array& y, const void* y_data);
+
 // Whether two indices lead to one element.
 bool overlaps_itself(const Array& x);
 

@@ -38,12 +38,9 @@ std::string number_text(double value) {
 
 // An int32 result is computed in integers from end to end.
 void check_integer_epilogue(const Call& call) {
-  for (const auto& [name, value] : {std::pair("alpha", call.alpha), std::pair("beta", call.c ? call.beta : 0)})
-    if (!(std::abs(value) < 0x1p53) || value != std::trunc(value))
-      throw ValueError(std::string(name) + " is " + number_text(value) +
-                       ", but an int32 result needs a whole number below 2^53; ask for a float or int8 out_dtype");
+  check_whole_factors(call.alpha, call.c ? call.beta : 0);
   if (call.activation != Activation::none && call.activation != Activation::relu)
-    throw ValueError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
+    throw NumberError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
                      "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");
 }
 
@@ -98,11 +95,18 @@ void check_out(Named out, const Array& result) {
   if (!std::equal(out->shape, out->shape + out->rank, result.shape, result.shape + result.rank))
     throw ValueError(out.has_shape() + ", but must have the result's shape " + result.shape_text());
   if (overlaps_itself(*out.array))
-    throw ValueError(out.has_shape() +
+    throw OverlapError(out.has_shape() +
                      " and strides that make it overlap itself, as expand() does; each element needs its own memory");
 }
 
 }  // namespace
+
+void check_whole_factors(double alpha, double beta) {
+  for (const auto& [name, value] : {std::pair("alpha", alpha), std::pair("beta", beta)})
+    if (!(std::abs(value) < 0x1p53) || value != std::trunc(value))
+      throw NumberError(std::string(name) + " is " + number_text(value) +
+                       ", but an int32 result needs a whole number below 2^53; ask for a float or int8 out_dtype");
+}
 
 void check(const Call& call, Array& result) {
   const Named a{call.scaled_a().name, call.a}, b{call.scaled_b().name, call.b};

@@ -43,6 +43,9 @@ struct Call {
 // Checks the call, and describes a new, contiguous result for it, with no data yet.
 void check(const Call& call, Array& result);
 
+// The part of check() that concerns alpha and beta, for an int32 result.
+void check_whole_factors(double alpha, double beta);
+
 // Whether writing `out` could change an input that is still to be read.
 bool out_clobbers_input(const Call& call);
 

@@ -88,6 +88,7 @@ class Entry {
 
 struct Api {
   Entry<unsigned> init{"cuInit"};
+  Entry<int*> device_count{"cuDeviceGetCount"};
   Entry<int*, int> device{"cuDeviceGet"};
   Entry<char*, int, int> device_name{"cuDeviceGetName"};
   Entry<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
@@ -145,6 +146,12 @@ struct RelaxedCapture {
 };
 
 }  // namespace
+
+int gpu_count() {
+  int count;
+  api().device_count(&count);
+  return count;
+}
 
 Properties properties(Device device) { return gpu(device).properties; }
 

@@ -25,6 +25,7 @@ struct Properties {
   double bandwidth;  // of its memory, in bytes a second, by the clock and the width of the bus
 };
 
+int gpu_count();
 Properties properties(Device device);
 
 // Describes a tensor of four dimensions that is copied in two-dimensional boxes, with the 128-byte swizzle.

@@ -13,6 +13,15 @@ struct ValueError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The C library has a status for each of these two, and takes any other ValueError of a call to be about shapes.
+struct NumberError : ValueError {
+  using ValueError::ValueError;
+};
+
+struct OverlapError : ValueError {
+  using ValueError::ValueError;
+};
+
 struct RuntimeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -8,25 +8,6 @@
 namespace matmill {
 namespace {
 
-// Only what a kernel must know, so that most lists make one table. narrow() then merges the layouts of c, bias and out.
-Signature shared_signature(const Problem& problem) {
-  Signature signature = signature_of(problem);
-  signature.m = signature.n = signature.k = 0;
-  const bool in_vectors = problem.k > 0 && signature.layouts[A].whole_vectors && signature.layouts[B].whole_vectors;
-  for (int x = A; x <= OUT; ++x) {
-    Layout& layout = signature.layouts[x];
-    if (layout.order == Order::absent) continue;
-    layout.on_cache_lines = layout.repeats[3] = false;
-    layout.repeats[2] = x >= C && x <= BIAS && (layout.repeats[2] || problem.m == 1);
-    if (x <= B && !in_vectors) layout = {layout.dtype, Order::strided, false, false, false, {}};
-  }
-  Grain& rows = signature.scales[0].grain[0];  // a stride of 0 makes the two alike
-  if (rows == Grain::whole) rows = Grain::element;
-  Grain& columns = signature.scales[1].grain[1];
-  if (columns == Grain::whole) columns = scales_blocks(problem.matrices, B_SCALE) ? Grain::block : Grain::element;
-  return signature;
-}
-
 // Makes the layouts of c, bias and out true of `other` too. Returns false, and changes nothing, if anything else
 // differs.
 bool narrow(Signature& signature, const Signature& other) {
@@ -44,6 +25,24 @@ bool narrow(Signature& signature, const Signature& other) {
 }
 
 }  // namespace
+
+Signature shared_signature(const Problem& problem) {
+  Signature signature = signature_of(problem);
+  signature.m = signature.n = signature.k = 0;
+  const bool in_vectors = problem.k > 0 && signature.layouts[A].whole_vectors && signature.layouts[B].whole_vectors;
+  for (int x = A; x <= OUT; ++x) {
+    Layout& layout = signature.layouts[x];
+    if (layout.order == Order::absent) continue;
+    layout.on_cache_lines = layout.repeats[3] = false;
+    layout.repeats[2] = x >= C && x <= BIAS && (layout.repeats[2] || problem.m == 1);
+    if (x <= B && !in_vectors) layout = {layout.dtype, Order::strided, false, false, false, {}};
+  }
+  Grain& rows = signature.scales[0].grain[0];  // a stride of 0 makes the two alike
+  if (rows == Grain::whole) rows = Grain::element;
+  Grain& columns = signature.scales[1].grain[1];
+  if (columns == Grain::whole) columns = scales_blocks(problem.matrices, B_SCALE) ? Grain::block : Grain::element;
+  return signature;
+}
 
 void List::add(const Call& call) {
   for (Named x : {Named{"a", call.a}, Named{"b", call.b}}) {

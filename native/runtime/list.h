@@ -27,6 +27,10 @@ class List {
   bool has_outs_ = false;
 };
 
+// Only what a kernel must know of one problem, so that most lists make one table. The layouts of c, bias and out may
+// still differ within one.
+Signature shared_signature(const Problem& problem);
+
 // Problems with the same signature, longest sums first.
 struct Table {
   Signature signature;

@@ -83,7 +83,7 @@ void place_axes(Problem& problem, Axes& axes) {
     for (int x = 0; x < OPERANDS; ++x) problem.matrices[x].batch[slot] = axes.back().strides[x];
     axes.pop_back();
   }
-  problem.outer = std::move(axes);
+  if (!axes.empty()) problem.outer = {std::make_shared<const Axes>(std::move(axes))};
 }
 
 // The axes that lie before the last `ranks[x]` of each array.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,7 @@
 namespace matmill {
 
 enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OFFSETS, OPERANDS };
+constexpr const char* OPERAND_NAMES[] = {"a", "b", "c", "bias", "out", "a_scale", "b_scale", "offsets"};
 
 // How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h and list.h.
 enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list };
@@ -49,6 +51,14 @@ struct BatchAxis {
   std::array<i64, OPERANDS> strides;
 };
 
+// Shared, so that copying a Problem allocates nothing.
+struct OuterAxes {
+  std::shared_ptr<const std::vector<BatchAxis>> axes;
+
+  const BatchAxis* begin() const { return axes ? axes->data() : nullptr; }
+  const BatchAxis* end() const { return axes ? axes->data() + axes->size() : nullptr; }
+};
+
 // Canonical means:
 // - batch axes are merged with each other, and into M or N, wherever the strides allow;
 // - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row;
@@ -64,7 +74,7 @@ struct Problem {
   Options options;
   Device device;
   bool transposed;               // matrices[A] is the caller's b
-  std::vector<BatchAxis> outer;  // kernels take two batch axes, and for_each_launch() walks any others
+  OuterAxes outer;  // kernels take two batch axes, and for_each_launch() walks any others
   Form form = Form::dense;
 
   bool empty() const {

@@ -8,7 +8,7 @@
 namespace matmill {
 namespace {
 
-constexpr std::size_t MAX_ARGUMENTS = 48, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11;
+constexpr std::size_t MAX_ARGUMENTS = 48, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11, MAX_SLOTS = 1024, MAX_STEPS = 16;
 
 union alignas(64) Parameter {
   std::int32_t words32[MAX_WORDS];
@@ -29,15 +29,15 @@ i64 bits_of(double value, DType dtype) {
 i64 reciprocal_of(i64 divisor) {
   i64 shift = 31;
   while (shift < 62 && (i64(1) << (shift - 31)) < divisor) ++shift;
-  return ceil_div(i64(1) << shift, divisor) | shift << 32;
+  return (((i64(1) << shift) - 1) / divisor + 1) | shift << 32;
 }
 
 i64 apply(Operation::Kind kind, i64 x, i64 y) {
   switch (kind) {
     case Operation::add:
-      return x + y;
+      return std::uint64_t(x) + y;
     case Operation::multiply:
-      return x * y;
+      return std::uint64_t(x) * y;
     case Operation::divide:
       return x / std::max<i64>(y, 1);
     case Operation::minimum:
@@ -47,7 +47,7 @@ i64 apply(Operation::Kind kind, i64 x, i64 y) {
   }
 }
 
-void fill(Parameter& parameter, const Argument& argument, const std::vector<i64>& values) {
+void fill(Parameter& parameter, const Argument& argument, const i64* values) {
   const std::size_t count = argument.slots.size();
   i64 words[MAX_WORDS];
   for (std::size_t i = 0; i < count; ++i) words[i] = values[argument.slots[i]];
@@ -60,7 +60,7 @@ void fill(Parameter& parameter, const Argument& argument, const std::vector<i64>
   }
 }
 
-void launch_step(const Step& step, const std::vector<i64>& values, const driver::DeviceScope& scope,
+void launch_step(const Step& step, const i64* values, const driver::DeviceScope& scope,
                  driver::Stream stream, i64* piece = nullptr) {
   Parameter parameters[MAX_ARGUMENTS];
   void* addresses[MAX_ARGUMENTS];
@@ -74,7 +74,7 @@ void launch_step(const Step& step, const std::vector<i64>& values, const driver:
                step.dependent, stream, addresses);
 }
 
-void upload(const std::vector<Step>& steps, const std::vector<i64>& table, i64 entries, const std::vector<i64>& values,
+void upload(const std::vector<Step>& steps, const std::vector<i64>& table, i64 entries, const i64* values,
             const driver::DeviceScope& scope, driver::Stream stream) {
   const i64 each = table.size() / entries;
   const auto words_of = [&](const Step& step) { return values[step.arguments[0].slots[0]]; };
@@ -89,53 +89,93 @@ void upload(const std::vector<Step>& steps, const std::vector<i64>& table, i64 e
   }
 }
 
+// Reads the words of a program, and refuses any that is out of range.
+class Reader {
+ public:
+  explicit Reader(const std::vector<i64>& words) : next_(words.begin()), end_(words.end()) {}
+
+  static void require(bool holds) {
+    if (!holds) throw ValueError("the plan is malformed: a slot or an argument is out of range");
+  }
+  bool done() const { return next_ == end_; }
+
+  i64 any() {
+    require(!done());
+    return *next_++;
+  }
+  int between(i64 least, i64 most) {
+    const i64 word = any();
+    require(word >= least && word <= most);
+    return word;
+  }
+  int below(i64 end) { return between(0, end - 1); }
+
+ private:
+  std::vector<i64>::const_iterator next_, end_;
+};
+
+Step read_step(Reader& reader, driver::Function function, Slot slots) {
+  Step step{};
+  step.function = function;
+  for (Slot& slot : step.grid) slot = reader.below(slots);
+  for (unsigned& size : step.cluster) size = reader.between(1, 16);
+  step.threads = reader.between(1, 1024);
+  step.shared_bytes = reader.below(1 << 20);
+  step.dependent = reader.below(2);
+  step.arguments.resize(reader.between(0, MAX_ARGUMENTS));
+  for (Argument& argument : step.arguments) {
+    argument.kind = Argument::Kind(reader.below(Argument::KINDS));
+    argument.slots.resize(reader.between(0, MAX_WORDS));
+    for (Slot& slot : argument.slots) slot = reader.below(slots);
+    Reader::require(argument.kind != Argument::tensor_map || argument.slots.size() == TENSOR_MAP_SLOTS);
+    Reader::require(argument.kind != Argument::table || (&argument == &step.arguments[0] && argument.slots.size() == 1));
+  }
+  return step;
+}
+
 }  // namespace
 
-Program::Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes,
-                 std::array<i64, 2> tile)
-    : tile(tile), operations_(std::move(operations)), workspace_bytes_(workspace_bytes) {
-  i64 known = INPUT_SLOTS;
-  const auto require = [](bool holds) {
-    if (!holds) throw ValueError("the plan is malformed: a slot or an argument is out of range");
-  };
-  const auto require_known = [&](i64 slot) { require(slot >= 0 && slot < known); };
-  for (const Operation& operation : operations_) {
-    require(operation.kind >= 0 && operation.kind < Operation::KINDS);
-    if (operation.kind != Operation::constant)
-      for (i64 slot : {operation.x, operation.y}) require_known(slot);
-    ++known;
+Program::Program(const std::vector<i64>& words, const std::vector<driver::Function>& functions) {
+  Reader reader(words);
+  for (i64& size : tile) size = reader.between(1, 1 << 20);
+  workspace_bytes_ = reader.below(MAX_SLOTS);
+  operations_.resize(reader.between(0, MAX_SLOTS - INPUT_SLOTS));
+  Slot slots = INPUT_SLOTS;
+  for (auto& [kind, x, y] : operations_) {
+    kind = Operation::Kind(reader.below(Operation::KINDS));
+    x = kind == Operation::constant ? reader.any() : reader.below(slots);
+    y = reader.below(slots++);
   }
-  require_known(workspace_bytes_);
-  require(tile[0] > 0 && tile[1] > 0);
-  for (Step& step : steps) {
-    for (Slot slot : step.grid) require_known(slot);
-    require(step.arguments.size() <= MAX_ARGUMENTS);
-    for (const Argument& argument : step.arguments) {
-      require(argument.kind >= 0 && argument.kind < Argument::KINDS && argument.slots.size() <= MAX_WORDS);
-      require(argument.kind != Argument::tensor_map || argument.slots.size() == TENSOR_MAP_SLOTS);
-      require(argument.kind != Argument::table || (&argument == &step.arguments[0] && argument.slots.size() == 1));
-      for (Slot slot : argument.slots) require_known(slot);
-    }
+  Reader::require(workspace_bytes_ < slots && std::size_t(reader.between(0, MAX_STEPS)) == functions.size());
+  for (driver::Function function : functions) {
+    Step step = read_step(reader, function, slots);
     const bool uploads = !step.arguments.empty() && step.arguments[0].kind == Argument::table;
     (uploads ? uploads_ : steps_).push_back(std::move(step));
   }
+  Reader::require(reader.done());
+}
+
+void Program::fill_slots(const Problem& problem, const Matrices& matrices, void* workspace, i64* values) const {
+  const DType real = epilogue_dtype(matrices);
+  i64* next = values;
+  for (const Matrix& x : matrices)
+    for (i64 input : {reinterpret_cast<i64>(x.data), x.batch[0], x.batch[1], x.row, x.column}) *next++ = input;
+  for (i64 input : {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bits_of(problem.alpha, real),
+                    bits_of(problem.beta, real), reinterpret_cast<i64>(workspace)})
+    *next++ = input;
+  for (const auto& [kind, x, y] : operations_)
+    *next++ = kind == Operation::constant ? x : apply(kind, values[x], values[y]);
 }
 
 std::vector<i64> Program::evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const {
-  const DType real = epilogue_dtype(matrices);
-  std::vector<i64> values;
-  values.reserve(INPUT_SLOTS + operations_.size());
-  for (const Matrix& x : matrices)
-    values.insert(values.end(), {reinterpret_cast<i64>(x.data), x.batch[0], x.batch[1], x.row, x.column});
-  values.insert(values.end(),
-                {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bits_of(problem.alpha, real),
-                 bits_of(problem.beta, real), reinterpret_cast<i64>(workspace)});
-  for (const auto& [kind, x, y] : operations_)
-    values.push_back(kind == Operation::constant ? x : apply(kind, values[x], values[y]));
+  std::vector<i64> values(INPUT_SLOTS + operations_.size());
+  fill_slots(problem, matrices, workspace, values.data());
   return values;
 }
 
 i64 Program::workspace_bytes(const Problem& problem) const {
+  if (const Slot index = workspace_bytes_ - INPUT_SLOTS; index >= 0 && operations_[index].kind == Operation::constant)
+    return operations_[index].x;  // most plans need none
   return evaluate(problem, problem.matrices, nullptr)[workspace_bytes_];
 }
 
@@ -143,8 +183,9 @@ void Program::launch(const Problem& problem, void* workspace, driver::Stream str
                      const std::vector<i64>& table) const {
   const driver::DeviceScope scope(problem.device);
   for_each_launch(problem, [&](const Matrices& matrices) {
-    const std::vector<i64> values = evaluate(problem, matrices, workspace);
-    if (!uploads_.empty()) upload(uploads_, table, problem.batch[1], values, scope, stream);
+    i64 values[MAX_SLOTS];
+    fill_slots(problem, matrices, workspace, values);
+    if (!uploads_.empty() && !table.empty()) upload(uploads_, table, problem.batch[1], values, scope, stream);
     for (const Step& step : steps_) launch_step(step, values, scope, stream);
   });
 }

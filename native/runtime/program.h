@@ -40,20 +40,27 @@ struct Step {
 
 class Program {
  public:
-  // Throws ValueError if a slot is out of range or a step has more arguments than a launch can hold.
-  Program(std::vector<Operation> operations, std::vector<Step> steps, Slot workspace_bytes, std::array<i64, 2> tile);
+  // From a loaded function for each step, and the words that `_plan.encode` writes. A list starts with its length.
+  //   the tile's 2 sizes, the slot of the workspace's size
+  //   a list of operations: kind, x, y
+  //   a list of steps: 3 slots of the grid, 2 sizes of the cluster, threads, shared bytes, dependent,
+  //     and a list of arguments: kind, and a list of slots
+  // Throws ValueError if they are malformed, or a step has more arguments than a launch can hold.
+  Program(const std::vector<i64>& words, const std::vector<driver::Function>& functions);
 
   std::vector<i64> evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const;
   i64 workspace_bytes(const Problem& problem) const;
 
-  // Only enqueues: it neither allocates device memory nor synchronises, so a graph can capture it.
+  // Only enqueues: it does not synchronise, so a graph can capture it. It allocates nothing, but for a list's pieces.
   // A list's table goes in the parameters of the first steps, which a launch and a capture both copy at once: each
   // piece through the first of those steps that holds all the rest, or else through the last.
-  void launch(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table) const;
+  void launch(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table = {}) const;
 
-  const std::array<i64, 2> tile;  // the rows and columns by which a list's table counts its tiles
+  std::array<i64, 2> tile;  // the rows and columns by which a list's table counts its tiles
 
  private:
+  void fill_slots(const Problem& problem, const Matrices& matrices, void* workspace, i64* values) const;
+
   std::vector<Operation> operations_;
   std::vector<Step> uploads_, steps_;
   Slot workspace_bytes_;

@@ -15,9 +15,7 @@ CPU: int  # the device number of the CPU; a GPU's is its index
 class Program:
     """A plan whose kernels are loaded. See native/runtime/program.h."""
 
-    def __init__(
-        self, operations: Sequence[tuple[int, int, int]], steps: Sequence[Any], workspace: int, tile: tuple[int, int], /
-    ) -> None: ...
+    def __init__(self, words: Sequence[int], functions: Sequence[int], /) -> None: ...
     def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> tuple[list[list[int]], bool]:
         """The value of every slot in each launch of this call, and whether a and b changed places. Needs no GPU."""
 
@@ -61,6 +59,9 @@ def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
 def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
     """Checks the call. Returns what a planner may know of it, and whether the result is empty."""
 
+def listed_signature(call: tuple[Any, ...], /) -> tuple[Any, ...] | None:
+    """The signature of a list that has only this call, or None if the result is empty."""
+
 def result(call: tuple[Any, ...], /) -> tuple[tuple[int, ...], int, bool]:
     """Checks the call. Returns the result's shape and dtype code, and whether it can be written straight to `out`."""
 
@@ -69,10 +70,25 @@ def top_of_range(size: int, /) -> int:
 
 def forget_programs() -> None: ...
 def cached_programs() -> int: ...
+def gpu_count() -> int: ...
 def gpu_properties(device: int, /) -> tuple[str, int, int, int, int, float]:
     """The name, compute capability, multiprocessors, bytes of shared memory and of L2, and nominal bytes a second."""
 
 def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...
+
+def requests(call: tuple[Any, ...], /) -> list[bytes]:
+    """For each stored plan that the C library needs for this call on a GPU. See native/runtime/stored_plan.h."""
+
+def read_request(request: bytes, /) -> tuple[tuple[Any, ...], bool]:
+    """Its signature, and whether it asks for a fallback."""
+
+def kernel_file(cubin: bytes, name: str, /) -> tuple[str, bytes]:
+    """The name and the content of a stored kernel."""
+
+def plan_file(
+    request: bytes, gpu: tuple[int, int, int], words: Sequence[int], kernels: Sequence[str], /
+) -> tuple[str, bytes]:
+    """The same of a stored plan, for a GPU's capability, multiprocessors and shared bytes, and its steps' files."""
 
 CPU_ISAS: tuple[str, ...]  # the instruction sets that this CPU can run; the first is the default
 

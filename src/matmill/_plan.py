@@ -1,5 +1,6 @@
 """A plan: the kernels that compute a Problem, and how to launch them."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
@@ -78,20 +79,19 @@ class Plan:
         return f"<Plan {self.backend}: {self._configuration}>"
 
 
-def encode(plan: Plan, functions: Sequence[Loaded], encoder: Encoder) -> _native.Program:
+def encode(plan: Plan, shared_bytes: Sequence[int], encoder: Encoder) -> list[int]:
+    """The words of native/runtime/program.h, given the shared memory that each step's compiler laid out."""
+    slot, steps = encoder.slot, [len(plan._steps)]
+    for step, compiled in zip(plan._steps, shared_bytes, strict=True):
+        steps += [*map(slot, step.grid), *step.cluster, step.threads, step.shared_bytes + compiled, int(step.dependent)]
+        steps.append(len(step.arguments))
+        for each in step.arguments:
+            steps += [_native.ARGUMENTS.index(each.kind), len(each.values), *map(slot, each.values)]
+    workspace, operations = slot(plan._workspace_bytes), encoder.operations
+    return [*plan._tile, workspace, len(operations), *itertools.chain(*operations), *steps]
+
+
+def program_of(plan: Plan, functions: Sequence[Loaded], encoder: Encoder) -> _native.Program:
     """The native form of a plan, given the loaded function of each step."""
-    slot = encoder.slot
-    steps = [
-        (
-            loaded.function,
-            [slot(extent) for extent in step.grid],
-            step.cluster,
-            step.threads,
-            step.shared_bytes + loaded.shared_bytes,
-            step.dependent,
-            [(_native.ARGUMENTS.index(x.kind), [slot(value) for value in x.values]) for x in step.arguments],
-        )
-        for loaded, step in zip(functions, plan._steps, strict=True)
-    ]
-    workspace = slot(plan._workspace_bytes)
-    return _native.Program(encoder.operations, steps, workspace, plan._tile)
+    words = encode(plan, [each.shared_bytes for each in functions], encoder)
+    return _native.Program(words, [each.function for each in functions])

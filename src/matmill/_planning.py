@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from matmill._backends.hopper import planner as hopper
 from matmill._backends.hopper import quantizer as hopper_quantizer
 from matmill._backends.triton import launcher
 from matmill._backends.triton import planner as triton
-from matmill._plan import Kernel, Loaded, Plan, encode
+from matmill._plan import Binary, Kernel, Loaded, Plan, program_of
 from matmill._problem import Machine, Problem, Quantization, is_quantization
 from matmill._slots import Encoder
 
@@ -35,17 +35,20 @@ def _planners(problem: Problem, machine: Machine) -> list[Any]:
     is_hopper = _is_hopper(machine, problem.backend)
     if problem.backend == "triton":
         return [triton]
-    narrow = problem.a.itemsize <= 2 and (problem.form != "list" or len(hopper.candidates(problem, machine)) > 1)
+    narrow = problem.a.itemsize <= 2
+    if problem.form == "list":  # which of its problems the tile kernel takes depends on their strides
+        narrow = not problem.batch_invariant and len(hopper.candidates(problem, machine)) > 1
     if problem.backend == "hopper" or (is_hopper and narrow) or not triton.takes(machine):
         return [hopper]  # whose plain kernel runs on any NVIDIA GPU
-    return [hopper, triton] if is_hopper else [triton]
+    return [hopper, triton] if is_hopper and not problem.batch_invariant else [triton]
 
 
-def ranked(problem: Problem, machine: Machine) -> dict[str, Callable[[], Plan]]:
+def ranked(problem: Problem, machine: Machine, planners: Sequence[Any] = ()) -> dict[str, Callable[[], Plan]]:
     """A builder for each candidate by its name, the cheapest by the cost models first."""
-    found = [
-        (planner, each) for planner in _planners(problem, machine) for each in planner.candidates(problem, machine)
-    ]
+    if problem.sm_limit:
+        machine = replace(machine, multiprocessors=min(machine.multiprocessors, problem.sm_limit))
+    planners = planners or _planners(problem, machine)
+    found = [(planner, each) for planner in planners for each in planner.candidates(problem, machine)]
     found.sort(key=lambda pair: pair[0].microseconds(pair[1], problem, machine))
     return {str(each): functools.partial(planner.build, each, problem, machine) for planner, each in found}
 
@@ -58,7 +61,14 @@ def choose(problem: Problem, machine: Machine) -> Plan:
     return next(iter(builders.values()))()
 
 
-def plan_quantization(problem: Quantization, machine: Machine) -> Plan:
+def choose_without_workspace(problem: Problem, machine: Machine) -> Plan:
+    """The cheapest plan that needs no workspace, of any back end. Batch invariance may leave none, and then wins."""
+    everyone = [hopper, triton] * (triton.takes(machine) and problem.backend == "any" and not problem.batch_invariant)
+    plans = (build() for build in ranked(problem, machine, everyone).values())
+    return next((plan for plan in plans if plan._workspace_bytes == 0), None) or choose(problem, machine)
+
+
+def _plan_quantization(problem: Quantization, machine: Machine) -> Plan:
     if _is_hopper(machine, problem.backend) and problem.backend != "triton":
         return hopper_quantizer.build(problem, machine)
     return triton.build_quantization(problem, machine)
@@ -75,25 +85,32 @@ def explain(call: tuple[Any, ...]) -> Plan:
     return Plan.of_nothing("cpu") if empty else Plan("cpu", f"sizes up to {problem}", _native.cpu_plan(call))
 
 
+def compile_kernels(kernels: Iterable[Kernel]) -> Iterator[tuple[Kernel, Binary]]:
+    """Each distinct kernel with its binary, from the cache or else compiled in parallel."""
+    distinct = list(dict.fromkeys(kernels))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        binaries = (pool.map if len(distinct) > 1 else map)(lambda kernel: kernel.binary(), distinct)
+        yield from zip(distinct, binaries, strict=True)
+
+
 def load_kernels(plans: Iterable[Plan], device: int) -> None:
     """Compiles, in parallel, and loads whichever kernels of these plans the device does not have yet."""
-    missing = list({step.kernel for plan in plans for step in plan._steps if (device, step.kernel) not in _functions})
-    if len(missing) > 1:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            binaries = list(pool.map(lambda kernel: kernel.binary(), missing))
-    else:
-        binaries = [kernel.binary() for kernel in missing]
-    for kernel, binary in zip(missing, binaries, strict=True):
+    missing = (step.kernel for plan in plans for step in plan._steps if (device, step.kernel) not in _functions)
+    for kernel, binary in compile_kernels(missing):
         _functions[device, kernel] = Loaded(_native.load_kernel(device, binary.cubin, kernel.name), binary.shared_bytes)
 
 
 def load(plan: Plan, device: int) -> _native.Program:
     load_kernels([plan], device)
-    return encode(plan, [_functions[device, step.kernel] for step in plan._steps], Encoder())
+    return program_of(plan, [_functions[device, step.kernel] for step in plan._steps], Encoder())
+
+
+def plan_for(signature: tuple[Any, ...], machine: Machine) -> Plan:
+    if is_quantization(signature):
+        return _plan_quantization(Quantization.from_signature(signature), machine)
+    return choose(Problem.from_signature(signature), machine)
 
 
 def find_program(signature: tuple[Any, ...]) -> _native.Program:
     device = signature[0]
-    if is_quantization(signature):
-        return load(plan_quantization(Quantization.from_signature(signature), machine_of(device)), device)
-    return load(choose(Problem.from_signature(signature), machine_of(device)), device)
+    return load(plan_for(signature, machine_of(device)), device)

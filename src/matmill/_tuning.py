@@ -31,11 +31,9 @@ def files() -> list[Path]:
 def _describe(problem: Problem) -> Entry:
     layouts = {name: str(layout) for name in OPERANDS[:-1] if (layout := getattr(problem, name))}
     sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
-    return (
-        sizes
-        | layouts
-        | {"activation": problem.activation, "backend": problem.backend, "allow_tf32": problem.allow_tf32}
-    )
+    settings = {"activation": problem.activation, "backend": problem.backend, "allow_tf32": problem.allow_tf32}
+    rarer = {name: value for name in ("batch_invariant", "sm_limit") if (value := getattr(problem, name))}
+    return sizes | layouts | settings | rarer
 
 
 def _key(described: Entry) -> str:

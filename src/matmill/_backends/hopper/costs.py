@@ -238,7 +238,7 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
 
 def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Constants) -> float:
     block, clustered = stream.Block.of(problem, plan.wide), plan.slices.cluster > 1
-    blocks = problem.batches * ceil_div(problem.n, block.columns) * plan.slices.count
+    blocks = plan.blocks(problem)
     lines = block.columns if block.k_major else 1  # that each thread reads
     passes = ceil_div(ceil_div(problem.k, plan.slices.count) * block.columns, block.vector * lines * plan.threads)
     usable = _usable(machine, plan.slices.cluster)

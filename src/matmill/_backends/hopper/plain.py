@@ -21,6 +21,6 @@ class Plain:
 
     def add_steps(self, builder: Builder) -> None:
         found, tiles, _ = tables.prepare(builder, (TILE, TILE))
-        grid = (minimum(tiles, MOST_GRID_X), 1, 1)
+        grid = (minimum(tiles, builder.problem.sm_limit or MOST_GRID_X), 1, 1)
         arguments = (builder.a.argument(), builder.b.argument(), builder.result, found)
         builder.steps.append(Step("multiply without tensor cores", builder.kernel("plain"), grid, 256, arguments))

@@ -10,8 +10,7 @@ from matmill._problem import Machine, Problem
 CAPABILITY = 90
 
 
-def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
-    """Each has its own `str()`, which is the name that tuning files store."""
+def _all_candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     found: list[Configuration] = [Plain()]
     if machine.capability != CAPABILITY or not problem.typical().k:
         return found
@@ -20,6 +19,29 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     for swap, oriented in ((False, problem), (True, problem.transposed())):
         found += stream.candidates(oriented, machine, swap)
         found += tile.candidates(oriented, machine, swap)
+    return found
+
+
+def _keeps_to_limit(each: Configuration, problem: Problem) -> bool:
+    """The other two kernels loop over their tiles, in as many blocks as they are given."""
+    if isinstance(each, tile.Split | stream.Stream):
+        return each.blocks(problem.transposed() if each.swap else problem) <= problem.sm_limit
+    return isinstance(each, Plain) or each.sharers <= problem.sm_limit
+
+
+def _sums_in_one_run(each: Configuration) -> bool:
+    """The tensor cores give such a sum the same bits in every shape of tile, swapped or not."""
+    return isinstance(each, tile.Persistent) or (isinstance(each, tile.Split) and each.slices.count == 1)
+
+
+def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
+    """Each has its own `str()`, which is the name that tuning files store."""
+    found = _all_candidates(problem, machine)
+    if problem.sm_limit:
+        found = [each for each in found if _keeps_to_limit(each, problem)]
+    if problem.batch_invariant and problem.sum_dtype != "int32":  # whole numbers add up alike in any order
+        on_tiles = problem.out.itemsize <= 4 or not problem.sm_limit  # else only some sizes would find any
+        found = [each for each in found if on_tiles and _sums_in_one_run(each)] or [Plain()]
     return found
 
 

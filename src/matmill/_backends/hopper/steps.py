@@ -125,6 +125,7 @@ class Builder:
             FORM=problem.form.upper(),
             A_SCALE=a_scale,
             B_SCALE=b_scale,
+            BATCH_INVARIANT=problem.batch_invariant,
             **choices,
         )
         return Kernel(name, self.machine.capability, (header, *headers))

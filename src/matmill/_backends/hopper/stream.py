@@ -57,6 +57,9 @@ class Stream:
     def __str__(self) -> str:
         return f"stream{'-narrow' * (not self.wide)}{'-swap' * self.swap}-threads{self.threads}{self.slices}"
 
+    def blocks(self, problem: Problem) -> int:
+        return problem.batches * ceil_div(problem.n, Block.of(problem, self.wide).columns) * self.slices.count
+
     def copies_a(self, problem: Problem) -> bool:
         return self.wide and _copies_a(problem)
 

@@ -23,8 +23,8 @@ _TYPES = {
     "int32": "i32",
     "int64": "i64",
 }
-_INTEGERS = {"strides": (("i64",) * 4,) * len(OPERANDS), "extents": ("i64",) * 4, "factors": ("i64",) * 2}
-PARAMETERS = 5 * len(OPERANDS) + 4 + 2
+_INTEGERS = {"strides": (("i64",) * 4,) * len(OPERANDS), "extents": ("i64",) * 5, "factors": ("i64",) * 2}
+PARAMETERS = 5 * len(OPERANDS) + 5 + 2
 
 _refused: set["Kernel"] = set()  # so that each call does not compile them again to find out
 _lock = threading.Lock()  # Triton's compiler is not known to be safe on several threads

@@ -231,7 +231,7 @@ def _finish(
 def product(
     data: tl.tuple,  # a, b, c, bias, out, a_scale, b_scale, and the offsets or a list's table
     strides: tl.tuple,  # of each: along the outer batch, the inner batch, rows and columns
-    extents: tl.tuple,  # the inner batch, m, n, k
+    extents: tl.tuple,  # the inner batch, m, n, k, and the tiles
     factors: tl.tuple,  # the bits of alpha and beta
     UNITS: tl.constexpr,  # the axis of each matrix whose stride is 1, or -1
     VECTORS: tl.constexpr,  # what each matrix's strides, other than 1, are multiples of; and then m, n and k
@@ -249,64 +249,69 @@ def product(
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     WORDS: tl.constexpr,  # where each matrix is in an entry of a list's table, and then the length of one
+    LOOPS: tl.constexpr,  # whether there may be fewer blocks than tiles
 ) -> None:
-    index, count = tl.program_id(0), tl.cast(extents[0], tl.int32)
-    if FORM == "list":
-        owners = (data[7] + count.to(tl.int64) * WORDS[7]).to(tl.pointer_type(tl.int32))
-        entry = data[7] + tl.load(owners + index).to(tl.int64) * WORDS[7]
-        index -= tl.load(entry).to(tl.int32)
-        m, n, k = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    else:
-        m, n, k = extents[1], extents[2], extents[3]
-    m, n, k = _multiple(m, VECTORS[8]), _multiple(n, VECTORS[9]), _multiple(k, VECTORS[10])
+    turns = tl.cdiv(tl.cast(extents[4], tl.int32) - tl.program_id(0), tl.num_programs(0))
+    for turn in range(turns if LOOPS else 1):
+        index, count = tl.program_id(0) + turn * tl.num_programs(0), tl.cast(extents[0], tl.int32)
+        if FORM == "list":
+            owners = (data[7] + count.to(tl.int64) * WORDS[7]).to(tl.pointer_type(tl.int32))
+            entry = data[7] + tl.load(owners + index).to(tl.int64) * WORDS[7]
+            index -= tl.load(entry).to(tl.int32)
+            m, n, k = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+        else:
+            m, n, k = extents[1], extents[2], extents[3]
+        m, n, k = _multiple(m, VECTORS[8]), _multiple(n, VECTORS[9]), _multiple(k, VECTORS[10])
 
-    tiles_n, first_row = tl.cdiv(n, TILE_N).to(tl.int32), 0
-    offsets = (data[7], tl.cast(strides[7][1], tl.int64), count, (m if FORM == "ragged_rows" else k).to(tl.int32))
-    if FORM == "ragged_rows":
-        matrix, first_row, end_row, first_strip = _group_of_strip(offsets, index // tiles_n, TILE_M)
-        if end_row == 0:
-            return
-        index, m, batch = index - first_strip * tiles_n, end_row.to(tl.int64), (0, matrix.to(tl.int64))
-    elif FORM != "list":
-        tiles = tl.cdiv(m, TILE_M).to(tl.int32) * tiles_n
-        matrix, index = index // tiles, index % tiles
-        batch = ((matrix // count).to(tl.int64), (matrix % count).to(tl.int64))
-    row, column = _place(index, m - first_row, n, TILE_M, TILE_N)
-    row += first_row
-    rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)
+        tiles_n, first_row = tl.cdiv(n, TILE_N).to(tl.int32), 0
+        offsets = (data[7], tl.cast(strides[7][1], tl.int64), count, (m if FORM == "ragged_rows" else k).to(tl.int32))
+        if FORM == "ragged_rows":
+            matrix, first_row, end_row, first_strip = _group_of_strip(offsets, index // tiles_n, TILE_M)
+            index = tl.where(end_row == 0, 0, index - first_strip * tiles_n)  # a tile past the last has no rows
+            m, batch = end_row.to(tl.int64), (0, matrix.to(tl.int64))
+        elif FORM != "list":
+            tiles = tl.cdiv(m, TILE_M).to(tl.int32) * tiles_n
+            matrix, index = index // tiles, index % tiles
+            batch = ((matrix // count).to(tl.int64), (matrix % count).to(tl.int64))
+        row, column = _place(index, tl.maximum(m - first_row, 1), n, TILE_M, TILE_N)
+        row += first_row
+        rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)
 
-    if FORM == "list":
-        a = _listed(entry, data[0], WORDS[0], UNITS[0], VECTORS[0])
-        b = _listed(entry, data[1], WORDS[1], UNITS[1], VECTORS[1])
-        c = _listed(entry, data[2], WORDS[2], UNITS[2], VECTORS[2])
-        bias = _listed(entry, data[3], WORDS[3], UNITS[3], VECTORS[3])
-        out = _listed(entry, data[4], WORDS[4], UNITS[4], VECTORS[4])
-        a_scale = _listed(entry, data[5], WORDS[5], UNITS[5], VECTORS[5])
-        b_scale = _listed(entry, data[6], WORDS[6], UNITS[6], VECTORS[6])
-    else:
-        a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
-        b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
-        c = _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2])
-        bias = _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3])
-        out = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
-        a_scale = _matrix(data[5], strides[5], batch, UNITS[5], VECTORS[5])
-        b_scale = _matrix(data[6], strides[6], batch, UNITS[6], VECTORS[6])
-    if FORM == "ragged_sum":
-        begin, end = _bounds_of_group(offsets, matrix)
-        a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
-    if FORM == "ragged_rows" or FORM == "ragged_sum":  # noqa: SIM102
-        if matrix == count if FORM == "ragged_rows" else k == 0:  # past the last offset, or empty
+        if FORM == "list":
+            a = _listed(entry, data[0], WORDS[0], UNITS[0], VECTORS[0])
+            b = _listed(entry, data[1], WORDS[1], UNITS[1], VECTORS[1])
+            c = _listed(entry, data[2], WORDS[2], UNITS[2], VECTORS[2])
+            bias = _listed(entry, data[3], WORDS[3], UNITS[3], VECTORS[3])
+            out = _listed(entry, data[4], WORDS[4], UNITS[4], VECTORS[4])
+            a_scale = _listed(entry, data[5], WORDS[5], UNITS[5], VECTORS[5])
+            b_scale = _listed(entry, data[6], WORDS[6], UNITS[6], VECTORS[6])
+        else:
+            a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
+            b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
+            c = _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2])
+            bias = _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3])
+            out = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
+            a_scale = _matrix(data[5], strides[5], batch, UNITS[5], VECTORS[5])
+            b_scale = _matrix(data[6], strides[6], batch, UNITS[6], VECTORS[6])
+        if FORM == "ragged_sum":
+            begin, end = _bounds_of_group(offsets, matrix)
+            a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
+        blank = False  # past the last offset, or empty
+        if FORM == "ragged_rows" or FORM == "ragged_sum":
+            blank = (matrix == count) | (m == 0) if FORM == "ragged_rows" else k == 0
+
+        sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
+        results = (c, bias, out, scales, _factor(factors[0], REAL), _factor(factors[1], REAL))
+        if blank:
             tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
-            return
-
-    sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
-    results = (c, bias, out, scales, _factor(factors[0], REAL), _factor(factors[1], REAL))
-    sums, unsafe = _multiply(a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION, GRAINS)
-    if PRECISION == "bf16x6":  # noqa: SIM102
-        if unsafe:  # again in plain float32, a few rows at a time, so that this rare path takes few registers
-            for part in range(TILE_M // 16):
-                few = row + part * 16 + tl.arange(0, 16)
-                again = _multiply(a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee", GRAINS)[0]
-                _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
-            return
-    _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
+        else:
+            sums, unsafe = _multiply(a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION, GRAINS)
+            if PRECISION == "bf16x6" and unsafe:
+                for part in range(
+                    TILE_M // 16
+                ):  # again in plain float32: in few rows, this rare path takes few registers
+                    few = row + part * 16 + tl.arange(0, 16)
+                    again = _multiply(a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee", GRAINS)[0]
+                    _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
+            else:
+                _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)

@@ -16,12 +16,13 @@ from matmill import _native
 from matmill._arrays import TORCH_DTYPES
 from matmill._backends.triton import compiler, planner
 from matmill._calls import LINEAR, Call, scale_rule
-from matmill._plan import Loaded, Plan, encode
+from matmill._plan import Loaded, Plan, program_of
 from matmill._problem import OPERANDS, Machine, Problem, Quantization
 from matmill._slots import Encoder
 
 _LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale", "offsets")
 _OUT = OPERANDS.index("out")
+_TILES = compiler.PARAMETERS - 2  # among the slots of a launch: the last of the extents
 
 
 @functools.cache
@@ -98,7 +99,7 @@ def _prepared(problem: Problem | Quantization, device: torch.device) -> _Prepare
     kernel = cast(compiler.Kernel, plan._steps[-1].kernel)
     if device.type == "cpu" and "bfloat16" in kernel.dtypes:
         raise TypeError("Triton's interpreter computes bfloat16 wrongly; use another dtype, or a GPU")
-    program = encode(plan, [Loaded(0)] * len(plan._steps), encoder)
+    program = program_of(plan, [Loaded(0)] * len(plan._steps), encoder)
     values = [
         (step.grid[0], *(each.values[0] for each in step.arguments)) for step in plan._steps if step.kernel == kernel
     ]
@@ -130,7 +131,7 @@ def _start(
             words = (values[slot] for slot in slots)
             blocks, data = next(words), tuple(pointer(x, next(words)) for x in range(len(OPERANDS)))
             *strides, extents, factors = (
-                tuple(itertools.islice(words, count)) for count in (*[4] * len(OPERANDS), 4, 2)
+                tuple(itertools.islice(words, count)) for count in (*[4] * len(OPERANDS), 5, 2)
             )
             options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
             kernel.function()[blocks,](data, tuple(strides), extents, factors, **kernel.constants(), **options)
@@ -169,7 +170,7 @@ def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor]) -> list[
     def start(signature: tuple[Any, ...], values: list[int], words: list[int]) -> None:
         problem = Problem.from_signature(signature)
         prepared, entries = _prepared(problem, device), torch.tensor(words).view(-1, problem.entry_words)
-        tiles = entries[:, 0].diff(append=torch.tensor([values[prepared.slots[0][0]]]))
+        tiles = entries[:, 0].diff(append=torch.tensor([values[prepared.slots[0][_TILES]]]))
         owners = torch.repeat_interleave(tiles).int()
         table = torch.cat([entries.view(-1), torch.cat([owners, owners[: len(owners) % 2]]).view(torch.int64)]).to(
             device

@@ -10,7 +10,7 @@ from matmill._backends.hopper.steps import Builder
 from matmill._backends.triton import compiler
 from matmill._plan import Plan, Step, words64
 from matmill._problem import OPERANDS, PHASES, SCALE_BLOCK, Layout, Machine, Problem, Quantization, ceil_div
-from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of, minimum
 
 _LAUNCH_US = 2.5
 _LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
@@ -65,6 +65,8 @@ def _methods(problem: Problem, machine: Machine) -> list[str]:
         return [{1: "8bit", 2: "16bit"}.get(problem.a.itemsize, problem.a.dtype)]
     if machine.capability < 80:  # TF32 and split products are NVIDIA's, from Ampere on
         return ["float32"]
+    if problem.batch_invariant:  # whether a split product is computed again depends on the other rows of its tile
+        return ["tf32" if problem.allow_tf32 else "float32"]
     # Six bfloat16 products beat one in float32 only on the data-centre GPUs, whose tensor cores are 15 times faster.
     return ["float32"] + (["tf32"] if problem.allow_tf32 else ["bf16x6"] * (machine.capability in (80, 90, 100)))
 
@@ -80,7 +82,8 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
             fits = fitting >= 2 and m * n * problem.out.itemsize <= machine.shared_bytes
             if fits or (m, n) == _TILINGS[method][-1][:2]:
                 found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), together, rate))
-    return found
+    # Another tiling may use other instructions, so every size gets a middling one.
+    return [found[(len(found) - 1) // 2]] if problem.batch_invariant else found
 
 
 def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
@@ -133,18 +136,20 @@ def _tiles(tile_m: int, tile_n: int) -> Value:
 def _step(
     purpose: str,
     kernel: compiler.Kernel,
-    blocks: Value,
+    tiles: Value,
     factors: tuple[Value, Value],
     table: Value = MATRICES["offsets"][0],
+    most_blocks: int = 0,
 ) -> Step:
     values: list[Value] = [
         *(MATRICES[name][0] for name in OPERANDS[:-1]),
         table,
         *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
-        *(INNER, M, N, K, *factors),
+        *(INNER, M, N, K, tiles, *factors),
         *[0] * compiler.HIDDEN_PARAMETERS,
     ]
-    return Step(purpose, kernel, (blocks, 1, 1), 32 * kernel.warps, tuple(map(words64, values)), dependent=False)
+    grid = (minimum(tiles, most_blocks) if most_blocks else tiles, 1, 1)
+    return Step(purpose, kernel, grid, 32 * kernel.warps, tuple(map(words64, values)), dependent=False)
 
 
 def _grains(problem: Problem) -> tuple[int, ...]:
@@ -182,14 +187,16 @@ def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
         ACTIVATION=problem.activation,
         FORM=problem.form,
         WORDS=_words(problem),
+        LOOPS=bool(problem.sm_limit),
     )
     builder, tile = Builder(problem, machine, swap=False), (tiling.tile_m, tiling.tile_n)
-    blocks, table = _tiles(*tile), cast(Value, MATRICES["offsets"][0])
+    tiles, table = _tiles(*tile), cast(Value, MATRICES["offsets"][0])
     if problem.form == "ragged_rows":  # each group, and the rows past the last, may end with a part of a tile
-        blocks = (M // tiling.tile_m + INNER + 1) * count_of(N, tiling.tile_n)
+        tiles = (M // tiling.tile_m + INNER + 1) * count_of(N, tiling.tile_n)
     elif problem.form == "list":  # Triton's own launcher brings the table itself, and runs only the last step
-        blocks, table = TILES, tables.upload(builder, tile)[0]
-    builder.steps.append(_step(f"multiply {tile[0]}x{tile[1]} tiles", kernel, blocks, (ALPHA, BETA), table))
+        tiles, table = TILES, tables.upload(builder, tile)[0]
+    purpose = f"multiply {tile[0]}x{tile[1]} tiles"
+    builder.steps.append(_step(purpose, kernel, tiles, (ALPHA, BETA), table, problem.sm_limit))
     return builder.plan("triton", problem, tiling)
 
 

@@ -1,6 +1,6 @@
 // From a sum to a result: activation(alpha * scales * sum + beta * c + bias).
 // Constants: the types In and InB of a and b, Sum, Real of the epilogue, Out, CElement and BiasElement;
-// HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling; FORM.
+// HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling; FORM; BATCH_INVARIANT.
 #pragma once
 #include "prelude.cuh"
 
@@ -30,6 +30,11 @@ DEVICE T activate(T x) {
   return x;
 }
 
+// The compiler may fuse a plain product with the sum that follows, and does so in some kernels only.
+DEVICE float rounded_product(float x, float y) { return __fmul_rn(x, y); }
+DEVICE double rounded_product(double x, double y) { return __dmul_rn(x, y); }
+DEVICE int32 rounded_product(int32 x, int32 y) { return x * y; }
+
 template <class T>
 DEVICE Real real(T x) {
   return signed_value(widen(x));
@@ -58,10 +63,10 @@ struct Result {
 
   // A scale that does not apply to the whole sum is ignored.
   DEVICE Real scaled(Sum sum, float of_row, float of_column) const {
-    Real factor = alpha;
+    Real factor = BATCH_INVARIANT ? 1 : alpha;  // last, as the two scales change places in a transposed product
     if constexpr (A_SCALE == SCALES_SUM) factor *= of_row;
     if constexpr (B_SCALE == SCALES_SUM) factor *= of_column;
-    return factor * real(sum);
+    return BATCH_INVARIANT ? rounded_product(alpha, factor * real(sum)) : factor * real(sum);
   }
 
   DEVICE Real finish(Real x, Real c_value, Real bias_value) const {

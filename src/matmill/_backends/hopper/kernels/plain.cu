@@ -66,11 +66,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (u64 index = blockIdx.x; index < sizes.outer * sizes.inner * tiles_m * tiles_n; index += gridDim.x)
       multiply(a, b, result, sizes.batch(index / tiles_n / tiles_m), index / tiles_n % tiles_m * TILE,
                index % tiles_n * TILE, 0, sizes.k);
-  } else if (blockIdx.x < tables.count<TILE>(sizes)) {
-    const Task task = tables.find<TILE, TILE, 1>(sizes, blockIdx.x);
-    const Entry& entry = tables.entries[task.entry];
-    multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a, FORM == LIST ? entry.matrix<const InB>(Entry::B) : b,
-             tables.result_of(result, task), {0, task.tile.batch.inner}, task.tile.m, task.tile.n, task.k_begin,
-             task.k_end);
+  } else {
+    for (u32 index = blockIdx.x, count = tables.count<TILE>(sizes); index < count; index += gridDim.x) {
+      const Task task = tables.find<TILE, TILE, 1>(sizes, index);
+      const Entry& entry = tables.entries[task.entry];
+      multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a,
+               FORM == LIST ? entry.matrix<const InB>(Entry::B) : b, tables.result_of(result, task),
+               {0, task.tile.batch.inner}, task.tile.m, task.tile.n, task.k_begin, task.k_end);
+    }
   }
 }

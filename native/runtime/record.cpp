@@ -1,0 +1,120 @@
+#include "runtime/record.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <mutex>
+#include <unordered_set>
+
+#include "runtime/list.h"
+
+namespace matmill {
+namespace {
+
+class Log {
+ public:
+  // Null if nothing is recorded. It is never destroyed, as other threads may still multiply when the process exits.
+  static Log* instance() {
+    static Log* const log = [] {
+      const char* path = secure_getenv("MATMILL_RECORD");
+      return path && *path ? new Log(path) : nullptr;
+    }();
+    return log;
+  }
+
+  bool is_new(const Problem& problem) {
+    if (problem.empty()) return false;
+    const Signature signature = problem.form == Form::list ? shared_signature(problem) : signature_of(problem);
+    const std::lock_guard lock(mutex_);
+    if (seen_.size() >= MOST_REMEMBERED) seen_.clear();
+    return file_ >= 0 && seen_.insert(Signature::Hash()(signature)).second;
+  }
+
+  // In one write, so that processes can share the file.
+  void append(const char* function, const std::string& fields, const Options& options) {
+    const auto truth = [](bool value) { return value ? "true" : "false"; };
+    const std::string line = R"({"format": "matmill-record", "version": 1, "function": ")" + std::string(function) +
+                             '"' + fields + R"(, "backend": ")" + BACKENDS[int(options.backend)] +
+                             R"(", "allow_tf32": )" + truth(options.allow_tf32) + R"(, "batch_invariant": )" +
+                             truth(options.batch_invariant) + R"(, "sm_limit": )" + std::to_string(options.sm_limit) +
+                             "}\n";
+    const std::lock_guard lock(mutex_);
+    if (file_ >= 0 && write(file_, line.data(), line.size()) < 0) give_up();
+  }
+
+ private:
+  static constexpr std::size_t MOST_REMEMBERED = 1 << 17;
+
+  explicit Log(const char* path) : path_(path), file_(open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
+    if (file_ < 0) give_up();
+  }
+
+  // The products matter more than their record.
+  void give_up() {
+    std::fprintf(stderr, "matmill records nothing more, as it cannot write to MATMILL_RECORD=%s (%s)\n", path_.c_str(),
+                 std::strerror(errno));
+    if (file_ >= 0) close(std::exchange(file_, -1));
+  }
+
+  const std::string path_;
+  int file_;
+  std::mutex mutex_;
+  std::unordered_set<std::size_t> seen_;
+};
+
+std::string field(const char* name, const std::string& value) { return ", \"" + std::string(name) + "\": " + value; }
+std::string quoted(const std::string& text) { return '"' + text + '"'; }
+
+std::string list_text(const i64* values, int count) {
+  std::string text = "[";
+  for (int i = 0; i < count; ++i) text += (i ? ", " : "") + std::to_string(values[i]);
+  return text + "]";
+}
+
+std::string array_field(int operand, const Array* array, bool transposed = false) {
+  if (!array) return "";
+  Array x = *array;
+  if (transposed && x.rank > 1) {
+    std::swap(x.shape[x.rank - 1], x.shape[x.rank - 2]);
+    std::swap(x.strides[x.rank - 1], x.strides[x.rank - 2]);
+  }
+  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(x.data) % 16 / bytes_of(x.dtype);
+  return field(OPERAND_NAMES[operand], R"({"dtype": )" + quoted(name_of(x.dtype)) +
+                                           field("shape", list_text(x.shape, x.rank)) +
+                                           field("strides", list_text(x.strides, x.rank)) +
+                                           field("offset", std::to_string(offset)) + "}");
+}
+
+}  // namespace
+
+void record_product(const Call& call, bool in_place, const Problem& problem) {
+  Log* const log = Log::instance();
+  if (!log || !log->is_new(problem)) return;
+  const Array* arrays[OPERANDS] = {call.a,       call.b,       call.reads_c() ? call.c : nullptr,
+                                   call.bias,    in_place ? call.out : nullptr,
+                                   call.a_scale, call.b_scale, call.offsets};
+  std::string fields;
+  for (int x = 0; x < OPERANDS; ++x) fields += array_field(x, arrays[x], call.linear && (x == B || x == B_SCALE));
+  fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));
+  fields += field("activation", quoted(ACTIVATIONS[int(call.activation)]));
+  const char* function = call.offsets ? "ragged_matmul" : problem.form == Form::list ? "grouped_matmul" : "matmul";
+  log->append(function, fields, call.options);
+}
+
+void record_quantization(const Array& x, const Array& q, const Array& scale, const Problem& problem) {
+  Log* const log = Log::instance();
+  if (!log || !log->is_new(problem)) return;
+  const auto extent = [&](int axis) {
+    const Grain grain = problem.matrices[A_SCALE].grain[axis];
+    return grain == Grain::whole ? "null" : std::to_string(grain == Grain::block ? SCALE_BLOCK : 1);
+  };
+  const std::string block = field("block", "[" + extent(0) + ", " + extent(1) + "]");
+  log->append("quantize", array_field(A, &x) + array_field(OUT, &q) + array_field(A_SCALE, &scale) + block,
+              problem.options);
+}
+
+}  // namespace matmill
