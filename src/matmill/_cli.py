@@ -121,8 +121,9 @@ def bench(
             output.mkdir(parents=True, exist_ok=True)
         work = [(suite, case) for suite, cases in selection.items() for case in cases]
         cases = [case for _, case in work]
+        measure.compile_ahead(cases, device)
         with contextlib.closing(_with_progress(work, cases)) as steps:
-            measured = [measure.measure(suite, case, device) for suite, case in steps]
+            measured = [measure.measure(suite, case, device, len(selection[suite])) for suite, case in steps]
         results = report.Report(device, measured, measure.host_times(device))
         results.show(console)
         if output:

@@ -11,13 +11,16 @@ from pathlib import Path
 import torch
 
 import matmill
-from matmill import _timing
+from matmill import _planning, _timing
+from matmill._backends.triton import UnknownConventionError
 from matmill._bench.cases import Case
 from matmill._bench.peers import on_sets
 from matmill._bench.roofline import Roofline
 from matmill._bench.trials import trial_of
 
+LONG_SUITE = 50  # from this many cases on, their distribution matters more than any one of them
 _GPU_ROUNDS = 25  # at the power limit the clock jumps by 10% between samples
+_GPU_ROUNDS_IF_LONG = 7
 _CPU_ROUNDS = 5
 _MOST_EAGER_SETS = 16  # each has hundreds of tensors
 
@@ -79,16 +82,33 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
     return torch.device("cpu") if case.backend == "cpu" else best
 
 
-def measure(suite: str, case: Case, best: torch.device) -> Result:
+def compile_ahead(cases: list[Case], best: torch.device) -> None:
+    """Compiles the kernels of the dense products in parallel, where their first calls would do it one by one."""
+    plans = []
+    for case in cases:
+        if type(case) is Case and _device_for(case, best).type == "cuda":
+            a, b, keywords = case.make_inputs(best)
+            with _settings(case):
+                plans.append(matmill.explain(a, b, **keywords))
+    with contextlib.suppress(UnknownConventionError):  # the calls then take Triton's own launcher
+        _planning.load_kernels(plans, best.index)
+
+
+def _rounds(device: torch.device, suite_length: int) -> int:
+    if device.type == "cpu":
+        return _CPU_ROUNDS
+    return _GPU_ROUNDS if suite_length < LONG_SUITE else _GPU_ROUNDS_IF_LONG
+
+
+def measure(suite: str, case: Case, best: torch.device, suite_length: int = 1) -> Result:
     device, trial = _device_for(case, best), trial_of(case)
     torch.manual_seed(0)
     copies = min(_timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if trial.eager else sys.maxsize)
     sets = [case.make_inputs(device) for _ in range(copies)]
     with _settings(case):
         error, errors = trial.check(sets[0]), trial.rms_errors(sets[0])
-        rounds = _CPU_ROUNDS if device.type == "cpu" else _GPU_ROUNDS
         candidates = {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}
-        times = _timing.compare(candidates, range(len(sets)), device, rounds, eager=trial.eager)
+        times = _timing.compare(candidates, range(len(sets)), device, _rounds(device, suite_length), eager=trial.eager)
         plan, roofline = trial.plan(sets[0]), Roofline.measure(case, device)
     ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
     return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)

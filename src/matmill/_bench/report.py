@@ -12,10 +12,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from matmill._bench.measure import Result, device_name
+from matmill._bench.measure import LONG_SUITE, Result, device_name
 
 FORMAT, VERSION = "matmill-results", 1
 _HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline")
+_LEVEL = 0.95  # a ratio that counts as keeping up with the peer
 _LEGEND = "A ratio is the peer's time over matmill's. The last figure is the share of the roofline reached."
 
 
@@ -48,6 +49,10 @@ def _summary(results: list[Result]) -> str:
     text = (
         f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x. Peer: {', '.join(peers)}."
     )
+    if len(results) >= LONG_SUITE:
+        level = sum(ratio >= _LEVEL for ratio in ratios)
+        text += f" Median {statistics.median(ratios):.3f}x; {level} of {len(ratios)} cases"
+        text += f" ({level / len(ratios):.1%}) are at {_LEVEL}x or better."
     if len(names := dict.fromkeys(name for result in results for name in result.peers)) > 1:
         for name in names:
             each = [x.peers[name] / x.microseconds for x in results if name in x.peers]

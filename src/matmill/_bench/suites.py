@@ -7,6 +7,7 @@ import torch
 from matmill import _native
 from matmill._bench.cases import SCALES, Case, Quantizing
 from matmill._bench.grouped_cases import Experts, Listed
+from matmill._bench.sweep import sweep
 from matmill._bench.tile_case import SingleTile
 
 
@@ -88,6 +89,7 @@ SUITES: dict[str, list[Case]] = {
         for part in ("forward", "input gradient", "weight gradient")
     ],
     "tile": [SingleTile(), SingleTile(eager=True)],
+    "sweep": sweep(),
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }
 SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
