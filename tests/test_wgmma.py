@@ -12,7 +12,7 @@ from matmill import _calls, _planning
 from matmill._bench import measure
 from matmill._bench.suites import SUITES
 from matmill._bench.trials import WrongResultError, trial_of
-from matmill._plan import Loaded, encode
+from matmill._plan import Loaded, program_of
 from matmill._slots import Encoder
 from matmill.compat import wgmma
 
@@ -154,7 +154,7 @@ def test_it_is_a_proper_operator(place):
 
 def test_the_kernel_gets_the_three_addresses_in_order():
     (a, b, out), plan, encoder = example("cpu"), wgmma._plan(), Encoder()
-    (values,), swapped = encode(plan, [Loaded(0)], encoder).evaluate(_calls.parse(a, b, out=out)[1], 0)
+    (values,), swapped = program_of(plan, [Loaded(0)], encoder).evaluate(_calls.parse(a, b, out=out)[1], 0)
     addresses = [values[encoder.slot(argument.values[0])] for argument in plan._steps[0].arguments]
     assert (addresses, swapped) == ([x.data_ptr() for x in (a, b, out)], False)
 
