@@ -4,15 +4,10 @@ import pytest
 import torch
 from support import blank
 from torch._subclasses import FakeTensorMode
-from torch.autograd import forward_ad
 
 import matmill
 
 I32 = torch.int32
-
-
-class Subclass(torch.Tensor):
-    pass
 
 
 def freed(x):
@@ -57,7 +52,6 @@ REFUSALS = [
     (TypeError, "b is a list, but must be a torch.Tensor", lambda t: {"b": [[1.0]]}),
     (TypeError, "a is a NoneType", lambda t: {"a": None}),
     (TypeError, "b is a ndarray", lambda t: {"b": t(4, 5).cpu().numpy()}),
-    (TypeError, "a is a Subclass, but must be a plain", lambda t: {"a": t(3, 4).as_subclass(Subclass)}),
     (TypeError, "a has no strided data", lambda t: {"a": t(3, 4).to_sparse()}),
     (TypeError, "a has no strided data to read, as its storage has been freed", lambda t: {"a": freed(t(4, 4))}),
     (ValueError, "alpha is 1e-09", lambda t: integers(t) | {"alpha": 1e-9}),
@@ -65,8 +59,6 @@ REFUSALS = [
     (TypeError, "alpha is a str, but must be a real number", lambda t: {"alpha": "2"}),
     (TypeError, "beta is a Tensor", lambda t: {"beta": t()}),
     (TypeError, "activation is <built-in", lambda t: {"activation": torch.relu}),
-    (NotImplementedError, "b needs a gradient", lambda t: {"b": t(4, 5).requires_grad_()}),
-    (NotImplementedError, "bias needs a gradient", lambda t: {"bias": t(5).requires_grad_()}),
 ]
 
 
@@ -105,20 +97,19 @@ def test_tensors_on_two_devices():
         matmill.matmul(torch.ones(2, 2).cuda(), torch.ones(2, 2).cuda(), bias=torch.ones(2))
 
 
-def test_what_would_miss_the_product_is_refused(device):
-    a, out = torch.ones(4, 4, device=device), blank((4, 4), torch.float32, device)
-    with pytest.raises(NotImplementedError, match="autocast"), torch.autocast(device.type):
-        matmill.matmul(a, a, out=out)
-    with pytest.raises(NotImplementedError, match="dispatch mode"), FakeTensorMode():
-        matmill.matmul(a, a, out=out)
-    with pytest.raises(NotImplementedError, match="transform"):
-        torch.vmap(matmill.matmul)(a, a)
-    with pytest.raises(NotImplementedError, match="has a tangent"), forward_ad.dual_level():
-        matmill.matmul(forward_ad.make_dual(a, a), a, out=out)
-    assert out.isnan().all()
+@pytest.mark.parametrize("name", ["a", "b", "c", "bias", "out"])
+def test_out_gives_no_gradient(name):
+    arguments = {each: torch.ones(4, 4) for each in ("a", "b", "c", "bias")} | {
+        "out": blank((4, 4), torch.float32, "cpu")
+    }
+    arguments[name].requires_grad_()
+    with pytest.raises(NotImplementedError, match=f"^{name} needs a gradient, which a call with out does not give"):
+        matmill.matmul(**arguments)
+    assert arguments["out"].isnan().all()
 
 
-def test_torch_compile_runs_the_product_between_its_graphs():
-    compiled = torch.compile(lambda a: matmill.matmul(a + 1, a) * 2, backend="eager")
-    for a in (torch.ones(3, 3), torch.full((3, 3), 2.0)):
-        assert torch.equal(compiled(a), (a + 1) @ a * 2)
+def test_explain_takes_a_parameter_but_no_tensor_without_memory():
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    assert matmill.explain(weight, weight).backend == "cpu"
+    with pytest.raises(TypeError, match="a is a FakeTensor, which has no memory of its own"):
+        matmill.explain(FakeTensorMode().from_tensor(weight), weight)

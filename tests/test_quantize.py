@@ -122,7 +122,6 @@ def test_empty_inputs(shape, device):
         (TypeError, "x is a list", {"x": [1.0]}),
         (TypeError, "x has no strided data", {"x": torch.ones(2, 2).to_sparse()}),
         (ValueError, r"x has shape \(\)", {"x": torch.ones(())}),
-        (ValueError, "x is on meta", {"x": torch.ones(2, device="meta")}),
         (ValueError, r"block is \(1, 64\), but must be a pair of 1, 128 or None", {"block": (1, 64)}),
         (ValueError, r"block is \(1, 1\)", {"block": (1, 1)}),
         (TypeError, "block is 128", {"block": 128}),

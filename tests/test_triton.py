@@ -117,7 +117,7 @@ def test_a_gpu_too_old_for_triton_gets_the_plain_kernel():
 def test_a_device_that_nothing_takes_is_told_what_would_do():
     a = torch.ones(2, 2, device="meta")
     with pytest.raises(ValueError, match=r"a is on meta, which no back end takes .* runs on the CPU, on NVIDIA GPUs"):
-        matmill.matmul(a, a)
+        matmill.explain(a, a)
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1"), matmill.options(backend="triton"):
         matmill.matmul(torch.ones(2), torch.ones(2))
 

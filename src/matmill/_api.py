@@ -7,15 +7,18 @@ import torch
 from numpy import ndarray
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _lists, _offload, _quantize, _ragged
+from matmill import _lists, _offload, _ops, _quantize
 from matmill._calls import Array, parse, run
+from matmill._ops import Product
+from matmill._options import passed
+from matmill._watch import AUTOCAST, watcher
 
 if TYPE_CHECKING:
     from matmill._plan import Plan
 
 
 def _outside_the_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """For torch.compile, which breaks its graph here."""
+    """For NumPy arrays under torch.compile, which breaks its graph here."""
     return torch.compiler.disable(lambda: function(*arguments, **keywords))()
 
 
@@ -36,6 +39,7 @@ def matmul(
     """Returns `activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)`, rounded once.
 
     Shapes are those of `torch.matmul`, with any strides. Sums are float32; float64 for float64, int32 for integers.
+    Like it, this has gradients, follows autocast, takes DTensors, and works under torch.compile and torch.func.
 
     Args:
         a, b: torch tensors or NumPy arrays that share one of float16, bfloat16, float32, float64, int8 and int32,
@@ -52,8 +56,11 @@ def matmul(
     Raises:
         TypeError: for a wrong type. Nothing has been written.
         ValueError: for a wrong shape, device or value. Nothing has been written.
-        NotImplementedError: where a gradient, autocast or tracing would be needed.
+        NotImplementedError: for a gradient of an 8-bit operand or a scale, through an integer result, or with `out`.
     """
+    if watcher(a, b, c, bias, a_scale, b_scale, out):
+        p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *passed())
+        return _ops.multiply(p, out)
     if is_dynamo_compiling():
         return _outside_the_graph(
             matmul,
@@ -90,6 +97,11 @@ def linear(
 
     The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
     """
+    if watcher(x, weight, bias, x_scale, weight_scale, out):
+        p = Product(
+            x, weight, None, bias, x_scale, weight_scale, None, 1.0, 1.0, activation, out_dtype, True, *passed()
+        )
+        return _ops.multiply(p, out)
     if is_dynamo_compiling():
         return _outside_the_graph(
             linear,
@@ -128,7 +140,10 @@ def grouped_matmul(
     types, the device, `alpha`, `beta` and `activation` are one for all. Every input is read before any `out` that
     overlaps it is written. An error names the problem's index, and nothing has been written.
     """
-    if is_dynamo_compiling():
+    first = a[0] if isinstance(a, (list, tuple)) and a else None
+    if watcher(first):
+        return _ops.multiply_lists((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
+    if is_dynamo_compiling() and first is not None:
         return _outside_the_graph(
             grouped_matmul,
             a,
@@ -143,9 +158,21 @@ def grouped_matmul(
             out=out,
             out_dtype=out_dtype,
         )
-    if isinstance(a, list | tuple) and a and isinstance(a[0], ndarray) and _offload.device():
-        return _offload.run(grouped_matmul, locals())
-    return _lists.multiply((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
+    if isinstance(first, ndarray) and _offload.device():
+        return _offload.run(grouped_matmul, {name: x for name, x in locals().items() if name != "first"})
+    lists = (a, b, c, bias, out, a_scale, b_scale)
+    try:
+        return _lists.multiply(lists, alpha, beta, activation, out_dtype)
+    except _lists.WatchedError:
+        pass
+    return _ops.multiply_lists(lists, alpha, beta, activation, out_dtype)
+
+
+def _check_offsets(a: Any, offsets: Any) -> None:
+    kind, int32 = (ndarray, "int32") if isinstance(a, ndarray) else (torch.Tensor, torch.int32)
+    if not isinstance(offsets, kind) or offsets.dtype != int32:
+        what = f"has dtype {offsets.dtype}" if isinstance(offsets, kind) else f"is a {type(offsets).__name__}"
+        raise TypeError(f"offsets {what}, but must be int32: a {kind.__name__} with the end of each group")
 
 
 def ragged_matmul(
@@ -166,8 +193,7 @@ def ragged_matmul(
         (M, T) @ (T, N)    -> (G, M, N)   splits the sum
         (G, M, K) @ (K, T) -> (M, T)      splits the columns
 
-    Rows or columns past the last offset are zero, whatever the epilogue. It has gradients for `a`, `b` and `bias`, and
-    works under autocast and `torch.compile`. The other rules are those of `matmul`.
+    Rows or columns past the last offset are zero, whatever the epilogue. The other rules are those of `matmul`.
 
     Args:
         offsets: the cumulative end of each group: int32, on the operands' device. A GPU reads them without
@@ -175,7 +201,11 @@ def ragged_matmul(
         bias: (G, N), in the first form only.
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
-    if is_dynamo_compiling() and (out is not None or not isinstance(a, torch.Tensor)):
+    _check_offsets(a, offsets)
+    if watcher(a, b, offsets, bias, a_scale, b_scale, out):
+        p = Product(a, b, None, bias, a_scale, b_scale, offsets, 1.0, 1.0, activation, out_dtype, False, *passed())
+        return _ops.multiply(p, out)
+    if is_dynamo_compiling():
         return _outside_the_graph(
             ragged_matmul,
             a,
@@ -190,7 +220,8 @@ def ragged_matmul(
         )
     if isinstance(a, ndarray) and _offload.device():
         return _offload.run(ragged_matmul, locals())
-    return _ragged.multiply(a, b, offsets, bias, activation, a_scale, b_scale, out, out_dtype)
+    kind, call = parse(a, b, None, 1.0, 1.0, bias, activation, a_scale, b_scale, out, out_dtype, False, offsets)
+    return run(kind, call, out)
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
@@ -204,6 +235,8 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         dtype: int8, float8_e4m3fn or float8_e5m2.
         block: how many rows and columns of the last two dimensions share a scale: 1, 128, or None for all.
     """
+    if watcher(x) > AUTOCAST:
+        return _ops.quantize(x, dtype, block)
     if is_dynamo_compiling():
         return _outside_the_graph(quantize, x, dtype, block)
     if isinstance(x, ndarray) and _offload.device():

@@ -1,11 +1,9 @@
 """The two kinds of array that we take, and how each is handed to the native runtime."""
 
-from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from matmill import _native
 
@@ -13,9 +11,6 @@ DTYPE_NAMES = tuple(_native.DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-# Looked up once, as every call asks them.
-_dispatch_modes, _transforms_active = torch._C._len_torch_dispatch_stack, torch._C._are_functorch_transforms_active
-_tracing, _any_autocast = torch._C._is_tracing, torch._C._is_any_autocast_enabled
 
 
 def _refuse_dtype(subject: str, dtype: object) -> NoReturn:
@@ -33,36 +28,26 @@ class Tensors:
     allocate = None  # the runtime calls new_empty() itself
 
     @staticmethod
-    def check_context(arrays: Iterable[Any]) -> None:
-        """Refuses the modes that would record or change a product, as they cannot see ours."""
-        if _dispatch_modes() or _transforms_active() or _tracing():
-            raise NotImplementedError(
-                "matmill cannot run under torch.export, torch.jit.trace, a torch.func transform or a dispatch mode, "
-                "which would miss its product; use torch.matmul there"
-            )
-        if _any_autocast() or forward_ad._current_level >= 0:
-            for x in (x for x in arrays if isinstance(x, torch.Tensor)):
-                if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-                    raise NotImplementedError(
-                        "matmill does not follow autocast; convert the operands yourself, and call it under "
-                        f"torch.autocast({x.device.type!r}, enabled=False)"
-                    )
-                if forward_ad.unpack_dual(x).tangent is not None:
-                    raise NotImplementedError("an argument has a tangent, and matmill computes no gradients; detach it")
+    def check_dense(name: str, x: Any) -> None:
+        if not isinstance(x, torch.Tensor):
+            _refuse_kind(name, x, "a torch.Tensor")
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
+
+    @staticmethod
+    def code_of(name: str, x: torch.Tensor) -> int:
+        if x.dtype not in _TORCH_CODES:
+            _refuse_dtype(f"{name} has dtype", x.dtype)
+        return _TORCH_CODES[x.dtype]
 
     @staticmethod
     def view(name: str, x: Any) -> Any:
         if type(x) not in PLAIN_TENSORS:
-            if isinstance(x, torch.Tensor):
-                raise TypeError(f"{name} is a {type(x).__name__}, but must be a plain torch.Tensor or Parameter")
-            _refuse_kind(name, x, "a torch.Tensor")
+            Tensors.check_dense(name, x)
+            if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
+                raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
         if x.dtype not in _TORCH_CODES:
-            _refuse_dtype(f"{name} has dtype", x.dtype)
-        if x.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(
-                f"{name} needs a gradient, which matmill does not compute; call it under torch.no_grad(), "
-                f"or pass {name}.detach()"
-            )
+            Tensors.code_of(name, x)
         if x.storage_offset() and not x.untyped_storage().nbytes() and x.numel():  # DLPack would give the bare offset
             raise TypeError(f"{name} has no strided data to read, as its storage has been freed")
         if x.is_neg():
@@ -105,10 +90,6 @@ class NumpyArrays:
     """NumPy arrays, which the runtime reads as tuples of their address, dtype, device, shape and strides."""
 
     ARRAY, FLOAT32 = np.ndarray, np.float32
-
-    @staticmethod
-    def check_context(arrays: Iterable[Any]) -> None:
-        """No mode of torch concerns them."""
 
     @staticmethod
     def view(name: str, x: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from matmill import _native, _options
 from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
+from matmill._options import Passed
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
 Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what settings() lists, which ends with the options
@@ -23,7 +24,7 @@ _ACTIVATION_CODES = {name if code else None: code for code, name in enumerate(_n
 
 
 def _number(name: str, value: Any) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, (Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a real number")
     return float(value)
 
@@ -50,17 +51,18 @@ def _backend_code(backend: str, name: str, x: Any) -> int:
     return _native.BACKENDS.index(backend)
 
 
-def options_for(name: str, x: Any) -> tuple[int, bool, bool, int]:
-    """The `Options` of native/runtime/call.h, for a call whose first array is `x`."""
+def options_for(name: str, x: Any, options: Passed | None = None) -> tuple[int, bool, bool, int]:
+    """The `Options` of native/runtime/call.h, for a call whose first array is `x`. By default, from the thread's."""
     takes_tf32 = x.dtype is torch.float32 and not x.is_cpu
-    chosen = _options.chosen()
-    if not chosen and not takes_tf32:
+    options = options or _options.passed()
+    if options is _options.UNSET and not takes_tf32:
         return NO_OPTIONS
+    backend, allow_tf32, batch_invariant, sm_limit = options
     return (
-        _backend_code(chosen["backend"], name, x) if "backend" in chosen else 0,
-        takes_tf32 and chosen.get("allow_tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"),
-        chosen.get("batch_invariant", False),
-        chosen.get("sm_limit", 0),
+        0 if backend is None else _backend_code(backend, name, x),
+        takes_tf32 and (torch.backends.cuda.matmul.fp32_precision == "tf32" if allow_tf32 is None else allow_tf32),
+        batch_invariant,
+        sm_limit or 0,
     )
 
 
@@ -85,7 +87,16 @@ def scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any,
     raise TypeError(f"{own_name} {what}; {scale_rule(name + suffix, operand, k_is_last)}")
 
 
-def settings(kind: Kind, a: Any, alpha: Any, beta: Any, activation: Any, out_dtype: Any, linear: bool) -> Call:
+def settings(
+    kind: Kind,
+    a: Any,
+    alpha: Any,
+    beta: Any,
+    activation: Any,
+    out_dtype: Any,
+    linear: bool,
+    options: Passed | None = None,
+) -> Call:
     """What follows the arrays in a call."""
     return (
         None if out_dtype is None else kind.dtype_code(out_dtype),
@@ -93,7 +104,7 @@ def settings(kind: Kind, a: Any, alpha: Any, beta: Any, activation: Any, out_dty
         beta if type(beta) is float else _number("beta", beta),
         0 if activation is None else _activation_code(activation),
         linear,
-        NO_OPTIONS if a is None else options_for("x" if linear else "a", a),
+        NO_OPTIONS if a is None else options_for("x" if linear else "a", a, options),
     )
 
 
@@ -111,10 +122,10 @@ def parse(
     out_dtype: Any = None,
     linear: bool = False,
     offsets: Any = None,
+    options: Passed | None = None,
 ) -> tuple[Kind, Call]:
     """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
     kind: Kind = NumpyArrays if isinstance(a, _NDARRAY) else Tensors
-    kind.check_context((a, b, c, bias, out, a_scale, b_scale))
     view = kind.view
     arrays = (
         view("x" if linear else "a", a),
@@ -126,7 +137,7 @@ def parse(
         None if b_scale is None else scale_view(kind, "weight" if linear else "b", b, linear, b_scale),
         None if offsets is None else view("offsets", offsets),
     )
-    return kind, arrays + settings(kind, a, alpha, beta, activation, out_dtype, linear)
+    return kind, arrays + settings(kind, a, alpha, beta, activation, out_dtype, linear, options)
 
 
 def is_native(call: Call) -> bool:

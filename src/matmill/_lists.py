@@ -1,6 +1,5 @@
 """From the arguments of `grouped_matmul` to a call of the native runtime, which walks the lists itself."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,18 @@ import torch
 from matmill import _calls, _native
 from matmill._arrays import PLAIN_TENSORS, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
+from matmill._options import Passed
+from matmill._watch import watcher
 
 _NAMES = ("a", "b", "c", "bias", "out", "a_scale", "b_scale")
-_OUT, _A_SCALE = _NAMES.index("out"), _NAMES.index("a_scale")
+OUT, _A_SCALE = _NAMES.index("out"), _NAMES.index("a_scale")
 
 
-def _as_tuples(lists: Sequence[Any]) -> list[Any]:
+class WatchedError(Exception):
+    """torch must see this call. Asking that of hundreds of tensors beforehand would take longer than the rest."""
+
+
+def as_tuples(lists: Sequence[Any]) -> list[Any]:
     """Another thread could change a list while it is being read."""
     tuples: list[Any] = []
     for name, items in zip(_NAMES, lists, strict=True):
@@ -34,26 +39,29 @@ def _as_tuples(lists: Sequence[Any]) -> list[Any]:
     return tuples
 
 
-def multiply(lists: Sequence[Any], alpha: Any, beta: Any, activation: Any, out_dtype: Any) -> list[Any]:
-    """`lists` are in the order of `_NAMES`."""
-    tuples, out = _as_tuples(lists), lists[_OUT]
+def multiply(
+    lists: Sequence[Any], alpha: Any, beta: Any, activation: Any, out_dtype: Any, options: Passed | None = None
+) -> list[Any]:
+    """`lists` are in the order of `_NAMES`. Raises `WatchedError`, unless an operator calls it, with its `options`."""
+    tuples, out = as_tuples(lists), lists[OUT]
     if not tuples[0]:
         _calls.settings(NumpyArrays, None, alpha, beta, activation, out_dtype, False)
         return out if isinstance(out, list) else []
     first = tuples[0][0]
     kind: Kind = NumpyArrays if isinstance(first, np.ndarray) else Tensors
-    kind.check_context(itertools.chain.from_iterable(filter(None, tuples)))
 
     def view(operand: int, index: int) -> Any:
         x = tuples[operand][index]
+        if options is None and watcher(first, x):
+            raise WatchedError
         if operand < _A_SCALE:
             return kind.view(f"{_NAMES[operand]}[{index}]", x)
         side = operand - _A_SCALE
         return _calls.scale_view(kind, _NAMES[side], tuples[side][index], side == 0, x, f"[{index}]")
 
     leader = first if type(first) in PLAIN_TENSORS else view(0, 0)
-    call = (*tuples, None, *_calls.settings(kind, first, alpha, beta, activation, out_dtype, False))
-    plain = (*PLAIN_TENSORS, torch.is_grad_enabled()) if kind is Tensors else None
+    call = (*tuples, None, *_calls.settings(kind, first, alpha, beta, activation, out_dtype, False, options))
+    plain = (*PLAIN_TENSORS, options is None and torch.is_grad_enabled()) if kind is Tensors else None
     try:
         native = _calls.is_native((leader, call[-1]))
         made: Any = _native.multiply_list(call, plain, view, kind.allocate, None) if native else None
@@ -67,7 +75,7 @@ def multiply(lists: Sequence[Any], alpha: Any, beta: Any, activation: Any, out_d
     if out is None:
         return [result for _, result in made]
     for index, result in made:  # those that could not be written in place
-        kind.deliver(tuples[_OUT][index], result)
+        kind.deliver(tuples[OUT][index], result)
     if kind is Tensors:
-        torch.autograd.graph.increment_version(tuples[_OUT])
+        torch.autograd.graph.increment_version(tuples[OUT])
     return out if isinstance(out, list) else list(out)

@@ -23,8 +23,6 @@ def _to_tensor(name: str, x: Any, target: torch.device) -> Any:
         if name == "out" and len({id(item) for item in x}) < len(x):
             raise ValueError("out has the same array twice; each result needs its own memory")
         return [_to_tensor(f"{name}[{index}]", item, target) for index, item in enumerate(x)]
-    if name == "offsets" and getattr(x, "dtype", np.int32) != np.int32:
-        raise TypeError(f"offsets has dtype {x.dtype}, but must be int32")
     view = NumpyArrays.view(name, x)
     dtype = TORCH_DTYPES[DTYPE_NAMES.index(x.dtype.name)]
     if name.startswith("out"):

@@ -12,6 +12,10 @@ from matmill import _native
 BACKENDS = _native.BACKENDS[1:]
 _MOST_MULTIPROCESSORS = 65535
 
+# backend, allow_tf32, batch_invariant and sm_limit, as an operator takes them
+Passed = tuple[Any, ...]
+UNSET: Passed = (None, None, False, None)
+
 
 class _Local(threading.local):
     # Not a ContextVar, which torch.compile cannot trace.
@@ -31,6 +35,14 @@ def chosen() -> dict[str, Any]:
 def current(name: str) -> Any:
     """The option's value on this thread, or None if nobody has set it."""
     return chosen().get(name)
+
+
+def passed() -> Passed:
+    """This thread's options, for a product that may run later or on another thread."""
+    values = chosen()
+    if not values:
+        return UNSET
+    return values.get("backend"), values.get("allow_tf32"), values.get("batch_invariant", False), values.get("sm_limit")
 
 
 def _device(device: Any) -> torch.device:

@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from matmill import _calls, _native
 from matmill._arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
+from matmill._options import Passed
 
 SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
 
@@ -38,26 +38,35 @@ def _grains(block: Any) -> tuple[int, int]:
     return _EXTENTS.index(block[0]), _EXTENTS.index(block[1])
 
 
-def _scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:
+def scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:
     pairs = zip(shape[-2:], block[-len(shape) :], strict=True)  # a vector is a row
-    return (*shape[:-2], *(1 if extent is None else -(-length // int(extent)) for length, extent in pairs))
+    return (
+        *shape[:-2],
+        *(1 if extent is None else (length + int(extent) - 1) // int(extent) for length, extent in pairs),
+    )
 
 
-def parse(x: Any, dtype: Any, block: Any) -> tuple[Any, Any, _calls.Call]:
-    """A new q and scale, and the call that fills them."""
-    kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
-    kind.check_context((x,))
-    if isinstance(x, kind.ARRAY) and str(x.dtype).removeprefix("torch.") not in _SOURCES:
+def check(kind: Kind, x: Any, dtype: Any, block: Any) -> tuple[int, tuple[int, int]]:
+    """Returns the code of `dtype`, and the grains of the scale."""
+    if kind is Tensors:
+        Tensors.check_dense("x", x)
+    if str(x.dtype).removeprefix("torch.") not in _SOURCES:
         raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
-    source, code, grains = kind.view("x", x), _target_code(kind, dtype), _grains(block)
-    if kind is Tensors and (x.layout != torch.strided or x.is_nested):
-        raise TypeError("x has no strided data to read; pass a dense tensor, not a sparse or nested one")
+    found = _target_code(kind, dtype), _grains(block)
     if not x.shape:
         raise ValueError("x has shape (), but needs at least one dimension")
-    options = (_calls.options_for("x", x)[0], *_calls.NO_OPTIONS[1:])  # only the back end matters
+    return found
+
+
+def parse(x: Any, dtype: Any, block: Any, passed: Passed | None = None) -> tuple[Any, Any, _calls.Call]:
+    """A new q and scale, and the call that fills them."""
+    kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
+    code, grains = check(kind, x, dtype, block)
+    source = kind.view("x", x)
+    options = (_calls.options_for("x", x, passed)[0], *_calls.NO_OPTIONS[1:])  # only the back end matters
     (q, q_view), (scale, scale_view) = (
         kind.empty(x, x.shape, code),
-        kind.empty(x, _scale_shape(x.shape, block), _FLOAT32),
+        kind.empty(x, scale_shape(x.shape, block), _FLOAT32),
     )
     return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, options)
 
@@ -74,8 +83,8 @@ def run(call: _calls.Call) -> None:
     return launcher.quantize(call)
 
 
-def quantize(x: Any, dtype: Any, block: Any) -> tuple[Any, Any]:
-    q, scale, call = parse(x, dtype, block)
+def quantize(x: Any, dtype: Any, block: Any, options: Passed | None = None) -> tuple[Any, Any]:
+    q, scale, call = parse(x, dtype, block, options)
     if 0 in x.shape:
         scale[...] = SMALLEST_SCALE
     else:

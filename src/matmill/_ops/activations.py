@@ -1,0 +1,33 @@
+"""The activations outside a kernel's epilogue."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_aten = torch.ops.aten
+
+
+class Activation(NamedTuple):
+    apply: Callable[[Tensor], Tensor]
+    times_slope: Callable[[Tensor, Tensor], Tensor]  # the first tensor, times the slope at the second
+
+
+def _times_silu_slope(change: Tensor, x: Tensor) -> Tensor:
+    """torch's fused kernel has no derivative in reverse mode."""
+    if torch.is_grad_enabled():
+        return change * x.sigmoid() * (1 + x * (-x).sigmoid())
+    return _aten.silu_backward(change, x)  # type: ignore[no-any-return]
+
+
+ACTIVATIONS = {
+    "relu": Activation(functional.relu, lambda change, x: _aten.threshold_backward(change, x, 0)),
+    "gelu": Activation(functional.gelu, lambda change, x: _aten.gelu_backward(change, x)),
+    "gelu_tanh": Activation(
+        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda change, x: _aten.gelu_backward(change, x, approximate="tanh"),
+    ),
+    "silu": Activation(functional.silu, _times_silu_slope),
+}

@@ -1,0 +1,21 @@
+"""What the operators do with real tensors: the direct call, with their own options instead of the thread's."""
+
+from typing import Any
+
+from matmill import _calls, _lists, _options, _quantize
+from matmill._ops.schemas import OPTIONS, Product, is_grouped
+
+
+def multiply(p: Product, out: Any = None) -> Any:
+    a, b, c, bias, a_scale, b_scale, offsets, alpha, beta, activation, out_dtype, linear = p[:OPTIONS]
+    if is_grouped(p):
+        lists = (a, b, c, bias, out, a_scale, b_scale)
+        return _lists.multiply(lists, alpha, beta, activation, out_dtype, p[OPTIONS:])
+    kind, call = _calls.parse(
+        a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype, linear, offsets, p[OPTIONS:]
+    )
+    return _calls.run(kind, call, out)
+
+
+def quantize(x: Any, dtype: Any, rows: int | None = 1, columns: int | None = None, *options: Any) -> tuple[Any, Any]:
+    return _quantize.quantize(x, dtype, (rows, columns), options + _options.UNSET[len(options) :])

@@ -1,0 +1,53 @@
+"""Gives each operator its kernels."""
+
+from typing import Any
+
+import torch
+
+from matmill._ops import autocast, autograd, batching, flops, kernels, shapes
+from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments
+
+_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
+
+
+def _register(operator: Any, compute: Any, fake: Any, differentiate: Any, batch: Any) -> None:
+    LIBRARY.impl(operator, compute, "CompositeExplicitAutograd")
+    LIBRARY.impl(operator, differentiate, "Autograd", with_keyset=True)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    torch.library.register_vmap(operator, batch, lib=LIBRARY)
+
+
+def _register_product(operator: Any) -> None:
+    def compute(*arguments: Any) -> Any:
+        return kernels.multiply(from_arguments(operator, arguments))
+
+    def fake(*arguments: Any) -> Any:
+        return shapes.multiply(from_arguments(operator, arguments))
+
+    def differentiate(keys: Any, *arguments: Any) -> Any:
+        p = from_arguments(operator, arguments)
+        return autograd.in_operator(autograd.record, p, operator, keys, arguments)
+
+    def batch(info: Any, dims: Any, *arguments: Any) -> Any:
+        return batching.multiply(info.batch_size, from_arguments(operator, arguments), from_arguments(operator, dims))
+
+    def cast(*arguments: Any) -> Any:
+        """For a graph that was recorded without autocast, and runs under it."""
+        p = autocast.cast(from_arguments(operator, arguments))
+        with torch._C._DisableAutocast():
+            return dispatch(p)
+
+    _register(operator, compute, fake, differentiate, batch)
+    for key in _AUTOCAST_KEYS:
+        LIBRARY.impl(operator, cast, key)
+
+
+def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
+    return autograd.in_operator(autograd.record_quantize, arguments[0], QUANTIZE, keys, arguments)
+
+
+def register() -> None:
+    for operator in PRODUCTS:
+        _register_product(operator)
+    _register(QUANTIZE, kernels.quantize, shapes.quantize, _differentiate_quantize, batching.quantize)
+    flops.register()
