@@ -3,6 +3,7 @@
 The names below and `matmill.compat` are public. Everything that starts with an underscore is not.
 """
 
+from matmill import nn
 from matmill._api import explain, grouped_matmul, linear, matmul, quantize, ragged_matmul, tune
 from matmill._options import options, set_options
 
@@ -11,6 +12,7 @@ __all__ = [
     "grouped_matmul",
     "linear",
     "matmul",
+    "nn",
     "options",
     "quantize",
     "ragged_matmul",
