@@ -1,11 +1,10 @@
-"""Runs a real checkpoint's linear layers through matmill.linear, and compares its sentence embeddings with PyTorch's.
+"""Converts a real checkpoint with matmill.nn.convert, and compares its sentence embeddings with PyTorch's.
 
     python examples/sentence_embeddings.py [MODEL]
 
 MODEL is a name on huggingface.co or a folder. It runs in float16, on the GPU if there is one.
 """
 
-import functools
 import sys
 
 import torch
@@ -38,16 +37,15 @@ def main(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> None:
     tokens = AutoTokenizer.from_pretrained(name)(SENTENCES, padding=True, return_tensors="pt").to(device)
     expected = embed(model, tokens)
 
-    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    for layer in layers:
-        layer.forward = functools.partial(matmill.linear, weight=layer.weight, bias=layer.bias)  # type: ignore[method-assign]
+    matmill.nn.convert(model)
     embeddings = embed(model, tokens)
 
     similarities = matmill.linear(embeddings, embeddings).fill_diagonal_(-1)
     for sentence, row in zip(SENTENCES, similarities, strict=True):
         print(f"{sentence}\n    is closest ({row.max():.2f}) to: {SENTENCES[int(row.argmax())]}")
     difference = float((embeddings - expected).abs().max())
-    print(f"\n{len(layers)} linear layers ran through matmill on {device}.")
+    layers = sum(isinstance(module, matmill.nn.Linear) for module in model.modules())
+    print(f"\n{layers} linear layers ran through matmill on {device}.")
     print(f"The largest difference from PyTorch's embeddings is {difference:.1e}.")
     if not difference <= TOLERANCE:
         sys.exit(f"That is more than {TOLERANCE}.")

@@ -1,0 +1,255 @@
+"""Times whole models before and after matmill.nn.convert, side by side.
+
+    python tools/bench_models.py [PART ...]
+
+On a GPU, a Llama with the 8B model's sizes, eight layers and random bfloat16 weights:
+    memory    the peak during convert
+    eager     decoding at batch 1 and 16
+    train     a step of AdamW on 2 sequences of 2048 tokens
+    graphs    decoding under CUDA graphs at batch 1 and 16
+    profile   the kernels of those graphs; not run by default
+On the CPU:
+    cpu       distilgpt2 on a prompt of 128 tokens: converted bfloat16 against unconverted float32
+
+A ratio is the unconverted model's time over the converted one's. A part that fails does not stop the others.
+"""
+
+import argparse
+import copy
+import functools
+import gc
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+
+from matmill import _timing
+from matmill.nn import convert
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PEER = "unconverted"
+BATCHES = (1, 16)
+PROMPT, STEPS = 128, 32  # tokens in the cache, and those decoded in one sample
+# Of the logits, relative to the peer's. Random weights amplify rounding far more than trained ones.
+TOLERANCES = {"converted": 0.1, "fp8": 0.5, "int8": 0.5}
+
+
+def llama(tiny: bool) -> Any:
+    shrink = 32 if tiny else 1
+    config = LlamaConfig(
+        hidden_size=4096 // shrink,
+        intermediate_size=14336 // shrink,
+        vocab_size=128256 // shrink,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        num_hidden_layers=1 if tiny else 8,
+    )
+    torch.manual_seed(0)
+    with DEVICE:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def variants(model: Any, fp8: bool = True) -> dict[str, Any]:
+    """The model and its converted twins, which read the very same weights unless they quantise them."""
+
+    def twin() -> Any:
+        return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+    return {PEER: model, "converted": convert(twin())} | ({"fp8": convert(twin(), quantize="fp8")} if fp8 else {})
+
+
+def milliseconds(function: Callable[[], object], calls: int = 1) -> float:
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
+def report(title: str, times: dict[str, float], results: dict[str, torch.Tensor]) -> None:
+    expected = results[PEER].float()
+    errors = {name: float((result.float() - expected).norm() / expected.norm()) for name, result in results.items()}
+    print(title)
+    for name, ms in times.items():
+        print(f"  {name:12} {ms:9.3f} ms {times[PEER] / ms:6.3f}x   differs by {errors[name]:.2%}")
+    if wrong := [name for name in times if name != PEER and not errors[name] <= TOLERANCES[name]]:
+        raise RuntimeError(f"the results of {' and '.join(wrong)} are too far from the peer's")
+
+
+class Decoder:
+    """Greedy decoding with a static cache. A step neither waits for the GPU nor copies from the host."""
+
+    def __init__(self, model: Any, peer: Any, batch: int) -> None:
+        """The peer reads the prompt, so that every model starts from the same cache."""
+        self.model, self.cache = model, StaticCache(config=model.config, max_cache_len=PROMPT + STEPS)
+        self.slots = torch.arange(PROMPT + STEPS, device=DEVICE)
+        torch.manual_seed(1)
+        self.text = torch.randint(model.config.vocab_size, (batch, PROMPT + 1), device=DEVICE)
+        self.logits = self.forward(peer, self.text[:, :PROMPT], self.slots[:PROMPT].expand(batch, -1))
+        self.token, self.position = self.text.new_empty(batch, 1), self.text.new_empty(batch, 1)
+        self.advance: Callable[[], None] = self.step
+
+    def forward(self, model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Any:
+        mask = self.slots <= positions[:, None, :, None]  # transformers takes one of four dimensions as it is
+        return model(tokens, mask, positions, self.cache, use_cache=True, logits_to_keep=1).logits
+
+    def step(self) -> None:
+        self.logits = self.forward(self.model, self.token, self.position)
+        self.token.copy_(self.logits.argmax(-1))
+        self.position.add_(1)
+
+    def rewind(self) -> None:
+        self.token.copy_(self.text[:, PROMPT:])
+        self.position.fill_(PROMPT)
+        for layer in self.cache.layers:
+            layer.cumulative_length.fill_(PROMPT)
+
+    def capture(self) -> None:
+        self.first_logits()  # compiles
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.step()
+        self.advance = graph.replay
+
+    def first_logits(self) -> Any:
+        self.rewind()
+        self.advance()
+        return self.logits.clone()
+
+    def sample(self, steps: int) -> float:
+        self.rewind()
+        return milliseconds(self.advance, steps)
+
+
+def decoders(models: dict[str, Any], batch: int, graphs: bool) -> dict[str, Decoder]:
+    made = {name: Decoder(model, models[PEER], batch) for name, model in models.items()}
+    if graphs:
+        for decoder in made.values():
+            decoder.capture()
+    return made
+
+
+@torch.no_grad()
+def decode(tiny: bool, graphs: bool) -> None:
+    models = variants(llama(tiny))
+    for batch in BATCHES:
+        made = decoders(models, batch, graphs)
+        logits = {name: decoder.first_logits() for name, decoder in made.items()}
+        samplers = {name: functools.partial(each.sample, STEPS if graphs else 6) for name, each in made.items()}
+        title = f"A token at batch {batch}, {'under CUDA graphs' if graphs else 'in eager mode'}"
+        report(title, _timing._median_of_rounds(samplers, 9 if graphs else 15), logits)
+
+
+@torch.no_grad()
+def profile(tiny: bool) -> None:
+    """A kernel of matmill may start before the last has ended, so the times can add up to more than a step's."""
+    models = variants(llama(tiny))
+    for batch in BATCHES:
+        for name, decoder in decoders(models, batch, graphs=True).items():
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+                decoder.sample(4)
+            kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+            total = sum(kernel.self_device_time_total for kernel in kernels)
+            print(f"{name} at batch {batch}: {sum(each.count for each in kernels) // 4} kernels, {total / 4:.0f} µs")
+            for kernel in kernels[:8]:
+                print(f"  {kernel.self_device_time_total / 4:7.0f} µs in {kernel.count // 4:3} of {kernel.key[:100]}")
+
+
+def train(tiny: bool) -> None:
+    models = variants(llama(tiny).train(), fp8=False)
+    tokens = torch.randint(models[PEER].config.vocab_size, (2, 32 if tiny else 2048), device=DEVICE)
+    optimizer = torch.optim.AdamW(models[PEER].parameters(), lr=0.0, fused=True)  # all the work, on fixed weights
+
+    def step(model: Any) -> Any:
+        optimizer.zero_grad()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        return model.model.layers[0].mlp.up_proj.weight.grad
+
+    gradients = {name: step(model) for name, model in models.items()}
+    steps = {name: functools.partial(step, model) for name, model in models.items()}
+    times = _timing._median_of_rounds({name: functools.partial(milliseconds, f, 2) for name, f in steps.items()}, 7)
+    report(f"A training step on {tokens.numel()} tokens", times, gradients)
+
+
+def memory(tiny: bool) -> None:
+    model = llama(tiny)
+    for quantize in (None, "fp8"):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        convert(model, quantize=quantize)
+        sizes = (before, torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated())
+        print(
+            "With quantize={}: {:.0f} MB before, {:.0f} at the peak, {:.0f} after".format(
+                quantize, *(size / 1e6 for size in sizes)
+            )
+        )
+
+
+@torch.no_grad()
+def cpu(tiny: bool) -> None:
+    peer = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32).eval()
+    models = {
+        PEER: peer,
+        "converted": convert(copy.deepcopy(peer).bfloat16()),
+        "int8": convert(copy.deepcopy(peer), quantize="int8", skip="lm_head"),
+    }
+    torch.manual_seed(0)
+    tokens = torch.randint(peer.config.vocab_size, (1, 8 if tiny else PROMPT))
+    for title, keep in (("every token's logits", 0), ("the last token's logits, as generate() asks", 1)):
+        calls = {name: functools.partial(model, logits_to_keep=keep) for name, model in models.items()}
+        times = _timing.compare(calls, [tokens], torch.device("cpu"))
+        logits = {name: call(tokens).logits for name, call in calls.items()}
+        report(f"distilgpt2 on {tokens.numel()} tokens, with {title}", {n: us / 1e3 for n, us in times.items()}, logits)
+
+
+# Graphs come late, as a failed capture can leave CUDA unusable.
+PARTS: dict[str, Callable[[bool], None]] = {
+    "cpu": cpu,
+    "memory": memory,
+    "eager": functools.partial(decode, graphs=False),
+    "train": train,
+    "graphs": functools.partial(decode, graphs=True),
+    "profile": profile,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default those of the GPU, or without one, cpu")
+    parser.add_argument("--tiny", action="store_true", help="try the tool out on small sizes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
+    on_gpu = DEVICE.type == "cuda"
+    if not on_gpu and (lacking := set(arguments.parts) - ({"cpu", "eager", "train"} if arguments.tiny else {"cpu"})):
+        parser.error(f"{min(lacking)} needs a GPU")
+    chosen = arguments.parts or (["memory", "eager", "train", "graphs"] if on_gpu else ["cpu"])
+
+    print(
+        torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads",
+        "with PyTorch",
+        torch.__version__,
+    )
+    failed = []
+    for name in (name for name in PARTS if name in chosen):
+        start = time.perf_counter()
+        try:
+            PARTS[name](arguments.tiny)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        gc.collect()  # a Decoder refers to itself
+        print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
