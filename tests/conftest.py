@@ -23,6 +23,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="matmill-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["MATMILL_CACHE_DIR"] = folder.name
+        os.environ.setdefault("MATMILL_TEST_BUILDS", f"{folder.name}/builds")
 
 
 def pytest_runtest_setup(item):

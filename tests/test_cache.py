@@ -29,7 +29,7 @@ def test_a_changed_constant_gpu_compiler_or_source_is_a_new_kernel(compilations,
     KERNEL.binary()
     replace(KERNEL, headers=(compiler.constants(In="float32"),)).binary()
     replace(KERNEL, capability=80).binary()
-    monkeypatch.setattr(compiler, "_identity", lambda: "99.0")
+    monkeypatch.setattr(compiler, "identity", lambda: "99.0")
     KERNEL.binary()
     for name in ("pad.cu", "prelude.cuh"):
         monkeypatch.setitem(compiler._sources(), name, compiler._sources()[name] + "\n")

@@ -1,26 +1,19 @@
 """Builds the checker in cpu/, and runs it on each instruction set: under emulation, where this machine lacks it."""
 
-import functools
-import os
 import platform
 import re
-import shutil
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from native_builds import CPU_SOURCES, NATIVE, SANITIZERS, TESTS, compiled, made_once, needs, objects, run, sanitized
 
 from matmill import _native
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulators are set up for an x86-64 host")
 
-TESTS = Path(__file__).parent
-CPU = TESTS.parent / "native" / "cpu"
-RUNTIME = [CPU.parent / "runtime" / f"{name}.cpp" for name in ("problem", "scales", "array")]
-SOURCES = [*sorted(CPU.glob("isa/*.cpp")), *sorted(TESTS.glob("cpu/*.cpp")), *sorted(CPU.glob("*.cpp")), *RUNTIME]
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fopenmp", f"-I{CPU.parent}"]
+RUNTIME = [NATIVE / "runtime" / f"{name}.cpp" for name in ("problem", "scales", "array")]
+SOURCES = [*CPU_SOURCES, *sorted(TESTS.glob("cpu/*.cpp")), *RUNTIME]
 SIMDE = (
     "-DMATMILL_EMULATED_INTRINSICS",
     f"-I{TESTS / 'cpu' / 'simde'}",
@@ -34,67 +27,45 @@ PATHS = ["blocked", "skinny-across", "skinny-along", "small"]
 OLD_CPU = ["qemu-x86_64", "-cpu", "qemu64"]  # nothing past SSE3
 
 
-def needs(program, package):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"needs {program} (Debian: {package})")
-
-
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def every_path_of(isa):
     return [f"{path} {isa}" for path in PATHS]
 
 
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("objects")
-
-    @functools.cache
-    def compile_once(compiler, source, flags):
-        target = folder / f"{source.stem}{hash((compiler, flags))}.o"
-        run(compiler, *FLAGS, *flags, "-c", source, "-o", target)
-        return target
-
-    return compile_once
+def build(compiler, **flags_by_stem):
+    parts = objects(compiler, SOURCES, lambda source: flags_by_stem.get(source.stem, ()))
+    return made_once("check", compiler, "-fopenmp", "-static", *parts)
 
 
-@pytest.fixture
-def build(compiled, tmp_path):
-    def checker(compiler, **flags_by_stem):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = pool.map(lambda source: compiled(compiler, source, flags_by_stem.get(source.stem, ())), SOURCES)
-        run(compiler, "-fopenmp", "-static", *objects, "-o", tmp_path / "check")
-        return tmp_path / "check"
-
-    return checker
+@needs("g++", "g++")
+def test_under_the_sanitizers():
+    isa = "avx2" if "avx2" in _native.CPU_ISAS else "portable"
+    checker = made_once("check", "g++", "-fopenmp", *SANITIZERS, *sanitized(SOURCES))
+    assert run(checker, isa).splitlines() == every_path_of(isa)
 
 
 @needs("g++", "g++")
 @pytest.mark.parametrize("isa", _native.CPU_ISAS)
-def test_native(build, isa):
+def test_native(isa):
     assert run(build("g++"), isa).splitlines() == every_path_of(isa)
 
 
 @needs("g++", "g++")
 @pytest.mark.skipif(not Path("/usr/include/simde").exists(), reason="needs SIMDe (Debian: libsimde-dev)")
 @pytest.mark.skipif(_native.CPU_ISAS[0] != "avx2", reason="needs a CPU with AVX2 and no AVX-512")
-def test_avx512_under_simde(build):
+def test_avx512_under_simde():
     assert run(build("g++", avx512=SIMDE, isas=SIMDE[:1]), "avx512").splitlines() == every_path_of("avx512")
 
 
 @needs("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
 @needs("qemu-aarch64", "qemu-user")
-def test_neon_under_qemu(build):
+def test_neon_under_qemu():
     checker = build("aarch64-linux-gnu-g++", portable=("-O0",))
     assert run("qemu-aarch64", "-cpu", "cortex-a53", checker, "neon").splitlines() == every_path_of("neon")
 
 
 @needs("g++", "g++")
 @needs("qemu-x86_64", "qemu-user")
-def test_an_old_x86_runs_the_portable_kernels(build):
+def test_an_old_x86_runs_the_portable_kernels():
     assert run(*OLD_CPU, build("g++")).splitlines() == every_path_of("portable")
 
 
@@ -110,9 +81,11 @@ def test_the_extension_loads_and_finds_what_the_cpu_has(model, isas):
 @needs("g++", "g++")
 @needs("objdump", "binutils")
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
-def test_wide_instructions_stay_out_of_functions_that_the_linker_shares(compiled, isa):
+def test_wide_instructions_stay_out_of_functions_that_the_linker_shares(isa):
     # Unoptimised, every inline function of a header is emitted, in a section of its own.
-    listing = run("objdump", "-d", "--no-show-raw-insn", compiled("g++", CPU / "isa" / f"{isa}.cpp", ("-O0",)))
+    listing = run(
+        "objdump", "-d", "--no-show-raw-insn", compiled("g++", NATIVE / "cpu" / "isa" / f"{isa}.cpp", ("-O0",))
+    )
     sections = dict(part.split(":", 1) for part in listing.split("Disassembly of section ")[1:])
     assert len(sections) > 1
     assert [name for name, code in sections.items() if re.search(r":\tv", code)] == [".text"]

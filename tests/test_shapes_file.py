@@ -1,7 +1,7 @@
 import pytest
 
 from matmill._bench.cases import Case
-from matmill._bench.shapes_file import read_shapes
+from matmill._shapes import read_shapes
 
 EXPECTED = [Case(16, 4096, 1024, "bfloat16", "NT"), Case(1, 32, 14336, "float16", "NN", batch=2)]
 PLAIN = "m,n,k,batch,dtype,layout\n16,4096,1024,1,bfloat16,NT\n1,32,14336,2,float16,NN\n"
@@ -31,12 +31,12 @@ def read(tmp_path, content):
     ],
 )
 def test_files_as_people_save_them(content, tmp_path):
-    assert read(tmp_path, content) == EXPECTED
+    assert [row.case for row in read(tmp_path, content)] == EXPECTED
 
 
 def test_the_scales_column(tmp_path):
-    cases = read(tmp_path, "m,n,k,dtype,Scales\n1,2,3,fp8,Block\n1,2,3,i8,rows\n1,2,3,i8,\n1,2,3,bf16,None\n")
-    assert [case.scales for case in cases] == ["blocks", "rows", None, None]
+    rows = read(tmp_path, "m,n,k,dtype,Scales\n1,2,3,fp8,Block\n1,2,3,i8,rows\n1,2,3,i8,\n1,2,3,bf16,None\n")
+    assert [row.case.scales for row in rows] == ["blocks", "rows", None, None]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ void check_device(Device device) {
   try {
     const int count = device < 0 ? 0 : driver::gpu_count();
     if (device >= 0 && device < count) return;
-    fault = device < 0 ? "it must be MATMILL_CPU or the index of a GPU" : "there are " + std::to_string(count) + " GPUs";
+    fault =
+        device < 0 ? "it must be MATMILL_CPU or the index of a GPU" : "there are " + std::to_string(count) + " GPUs";
   } catch (const RuntimeError& error) {
     fault = error.what();
   }
@@ -72,8 +73,8 @@ void matmill_plan::check_pointers(const Pointers& pointers, bool reads_c) const 
 
 void matmill_plan::check_workspace(const Pointers& pointers, bool reads_c, void* workspace, std::size_t bytes) const {
   if (bytes < workspace_bytes_)
-    throw Failure(MATMILL_SHORT_WORKSPACE, "the workspace has " + std::to_string(bytes) + " bytes, but the plan needs " +
-                                               std::to_string(workspace_bytes_));
+    throw Failure(MATMILL_SHORT_WORKSPACE, "the workspace has " + std::to_string(bytes) +
+                                               " bytes, but the plan needs " + std::to_string(workspace_bytes_));
   capi::require_pointer(workspace, "the workspace");
   Array used;
   used.data = nullptr, used.dtype = DType::int8, used.rank = 1, used.shape[0] = workspace_bytes_, used.strides[0] = 1;

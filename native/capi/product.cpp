@@ -54,7 +54,9 @@ void matmill_product::set_tensor(matmill_operand operand, matmill_dtype dtype, i
 }
 
 void matmill_product::set_option(matmill_option option, int64_t value) {
-  const auto within = [&](const char* name, i64 most) { return require_within(MATMILL_BAD_VALUE, name, value, most), value; };
+  const auto within = [&](const char* name, i64 most) {
+    return require_within(MATMILL_BAD_VALUE, name, value, most), value;
+  };
   require_within(MATMILL_BAD_VALUE, "option", option, MATMILL_SM_LIMIT);
   if (option == MATMILL_ACTIVATION) activation = Activation(within("the activation", std::size(ACTIVATIONS) - 1));
   if (option == MATMILL_ALLOW_TF32) options.allow_tf32 = within("allow_tf32", 1);
@@ -69,8 +71,20 @@ Call matmill_product::call_on(Device device) {
   const auto on_device = [&](int x) -> const Array* {
     return tensors[x] ? tensors[x]->device = device, &*tensors[x] : nullptr;
   };
-  Call call{on_device(A), on_device(B), on_device(C), on_device(BIAS), on_device(OUT), on_device(A_SCALE),
-            on_device(B_SCALE), nullptr, {}, 1, 1, activation, options, false};
+  Call call{on_device(A),
+            on_device(B),
+            on_device(C),
+            on_device(BIAS),
+            on_device(OUT),
+            on_device(A_SCALE),
+            on_device(B_SCALE),
+            nullptr,
+            {},
+            1,
+            1,
+            activation,
+            options,
+            false};
   call.options.allow_tf32 &= device != CPU && call.a->dtype == DType::float32;  // as in Python, whose plans it shares
   Array result;
   check(call, result);

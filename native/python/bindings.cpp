@@ -51,7 +51,7 @@ nb::tuple to_python(const Signature& signature) {
     scales.append(present ? nb::object(nb::make_tuple(GRAINS[int(grain[0])], GRAINS[int(grain[1])])) : nb::none());
   const Options& options = signature.options;
   return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
-                        signature.n, signature.k, layouts, scales, FORMS[int(signature.form)],
+                        signature.n, signature.k, nb::tuple(layouts), nb::tuple(scales), FORMS[int(signature.form)],
                         ACTIVATIONS[int(signature.activation)], name_of(signature.sum_dtype),
                         name_of(signature.epilogue_dtype), BACKENDS[int(options.backend)], options.allow_tf32,
                         options.batch_invariant, options.sm_limit);

@@ -36,7 +36,8 @@ bool can_cancel(const Axis* axes, int top, i64 distance, bool moved, int& tries)
   const i64 first = !moved ? 0 : std::max(-axis.last, gap > 0 ? ceil_div(gap, axis.stride) : gap / axis.stride);
   const i64 last = std::min(axis.last, (distance + axis.reach) / axis.stride);
   for (i64 steps = first; steps <= last; ++steps)
-    if (--tries < 0 || can_cancel(axes, top - 1, distance - steps * axis.stride, moved || steps != 0, tries)) return true;
+    if (--tries < 0 || can_cancel(axes, top - 1, distance - steps * axis.stride, moved || steps != 0, tries))
+      return true;
   return false;
 }
 

@@ -41,7 +41,7 @@ void check_integer_epilogue(const Call& call) {
   check_whole_factors(call.alpha, call.c ? call.beta : 0);
   if (call.activation != Activation::none && call.activation != Activation::relu)
     throw NumberError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
-                     "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");
+                      "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");
 }
 
 // The size of the batch axis that lies `back` places before the matrix.
@@ -96,7 +96,7 @@ void check_out(Named out, const Array& result) {
     throw ValueError(out.has_shape() + ", but must have the result's shape " + result.shape_text());
   if (overlaps_itself(*out.array))
     throw OverlapError(out.has_shape() +
-                     " and strides that make it overlap itself, as expand() does; each element needs its own memory");
+                       " and strides that make it overlap itself, as expand() does; each element needs its own memory");
 }
 
 }  // namespace
@@ -105,7 +105,7 @@ void check_whole_factors(double alpha, double beta) {
   for (const auto& [name, value] : {std::pair("alpha", alpha), std::pair("beta", beta)})
     if (!(std::abs(value) < 0x1p53) || value != std::trunc(value))
       throw NumberError(std::string(name) + " is " + number_text(value) +
-                       ", but an int32 result needs a whole number below 2^53; ask for a float or int8 out_dtype");
+                        ", but an int32 result needs a whole number below 2^53; ask for a float or int8 out_dtype");
 }
 
 void check(const Call& call, Array& result) {

@@ -73,7 +73,7 @@ struct Problem {
   Activation activation;
   Options options;
   Device device;
-  bool transposed;               // matrices[A] is the caller's b
+  bool transposed;  // matrices[A] is the caller's b
   OuterAxes outer;  // kernels take two batch axes, and for_each_launch() walks any others
   Form form = Form::dense;
 

@@ -60,8 +60,8 @@ void fill(Parameter& parameter, const Argument& argument, const i64* values) {
   }
 }
 
-void launch_step(const Step& step, const i64* values, const driver::DeviceScope& scope,
-                 driver::Stream stream, i64* piece = nullptr) {
+void launch_step(const Step& step, const i64* values, const driver::DeviceScope& scope, driver::Stream stream,
+                 i64* piece = nullptr) {
   Parameter parameters[MAX_ARGUMENTS];
   void* addresses[MAX_ARGUMENTS];
   for (std::size_t i = 0; i < step.arguments.size(); ++i) {
@@ -128,7 +128,8 @@ Step read_step(Reader& reader, driver::Function function, Slot slots) {
     argument.slots.resize(reader.between(0, MAX_WORDS));
     for (Slot& slot : argument.slots) slot = reader.below(slots);
     Reader::require(argument.kind != Argument::tensor_map || argument.slots.size() == TENSOR_MAP_SLOTS);
-    Reader::require(argument.kind != Argument::table || (&argument == &step.arguments[0] && argument.slots.size() == 1));
+    Reader::require(argument.kind != Argument::table ||
+                    (&argument == &step.arguments[0] && argument.slots.size() == 1));
   }
   return step;
 }

@@ -83,10 +83,9 @@ std::string array_field(int operand, const Array* array, bool transposed = false
     std::swap(x.strides[x.rank - 1], x.strides[x.rank - 2]);
   }
   const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(x.data) % 16 / bytes_of(x.dtype);
-  return field(OPERAND_NAMES[operand], R"({"dtype": )" + quoted(name_of(x.dtype)) +
-                                           field("shape", list_text(x.shape, x.rank)) +
-                                           field("strides", list_text(x.strides, x.rank)) +
-                                           field("offset", std::to_string(offset)) + "}");
+  return field(OPERAND_NAMES[operand],
+               R"({"dtype": )" + quoted(name_of(x.dtype)) + field("shape", list_text(x.shape, x.rank)) +
+                   field("strides", list_text(x.strides, x.rank)) + field("offset", std::to_string(offset)) + "}");
 }
 
 }  // namespace
@@ -94,9 +93,14 @@ std::string array_field(int operand, const Array* array, bool transposed = false
 void record_product(const Call& call, bool in_place, const Problem& problem) {
   Log* const log = Log::instance();
   if (!log || !log->is_new(problem)) return;
-  const Array* arrays[OPERANDS] = {call.a,       call.b,       call.reads_c() ? call.c : nullptr,
-                                   call.bias,    in_place ? call.out : nullptr,
-                                   call.a_scale, call.b_scale, call.offsets};
+  const Array* arrays[OPERANDS] = {call.a,
+                                   call.b,
+                                   call.reads_c() ? call.c : nullptr,
+                                   call.bias,
+                                   in_place ? call.out : nullptr,
+                                   call.a_scale,
+                                   call.b_scale,
+                                   call.offsets};
   std::string fields;
   for (int x = 0; x < OPERANDS; ++x) fields += array_field(x, arrays[x], call.linear && (x == B || x == B_SCALE));
   fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));

@@ -1,14 +1,16 @@
-"""The folder where compiled kernels and tuning results are kept."""
+"""The folder where compiled kernels, the C library's plans and tuning results are kept."""
 
 import contextlib
 import hashlib
+import itertools
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _KERNEL_MAGIC = b"matmill kernel 1\n"  # then the SHA-256 of the rest, then the binary
+MOST_BYTES = 512 << 20  # of kernels and plans; a kernel takes some 100 kB
 
 
 def folder() -> Path:
@@ -26,6 +28,26 @@ def kernel_files() -> list[Path]:
     return sorted(kernel_folder().glob(f"*-{'[0-9a-f]' * 32}.bin*"))
 
 
+def plan_files() -> list[Path]:
+    """The C library's plans and their kernels, in a folder for each release and model of GPU."""
+    digits = "[0-9a-f]" * 16
+    return sorted(path for kind in ("plan", "kernel") for path in folder().glob(f"plans/{digits}/{digits}.{kind}*"))
+
+
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+
+
+def trim() -> None:
+    """Keeps what can be made again within MOST_BYTES, by removing the files that were used longest ago."""
+    with contextlib.suppress(OSError):  # another process is trimming too
+        facts = {path: path.stat() for path in kernel_files() + plan_files()}
+        newest = sorted(facts, key=lambda path: max(facts[path].st_atime, facts[path].st_mtime), reverse=True)
+        totals = itertools.accumulate(facts[path].st_size for path in newest)
+        remove(path for path, total in zip(newest, totals, strict=True) if total > MOST_BYTES)
+
+
 def tuning_folder() -> Path:
     return folder() / "tuning"
 
@@ -34,6 +56,16 @@ def make_folder(path: Path) -> None:
     """Creates a folder of the cache. It holds code that gets executed, so it is private to its user."""
     for level in (path.parent, path):
         level.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def check_writable(path: Path) -> None:
+    try:
+        make_folder(path)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ValueError(
+            f"cannot write to {path} ({error.strerror}); set MATMILL_CACHE_DIR to a writable folder"
+        ) from error
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -63,6 +95,7 @@ def cached_binary(name: str, inputs: object, build: Callable[[], bytes]) -> byte
     binary = build()
     try:
         write_atomically(path, _header(binary) + binary)
+        trim()
     except OSError as error:
         warnings.warn(
             f"matmill cannot write to {kernel_folder()} ({error.strerror}), so every process will compile its kernels "

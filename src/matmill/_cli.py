@@ -14,14 +14,17 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import matmill
-from matmill import _cache, _native, _planning, _tuning
+from matmill import _c_library, _cache, _native, _planning, _tuning, _warming
 from matmill._backends.hopper import compiler, planner
 from matmill._backends.triton.compiler import triton_version
 from matmill._bench import measure, report
 from matmill._bench.cases import Case
-from matmill._bench.shapes_file import parse_size, read_shapes
+from matmill._bench.recorded import cases_of
 from matmill._bench.suites import SUITES, short_selection
 from matmill._bench.trials import WrongResultError
+from matmill._problem import Machine
+from matmill._shapes import Record, Row, Shape, read_shapes
+from matmill._shapes.csv_file import parse_size
 
 Item = TypeVar("Item")
 
@@ -32,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_SHAPES_HELP = "A CSV file with the columns m, n, k, and optionally batch, dtype, layout and scales."
+_SHAPES_HELP = "A CSV file with the columns m, n, k and others, where m may be a range; or a MATMILL_RECORD file."
 
 
 def _console(stderr: bool = False) -> Console:
@@ -76,6 +79,26 @@ def _parse_shape(text: str) -> Case:
     return Case(m, n, k)
 
 
+def _dense_shapes(file: Path) -> list[Shape]:
+    """Says what it leaves out."""
+    shapes = read_shapes(file)
+    others = [shape for shape in shapes if isinstance(shape, Record) and shape.function != "matmul"]
+    if len(others) == len(shapes):
+        raise ValueError(f"{file} has no call of matmul or linear, and only `matmill warm` takes the others")
+    if others:
+        functions = ", ".join(sorted({shape.function for shape in others}))
+        typer.echo(f"Leaving out {len(others)} calls of {functions}, which only `matmill warm` takes", err=True)
+    return shapes
+
+
+def _gpus() -> list[Machine]:
+    """Each model of NVIDIA GPU here."""
+    try:
+        return list(dict.fromkeys(map(_planning.machine_of, range(_native.gpu_count()))))
+    except RuntimeError:
+        return []
+
+
 def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path | None) -> dict[str, list[Case]]:
     for suite in suites:
         if suite not in SUITES:
@@ -83,7 +106,8 @@ def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path 
     if batch is not None and not shapes:
         raise ValueError("--batch applies to --shape; add one, or give a shapes file a batch column")
     selection = {suite: SUITES[suite] for suite in suites}
-    if own := [replace(_parse_shape(text), batch=batch or 1) for text in shapes] + (read_shapes(file) if file else []):
+    own = [replace(_parse_shape(text), batch=batch or 1) for text in shapes]
+    if own := [*own, *cases_of(_dense_shapes(file) if file else [], Row.ends_and_powers_of_two)]:
         selection["shapes"] = own
     return selection
 
@@ -138,7 +162,7 @@ def bench(
 def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
     with _plain_errors():
-        device, cases = _best_device(), list(dict.fromkeys(read_shapes(shapes)))
+        device, cases = _best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
         if device.type == "cpu" or torch.version.hip:
             typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
             typer.echo("\n".join(f"  {case}" for case in cases))
@@ -146,8 +170,44 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
         with contextlib.closing(_with_progress(cases, cases)) as steps:
             for case in steps:
                 a, b, keywords = case.make_inputs(device)
-                print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
+                with matmill.options(**case.options):
+                    print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
         typer.echo(f"Stored in {_tuning.path_for(_planning.machine_of(device.index))}")
+
+
+@app.command()
+def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
+    """Compile every kernel that these shapes need, so that no such call has to."""
+    with _plain_errors():
+        wanted, machines = read_shapes(shapes), _gpus()
+        if not machines:
+            typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
+        for machine in machines:
+            _cache.check_writable(_cache.kernel_folder())
+            kernels = _warming.kernels_for(wanted, machine)
+            with contextlib.closing(_with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
+                done = list(zip(steps, _planning.compile_kernels(kernels), strict=True))
+            typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
+
+
+@app.command("c-library")
+def c_library(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Gets include/ and lib/.")],
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Store their plans. {_SHAPES_HELP}")] = None,
+    infiniop: Annotated[bool, typer.Option("--infiniop", help="Add InfiniCore's matmul, libinfiniop.so.")] = False,
+    wgmma: Annotated[bool, typer.Option("--wgmma", help="Add wgmma.so, for torch.ops.load_library.")] = False,
+) -> None:
+    """Write the C library, with its header and its CMake and pkg-config files."""
+    with _plain_errors():
+        wanted, machines = (_dense_shapes(shapes), _gpus()) if shapes else ([], [])
+        files = _c_library.files(["infiniop"] * infiniop + ["wgmma"] * wgmma, wanted, machines)
+        _c_library.write(folder, files)
+        typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
+        if machines:
+            count = sum(path.suffix == ".plan" for path in files)
+            typer.echo(f"Stored {count} plans for {', '.join(machine.name for machine in machines)}")
+        elif shapes:
+            typer.echo("Stored no plans: there is no NVIDIA GPU here, and the CPU needs none")
 
 
 def _problems(*requirements: Callable[[], object]) -> list[str]:
@@ -193,16 +253,16 @@ def info() -> None:
 
 @app.command()
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels and plans.")] = False,
     clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove the tuning results.")] = False,
 ) -> None:
     """Show or clear the cache of compiled kernels and tuning results."""
     with _plain_errors():
-        for path in _cache.kernel_files() * clear + _tuning.files() * clear_tuning:
-            path.unlink(missing_ok=True)
-        kernels = _cache.kernel_files()
+        _cache.remove(_cache.kernel_files() * clear + _tuning.files() * clear_tuning)
+        _cache.remove(_cache.plan_files() * (clear or clear_tuning))
         typer.echo(f"folder: {_cache.folder()}")
-        typer.echo(f"kernels: {len(kernels)} ({sum(path.stat().st_size for path in kernels) / 1e6:.1f} MB)")
+        for name, paths in {"kernels": _cache.kernel_files(), "files of the C library": _cache.plan_files()}.items():
+            typer.echo(f"{name}: {len(paths)} ({sum(path.stat().st_size for path in paths) / 1e6:.1f} MB)")
         for path in _tuning.files():
             try:
                 typer.echo(f"tuning: {len(_tuning.read(path))} results in {path.name}")

@@ -75,7 +75,6 @@ def gpu_properties(device: int, /) -> tuple[str, int, int, int, int, float]:
     """The name, compute capability, multiprocessors, bytes of shared memory and of L2, and nominal bytes a second."""
 
 def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...
-
 def requests(call: tuple[Any, ...], /) -> list[bytes]:
     """For each stored plan that the C library needs for this call on a GPU. See native/runtime/stored_plan.h."""
 

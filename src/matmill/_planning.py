@@ -38,7 +38,7 @@ def _planners(problem: Problem, machine: Machine) -> list[Any]:
     narrow = problem.a.itemsize <= 2
     if problem.form == "list":  # which of its problems the tile kernel takes depends on their strides
         narrow = not problem.batch_invariant and len(hopper.candidates(problem, machine)) > 1
-    if problem.backend == "hopper" or (is_hopper and narrow) or not triton.takes(machine):
+    if problem.backend in ("hopper", "cuda") or (is_hopper and narrow) or not triton.takes(machine):
         return [hopper]  # whose plain kernel runs on any NVIDIA GPU
     return [hopper, triton] if is_hopper and not problem.batch_invariant else [triton]
 

@@ -74,7 +74,7 @@ class Problem:
     activation: str
     sum_dtype: str
     epilogue_dtype: str
-    backend: str  # the one asked for, or "any"
+    backend: str  # the one asked for, or "any"; "cuda" is any but Triton
     allow_tf32: bool
     batch_invariant: bool
     sm_limit: int  # or 0

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -74,13 +73,7 @@ def check_storable(machine: Machine) -> None:
     """Raises ValueError before any time is spent on a result that could not be kept."""
     path = path_for(machine)
     read(path)
-    try:
-        _cache.make_folder(path.parent)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ValueError(
-            f"cannot write to {path.parent} ({error.strerror}); set MATMILL_CACHE_DIR to a writable folder"
-        ) from error
+    _cache.check_writable(path.parent)
 
 
 def store(problem: Problem, machine: Machine, configuration: str, microseconds: float) -> None:
@@ -96,3 +89,4 @@ def store(problem: Problem, machine: Machine, configuration: str, microseconds: 
         _cache.write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
         _loaded[path] = entries
     _native.forget_programs()
+    _cache.remove(_cache.plan_files())

@@ -18,17 +18,17 @@ typedef int32_t matmill_status;
 enum {
   MATMILL_SUCCESS = 0,
   MATMILL_NULL_POINTER = 1,
-  MATMILL_BAD_TYPE = 2,        /* an unknown type, or types that do not go together */
-  MATMILL_BAD_SHAPE = 3,       /* a wrong rank, a negative size, shapes that disagree, or a missing operand */
-  MATMILL_TOO_LARGE = 4,       /* a tensor has, or spans, 2^56 elements or more */
-  MATMILL_BAD_VALUE = 5,       /* any other argument, such as an option or an address that is not its type's multiple */
-  MATMILL_OVERLAP = 6,         /* `out` or the workspace shares memory with another tensor, or `out` with itself */
+  MATMILL_BAD_TYPE = 2,  /* an unknown type, or types that do not go together */
+  MATMILL_BAD_SHAPE = 3, /* a wrong rank, a negative size, shapes that disagree, or a missing operand */
+  MATMILL_TOO_LARGE = 4, /* a tensor has, or spans, 2^56 elements or more */
+  MATMILL_BAD_VALUE = 5, /* any other argument, such as an option or an address that is not its type's multiple */
+  MATMILL_OVERLAP = 6,   /* `out` or the workspace shares memory with another tensor, or `out` with itself */
   MATMILL_SHORT_WORKSPACE = 7,
-  MATMILL_BAD_DEVICE = 8,      /* no such GPU, or no driver */
-  MATMILL_NO_PLAN = 9,         /* none is stored, and the planner is missing or has failed */
+  MATMILL_BAD_DEVICE = 8, /* no such GPU, or no driver */
+  MATMILL_NO_PLAN = 9,    /* none is stored, and the planner is missing or has failed */
   MATMILL_DAMAGED_PLAN = 10,
   MATMILL_OUT_OF_MEMORY = 11,
-  MATMILL_FAILED = 12          /* in the CUDA driver, for example */
+  MATMILL_FAILED = 12 /* in the CUDA driver, for example */
 };
 
 /* Why this thread's last call failed. The text is for people, and lasts until the thread's next failure. */
@@ -97,8 +97,8 @@ matmill_status matmill_plan_create(const matmill_product* product, int32_t devic
 matmill_status matmill_plan_workspace_size(const matmill_plan* plan, size_t* bytes);
 
 /* Each pointer is that of a tensor's first element, and null for a tensor that the product does not have. With
- * beta = 0, `c` is not read. `out` may be `c`, if both have the same description. Addresses that are not multiples of 16
- * take a slower kernel.
+ * beta = 0, `c` is not read. `out` may be `c`, if both have the same description. Addresses that are not multiples of
+ * 16 take a slower kernel.
  *
  * On a GPU it only enqueues on `stream`, a cudaStream_t or CUstream of the device's primary context, so a graph can
  * capture it. Null is the legacy default stream. On the CPU it ignores `stream`, and returns with the result. */

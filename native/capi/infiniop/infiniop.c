@@ -97,7 +97,8 @@ static Batch batch_of(infiniopTensorDescriptor_t x, size_t count) {
   const size_t* shape = x->shape + x->ndim - 2;
   const int64_t* strides = x->strides + x->ndim - 2;
   const int single = x->ndim == 2 || x->shape[0] == 1;
-  return (Batch){{single ? count : x->shape[0], shape[0], shape[1]}, {single ? 0 : x->strides[0], strides[0], strides[1]}};
+  return (Batch){{single ? count : x->shape[0], shape[0], shape[1]},
+                 {single ? 0 : x->strides[0], strides[0], strides[1]}};
 }
 
 static matmill_dtype dtype_of(infiniDtype_t dtype) {

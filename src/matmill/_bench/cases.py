@@ -34,6 +34,8 @@ class Case:
     allow_tf32: bool = False
     backend: str | None = None
     scales: str | None = None  # one for each row of a and column of b, or "blocks" of 1x128 in a and 128x128 in b
+    batch_invariant: bool = False
+    sm_limit: int | None = None
 
     def __str__(self) -> str:
         alpha, beta = self.factors or (1, 0)
@@ -45,9 +47,16 @@ class Case:
             "TF32": self.allow_tf32,
             "+scales": self.scales == "rows",
             "+block scales": self.scales == "blocks",
+            "invariant": self.batch_invariant,
+            f"on {self.sm_limit} SMs": self.sm_limit,
         }
         words = [f"{self.batch} of"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
         return " ".join(words + [note for note, applies in notes.items() if applies])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords of `matmill.options`."""
+        return {name: getattr(self, name) for name in ("backend", "allow_tf32", "batch_invariant", "sm_limit")}
 
     @property
     def out_dtype(self) -> str:

@@ -72,7 +72,7 @@ def _settings(case: Case) -> Iterator[None]:
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = case.allow_tf32
     try:
-        with matmill.options(backend=case.backend, allow_tf32=case.allow_tf32):
+        with matmill.options(**case.options):
             yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before

@@ -1,5 +1,6 @@
 """What matmill is measured against. Where there are several ways to do a case, the fastest counts."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,13 @@ from matmill._bench.cases import Case, Inputs
 from matmill._problem import SCALE_BLOCK
 
 Peer = Callable[[Inputs], object]
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 
 def _matmul(x: Inputs) -> object:
@@ -79,11 +87,13 @@ def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     return (q if dtype.is_floating_point else q.round_()).to(dtype).view(m, n), scale[:, 0, :, 0]
 
 
-def _dequantized(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    for axis in (-2, -1):
+def _dequantized(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    if scale is None:
+        return x
+    for axis in range(-min(x.dim(), scale.dim(), 2), 0):
         if scale.shape[axis] not in (1, x.shape[axis]):
             scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, x.shape[axis])
-    return x.mul_(scale)
+    return x * scale
 
 
 def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
@@ -92,21 +102,37 @@ def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
     def copy(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if 0 in value.stride():
+            return value.to(dtype)
         return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device).copy_(value)
 
     return Inputs(copy(x.a), copy(x.b), {name: copy(value) for name, value in x.keywords.items()})
 
 
+def _with_epilogue(product: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
+    if "c" in keywords:
+        product = product.mul_(keywords.get("alpha", 1)).add_(keywords["c"], alpha=keywords.get("beta", 1))
+    if "bias" in keywords:
+        product = product.add_(keywords["bias"])
+    return _ACTIVATIONS[keywords["activation"]](product) if "activation" in keywords else product
+
+
+def unfused(x: Inputs) -> torch.Tensor:
+    """Any call without scales, with the bias in the product where `linear` takes it."""
+    bias = x.keywords.get("bias")
+    if bias is None or x.b.dim() != 2 or bias.shape != x.b.shape[1:] or bias.dtype != x.a.dtype or "c" in x.keywords:
+        return _with_epilogue(torch.matmul(x.a, x.b), x.keywords)
+    return _with_epilogue(
+        F.linear(x.a, x.b.mT, bias), {name: x.keywords[name] for name in x.keywords.keys() - {"bias"}}
+    )
+
+
 def reference(x: Inputs) -> torch.Tensor:
     """The result in a wider type, where there is one."""
-    narrow = "a_scale" in x.keywords or (x.a.is_floating_point() and x.a.element_size() <= 2)
-    a, b, keywords = converted(x, torch.float32 if narrow else torch.float64)
-    if "a_scale" in keywords:
-        a, b = _dequantized(a, keywords["a_scale"]), _dequantized(b, keywords["b_scale"])
-    result = torch.matmul(a, b)
-    if "c" in keywords:
-        return keywords["alpha"] * result + keywords["beta"] * keywords["c"]  # type: ignore[no-any-return]
-    return F.gelu(result.add_(keywords["bias"]), approximate="tanh") if "bias" in keywords else result
+    narrow = x.a.element_size() <= 2 and (x.a.is_floating_point() or bool({"a_scale", "b_scale"} & x.keywords.keys()))
+    wide = torch.float32 if narrow else torch.float64
+    a, b = (_dequantized(each.to(wide), x.keywords.get(name)) for each, name in ((x.a, "a_scale"), (x.b, "b_scale")))
+    return _with_epilogue(torch.matmul(a, b), x.keywords)
 
 
 def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
@@ -119,12 +145,16 @@ def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object
         if case.dtype == "int8":
             return {"cuBLAS, without scaling": on_sets(_int8, sets)}
         return {"torch._scaled_mm": on_sets(scaled_mm, list(map(for_scaled_mm, sets)))}
-    on_cpu = sets[0].a.device.type == "cpu"
     peers: dict[str, Peer] = {"torch.addmm": _addmm} if case.factors else {"torch.matmul": _matmul}
     if case.fused:
         peers = {"addmm + gelu": _addmm_then_gelu, "torch._addmm_activation": _addmm_activation}
-    elif on_cpu:
+    elif sets[0].a.is_cpu:
         peers["numpy.matmul"] = _numpy
+    return in_a_type_of_theirs(peers, case, sets)
+
+
+def in_a_type_of_theirs(peers: dict[str, Peer], case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
+    on_cpu = sets[0].a.device.type == "cpu"
     if case.dtype not in ("float32", "float64") and (on_cpu or not case.dtype.endswith("float16")):
         sets = [converted(x, torch.float32) for x in sets]
         peers = {f"{name} in float32": peer for name, peer in peers.items()}

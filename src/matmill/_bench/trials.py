@@ -12,11 +12,13 @@ from matmill._bench import cublas, peers
 from matmill._bench.cases import Case, Inputs, Quantizing
 from matmill._bench.grouped_cases import Experts, Listed
 from matmill._bench.peers import on_sets
+from matmill._bench.recorded import Recorded
 from matmill._bench.tile_case import SingleTile
 from matmill.compat import wgmma
 
 # A 16-bit result is rounded once. The others gather the rounding of their sums.
-TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12, "int32": 0}
+TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12}
+TOLERANCES |= {"int32": 0, "int8": 2**-3}
 
 Peers = dict[str, Callable[[int], object]]  # each takes the number of a set of inputs
 
@@ -53,10 +55,11 @@ class Product:
         for result, expected, least in self._comparisons(x):
             typical = expected.square().mean().sqrt().clamp_min(least)
             errors.append(((result - expected).abs_() / expected.abs_().add_(typical)).max())
-        error, allowed = (
-            float(torch.stack(errors).max()),
-            TOLERANCES["tf32" if self.case.allow_tf32 else self.case.out_dtype],
-        )
+        error, allowed = float(torch.stack(errors).max()), TOLERANCES[self.case.out_dtype]
+        if self.case.allow_tf32 or self.case.dtype.startswith("float8"):  # the tensor cores keep fewer bits
+            allowed = max(allowed, TOLERANCES["tf32"])
+        elif self.case.dtype.endswith(("float16", "float32")) or self.case.scales:  # float32 sums
+            allowed = max(allowed, TOLERANCES["float32"] * (1 if self.case.dtype == "float32" else 10))
         if not error <= allowed:
             raise WrongResultError(f"{self.case} is wrong: its error is {error:.2g}, where {allowed:.2g} is allowed")
         return error
@@ -67,6 +70,32 @@ class Product:
             return []
         expected, results = peers.reference(x), (self.run(x), peers.scaled_mm(peers.for_scaled_mm(x)))
         return [float((result - expected).double().norm() / expected.double().norm()) for result in results]
+
+
+class Replay(Product):
+    def peers(self, sets: list[Inputs]) -> Peers:
+        x = sets[0]
+        by_rows = all(each.dim() == 2 for each in (x.a, x.b)) and x.keywords.keys() == {
+            "a_scale",
+            "b_scale",
+            "out_dtype",
+        }
+        by_rows = by_rows and (x.keywords["a_scale"].shape, x.keywords["b_scale"].shape) == (
+            (len(x.a), 1),
+            (1, self.case.n),
+        )
+        if by_rows and x.a.is_contiguous() and x.b.mT.is_contiguous() and x.a.dtype == x.b.dtype:
+            return super().peers(sets)
+        return peers.in_a_type_of_theirs({"torch.matmul + epilogue": peers.unfused}, self.case, sets)
+
+    def rms_errors(self, x: Inputs) -> list[float]:
+        return []
+
+    def _comparisons(self, x: Inputs) -> Iterator[tuple[torch.Tensor, torch.Tensor, float]]:
+        expected = peers.reference(x)
+        if self.case.out_dtype == "int8":
+            expected = expected.round_().clamp_(-128, 127)
+        yield self.run(x), expected, 1
 
 
 class Quantization(Product):
@@ -151,6 +180,7 @@ class Instruction(Product):
 
 _TRIALS: dict[type, Callable[[Any], Product]] = {
     Case: Product,
+    Recorded: Replay,
     Quantizing: Quantization,
     Listed: List,
     Experts: Ragged,

@@ -34,7 +34,7 @@ def nvrtc_version() -> str:
 
 
 @functools.cache
-def _identity() -> str:
+def identity() -> str:
     """Tells compilers apart. Opening NVRTC takes 0.1 s, which a warm cache is spared if pip installed it."""
     try:
         bindings = importlib.metadata.version("cuda-bindings")
@@ -82,7 +82,7 @@ class Kernel:
             nvrtc.nvrtcDestroyProgram(program)
 
     def binary(self) -> Binary:
-        return Binary(_cache.cached_binary(self.name, (_identity(), self._inputs()), lambda: self.compile()[0]))
+        return Binary(_cache.cached_binary(self.name, (identity(), self._inputs()), lambda: self.compile()[0]))
 
 
 def constants(**values: int | str) -> tuple[str, str]:

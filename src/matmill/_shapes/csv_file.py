@@ -3,19 +3,17 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from pathlib import Path
-
-import charset_normalizer
 
 from matmill import _native
 from matmill._bench.cases import LAYOUTS, SCALES, Case
+from matmill._shapes.record import MOST_ELEMENTS
+from matmill._shapes.row import Row
 
-MOST_BYTES = 16 << 20
+LAST_OF_RANGE = 2**20
 _SIZES = ("m", "n", "k")
-_COLUMNS = (*_SIZES, "batch", "dtype", "layout", "scales")
+_COLUMNS = (*_SIZES, "batch", "dtype", "layout", "scales", "bias", "activation")
 _SYNONYMS = {
     "b": "batch",
     "batches": "batch",
@@ -23,6 +21,7 @@ _SYNONYMS = {
     "datatype": "dtype",
     "type": "dtype",
 }
+_TRUTHS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0", "none"), False)
 _DTYPES = {name: name for name in _native.DTYPES} | {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
@@ -51,7 +50,24 @@ def parse_size(name: str, text: str) -> int:
     raise ValueError(f"{name} is {repr(text) if text else 'empty'}, but must be a whole number of at least 1")
 
 
-def _case(cells: dict[str, str]) -> Case:
+def _range(text: str) -> tuple[int, int]:
+    ends = re.fullmatch(r"(.*\d) ?(?:[-\u2010-\u2015\u2212]|\.\.+|to) ?(\d.*)", text)
+    first, last = (parse_size("m", end) for end in (ends.groups() if ends else (text, text)))
+    if ends and not first <= last <= LAST_OF_RANGE:
+        raise ValueError(f"m is {text!r}, but a range must rise, and end by {LAST_OF_RANGE}")
+    return first, last
+
+
+def _epilogue(cells: dict[str, str]) -> tuple[bool, str]:
+    bias, activation = (cells.get("bias") or "no").lower(), (cells.get("activation") or "none").lower()
+    if bias not in _TRUTHS:
+        raise ValueError(f"bias is {cells['bias']!r}, but must be yes or no")
+    if activation not in _native.ACTIVATIONS:
+        raise ValueError(f"activation is {cells['activation']!r}, but must be one of {', '.join(_native.ACTIVATIONS)}")
+    return _TRUTHS[bias], activation
+
+
+def _row(cells: dict[str, str]) -> Row:
     dtype = (cells.get("dtype") or Case.dtype).lower().removeprefix("torch.")
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {cells['dtype']!r}, but must be one of {', '.join(_DTYPES)}")
@@ -64,12 +80,19 @@ def _case(cells: dict[str, str]) -> Case:
         raise ValueError(f"scales is {cells['scales']!r}, but must be one of none, {', '.join(SCALES)}")
     if scales != "none" and _native.DTYPES[_DTYPES[dtype]] > 1:
         raise ValueError(f"scales is {cells['scales']!r}, but only int8 and float8 take scales, not {_DTYPES[dtype]}")
-    m, n, k = (parse_size(name, cells.get(name, "")) for name in _SIZES)
+    m, last_m = _range(cells.get("m", ""))
+    n, k = (parse_size(name, cells.get(name, "")) for name in "nk")
     batch = parse_size("batch", cells.get("batch") or "1")
-    return Case(m, n, k, _DTYPES[dtype], layout, batch, scales=None if scales == "none" else scales)
+    if batch * max(last_m * n, last_m * k, n * k) >= MOST_ELEMENTS:
+        raise ValueError("each matrix, with its batch, must have fewer than 2^56 elements")
+    case = Case(m, n, k, _DTYPES[dtype], layout, batch, scales=None if scales == "none" else scales)
+    row = Row(case, last_m, *_epilogue(cells))
+    if row.activation != "none":
+        row.record(m).signature()  # refuses one that the result's type does not take
+    return row
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells of each row that is not empty, a comment or a spreadsheet's total."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
@@ -84,7 +107,7 @@ def _names(cells: list[str]) -> list[str]:
     return [_SYNONYMS.get(name, name) for name in names]
 
 
-def _cases(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[Case]:
+def _rows(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
     for name in _COLUMNS:
         if header.count(name) > 1:
             raise ValueError(f"the header has the column {name} twice; remove one")
@@ -93,31 +116,16 @@ def _cases(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator
             if any(cells[len(header) :]):
                 raise ValueError("it has more cells than the header; write numbers with digits alone")
             if _names(cells) != header:  # files that were joined repeat it
-                yield _case(dict(zip(header, cells, strict=False)))
+                yield _row(dict(zip(header, cells, strict=False)))
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
 
 
-def _parse(content: bytes) -> list[Case]:
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MB")
-    decoded = charset_normalizer.from_bytes(
-        content, threshold=1, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]
-    ).best()
-    text = unicodedata.normalize("NFKC", str(decoded or ""))
+def parse_rows(text: str) -> list[Row]:
     for delimiter in ",;\t| ":
-        rows = _rows(text, delimiter)
+        rows = _lines(text, delimiter)
         if header := next((names for _, cells in rows if set(names := _names(cells)) >= set(_SIZES)), None):
-            if cases := list(_cases(header, rows)):
-                return cases
+            if found := list(_rows(header, rows)):
+                return found
             raise ValueError("it has a header, but no shapes")
     raise ValueError("no row names the columns m, n and k; it must be a CSV file with a header such as m,n,k,dtype")
-
-
-def read_shapes(path: Path) -> list[Case]:
-    """Raises ValueError, with the line and the remedy, for a file that cannot be read whole."""
-    try:
-        with path.open("rb") as file:
-            return _parse(file.read(MOST_BYTES + 1))
-    except (OSError, ValueError, csv.Error) as error:
-        raise ValueError(f"{path}: {error.strerror if isinstance(error, OSError) else error}") from None
