@@ -37,6 +37,8 @@ PROMPT, STEPS = 128, 32  # tokens in the cache, and those decoded in one sample
 # Of the logits, relative to the peer's. Random weights amplify rounding far more than trained ones.
 TOLERANCES = {"converted": 0.1, "fp8": 0.5, "int8": 0.5}
 
+failures: list[str] = []
+
 
 def llama(tiny: bool) -> Any:
     shrink = 32 if tiny else 1
@@ -78,8 +80,8 @@ def report(title: str, times: dict[str, float], results: dict[str, torch.Tensor]
     print(title)
     for name, ms in times.items():
         print(f"  {name:12} {ms:9.3f} ms {times[PEER] / ms:6.3f}x   differs by {errors[name]:.2%}")
-    if wrong := [name for name in times if name != PEER and not errors[name] <= TOLERANCES[name]]:
-        raise RuntimeError(f"the results of {' and '.join(wrong)} are too far from the peer's")
+        if name != PEER and not errors[name] <= TOLERANCES[name]:
+            failures.append(f"{title}: the result of {name} is too far from the peer's")
 
 
 class Decoder:
@@ -237,18 +239,17 @@ def main() -> None:
         "with PyTorch",
         torch.__version__,
     )
-    failed = []
     for name in (name for name in PARTS if name in chosen):
         start = time.perf_counter()
         try:
             PARTS[name](arguments.tiny)
-        except Exception:
+        except Exception as error:
             traceback.print_exc()
-            failed.append(name)
+            failures.append(f"{name}: {type(error).__name__}")
         gc.collect()  # a Decoder refers to itself
         print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)
-    if failed:
-        sys.exit(f"Failed: {', '.join(failed)}")
+    if failures:
+        sys.exit("\n  ".join(["Failed:", *failures]))
 
 
 if __name__ == "__main__":
