@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from matmill import _calls, _lists, _options, _quantize
 from matmill._arrays import Tensors
 from matmill._ops import autocast, autograd, kernels, registration
+from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import QUANTIZE, TENSORS, Product, dispatch, is_grouped, names, tensors
 from matmill._watch import AUTOCAST, DISPATCHER, watcher
 
@@ -36,6 +38,12 @@ def _checked(p: Product, out: Any) -> Product:
     return Product(*p[:TENSORS], alpha, beta, *p[TENSORS + 2 :])  # type: ignore[call-arg]
 
 
+def _operate(p: Product) -> Any:
+    """In inference mode the operator's kernel for autograd, which takes DTensors apart, would be passed over."""
+    distributed = None if is_dynamo_compiling() else distributed_for(tensors(p))
+    return distributed.multiply(p) if distributed else dispatch(p)
+
+
 def _into(out: Any, p: Product, level: int) -> Any:
     """As in torch, autocast leaves a call with `out` alone."""
     named = _named(p, out)
@@ -53,10 +61,10 @@ def _into(out: Any, p: Product, level: int) -> Any:
             raise TypeError(f"{name} has dtype {x.dtype}, but the result has {dtype}; make them agree")
     device = autocast.device_type(p)
     if device is None:
-        results = dispatch(p._replace(out_dtype=dtype))
+        results = _operate(p._replace(out_dtype=dtype))
     else:
         with torch.autocast(device, enabled=False):
-            results = dispatch(p._replace(out_dtype=dtype))
+            results = _operate(p._replace(out_dtype=dtype))
     pairs = list(zip(outs, results if is_grouped(p) else [results], strict=True))
     for (name, x), result in pairs:
         if x.shape != result.shape or x.device != result.device:
@@ -76,7 +84,7 @@ def multiply(p: Product, out: Any) -> Any:
     if out is not None:
         return _into(out, p, level)
     p = autocast.cast(p)
-    return dispatch(p) if level == DISPATCHER else kernels.multiply(p) if level == AUTOCAST else autograd.record(p)
+    return _operate(p) if level == DISPATCHER else kernels.multiply(p) if level == AUTOCAST else autograd.record(p)
 
 
 def multiply_lists(lists: tuple[Any, ...], alpha: Any, beta: Any, activation: Any, out_dtype: Any) -> list[Any]:
@@ -89,4 +97,5 @@ def multiply_lists(lists: tuple[Any, ...], alpha: Any, beta: Any, activation: An
 def quantize(x: Tensor, dtype: Any, block: Any) -> Any:
     _quantize.check(Tensors, x, dtype, block)
     rows, columns = (None if extent is None else int(extent) for extent in block)
-    return QUANTIZE(x, dtype, rows, columns, *_options.passed())
+    distributed = None if is_dynamo_compiling() else distributed_for([x])
+    return (distributed.quantize if distributed else QUANTIZE)(x, dtype, rows, columns, *_options.passed())

@@ -134,21 +134,29 @@ class Quantize(Function):
 _matmul, _grouped_matmul, _quantize = (super(Function, each).apply for each in (Matmul, GroupedMatmul, Quantize))  # type: ignore[misc]
 
 
+def check(p: Product) -> None:
+    if p.a.itemsize == 1 and torch.is_grad_enabled():  # the runtime refuses scales and integer results with any other
+        derivatives.check(p, [x is not None and x.requires_grad for x in p[:TENSORS]], "needs a gradient")
+
+
 def record(p: Product, below: Below | None = None) -> Any:
     items = list(problems(p)) if is_grouped(p) else [p]
     for each in items:
-        if each.a.itemsize == 1 and torch.is_grad_enabled():  # the runtime refuses scales and integers with any other
-            derivatives.check(each, [x is not None and x.requires_grad for x in each[:TENSORS]], "needs a gradient")
+        check(each)
     if items[0] is p:
         return _matmul(*p[:TENSORS], p[TENSORS:], below)
     return list(_grouped_matmul(*(x for each in items for x in each[:TENSORS]), p[TENSORS:], below))
 
 
-def record_quantize(x: Tensor, below: Below) -> Any:
+def check_quantize(x: Tensor) -> None:
     if x.requires_grad and torch.is_grad_enabled():
         raise NotImplementedError(
             "x needs a gradient, which quantize does not have; call it under torch.no_grad(), or pass x.detach()"
         )
+
+
+def record_quantize(x: Tensor, below: Below) -> Any:
+    check_quantize(x)
     return _quantize(x, below)
 
 

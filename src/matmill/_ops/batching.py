@@ -56,7 +56,7 @@ def multiply(count: int, p: Product, dims: Product) -> tuple[Any, Any]:
 
 
 def quantize(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> tuple[Any, Any]:
-    shapes.quantize(_sample(x, dims[0]), *rest)
+    shapes.check_quantize(_sample(x, dims[0]), *rest)
     x = x.movedim(dims[0], 0)
     if x.dim() > 2:
         return QUANTIZE(x, *rest), (0, 0)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from matmill._ops import autocast, autograd, batching, flops, kernels, shapes
-from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments
+from matmill._ops.routing import distributed_for
+from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 
@@ -26,6 +27,8 @@ def _register_product(operator: Any) -> None:
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
         p = from_arguments(operator, arguments)
+        if distributed := distributed_for(tensors(p)):
+            return distributed.multiply(p)
         return autograd.in_operator(autograd.record, p, operator, keys, arguments)
 
     def batch(info: Any, dims: Any, *arguments: Any) -> Any:
@@ -43,6 +46,8 @@ def _register_product(operator: Any) -> None:
 
 
 def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
+    if distributed := distributed_for(arguments[:1]):
+        return distributed.quantize(*arguments)
     return autograd.in_operator(autograd.record_quantize, arguments[0], QUANTIZE, keys, arguments)
 
 

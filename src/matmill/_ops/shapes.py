@@ -100,7 +100,11 @@ def multiply(p: Product) -> Any:
     return results
 
 
-def quantize(x: Tensor, dtype: Any, rows: int | None = 1, columns: int | None = None, *_: Any) -> tuple[Any, Any]:
+def check_quantize(x: Tensor, dtype: Any, rows: int | None = 1, columns: int | None = None, *_: Any) -> None:
     _quantize.check(Tensors, x, dtype, (rows, columns))
+
+
+def quantize(x: Tensor, dtype: Any, rows: int | None = 1, columns: int | None = None, *_: Any) -> tuple[Any, Any]:
+    check_quantize(x, dtype, rows, columns)
     scale_shape = _quantize.scale_shape(x.shape, (rows, columns))
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(scale_shape, dtype=torch.float32)
