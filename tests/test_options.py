@@ -3,9 +3,10 @@ import threading
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import matmill
-from matmill import _options
+from matmill import _native, _options
 
 
 @pytest.fixture(autouse=True)
@@ -54,3 +55,81 @@ def test_a_device_that_is_not_there_is_named():
         matmill.set_options(device="gpu")
     with pytest.raises(ValueError, match=r"'cuda:99'.* PyTorch sees \d+ GPUs"), matmill.options(device="cuda:99"):
         matmill.matmul(np.ones(2), np.ones(2))
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The back end, batch_invariant and sm_limit of each product, as the runtime gets them."""
+    seen = []
+    for name in ("multiply", "multiply_list"):
+
+        def spy(call, *rest, original=getattr(_native, name)):  # noqa: B008
+            backend, _, batch_invariant, sm_limit = call[-1]
+            seen.append((_native.BACKENDS[backend], batch_invariant, sm_limit))
+            return original(call, *rest)
+
+        monkeypatch.setattr(_native, name, spy)
+    return seen
+
+
+def products(x):
+    (y,) = matmill.grouped_matmul([matmill.linear(x, x, activation="gelu")], [x])
+    return matmill.ragged_matmul(y, x[None], torch.tensor([2], dtype=torch.int32)).sum()
+
+
+CHOSEN, SEEN = {"backend": "cpu", "batch_invariant": True, "sm_limit": 7}, ("cpu", True, 7)
+DEFAULTS = ("any", False, 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_backward_pass_has_the_options_of_its_forward_pass(compiled, launched):
+    torch.compiler.reset()
+    function = torch.compile(products, fullgraph=True, backend="aot_eager") if compiled else products
+    x = torch.ones(2, 2, requires_grad=True)
+    for chosen, defaults, expected in [
+        ({}, {}, DEFAULTS),
+        (CHOSEN, {}, SEEN),
+        ({"sm_limit": 9}, CHOSEN, ("cpu", True, 9)),
+        ({}, {"sm_limit": 5}, ("any", False, 5)),
+        ({}, {}, DEFAULTS),
+    ]:
+        matmill.set_options(**defaults)
+        with matmill.options(**chosen):
+            loss = function(x)
+        with matmill.options(backend="hopper", batch_invariant=not expected[1], sm_limit=1):
+            loss.backward()
+        assert launched == [expected] * 10
+        launched.clear()
+
+
+def test_options_inside_a_compiled_function_and_on_another_thread(launched):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(x):
+        with matmill.options(backend="cpu", batch_invariant=True):
+            x = matmill.matmul(x, x)
+        return matmill.matmul(x, x)
+
+    x = torch.ones(2, 2)
+    with matmill.options(sm_limit=7):
+        function(x)
+        thread = threading.Thread(target=function, args=(x,))
+        thread.start()
+        thread.join()
+        function(x)
+    assert launched == [SEEN, ("any", False, 7), ("cpu", True, 0), DEFAULTS, SEEN, ("any", False, 7)]
+    assert not _options.chosen()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_options_inside_a_checkpointed_function_hold_when_it_runs_again(compiled, launched):
+    def block(x):
+        with matmill.options(**CHOSEN):
+            return products(x)
+
+    def function(x):
+        return checkpoint(block, x, use_reentrant=False)
+
+    torch.compiler.reset()
+    function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
+    function(torch.ones(2, 2, requires_grad=True)).backward()
+    assert set(launched) == {SEEN} and len(launched) > 10

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 _aten = torch.ops.aten
@@ -16,8 +17,8 @@ class Activation(NamedTuple):
 
 
 def _times_silu_slope(change: Tensor, x: Tensor) -> Tensor:
-    """torch's fused kernel has no derivative in reverse mode."""
-    if torch.is_grad_enabled():
+    """torch's fused kernel has no derivatives."""
+    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return change * x.sigmoid() * (1 + x * (-x).sigmoid())
     return _aten.silu_backward(change, x)  # type: ignore[no-any-return]
 

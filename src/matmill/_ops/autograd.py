@@ -25,10 +25,20 @@ def run(p: Product) -> Any:
     return dispatch(p) if level == DISPATCHER else record(p) if level == AUTOGRAD else kernels.multiply(p)
 
 
+def _one_at_a_time(p: Product) -> Any:
+    return [dispatch(each) for each in problems(p)] if is_grouped(p) else dispatch(p)
+
+
 def _runner(ctx: Any, gradients: Sequence[Any]) -> derivatives.Run:
-    """What a finished transform saved, and batched gradients, pass for plain tensors but have no memory to read."""
-    plain = ctx.eager and all(x is None or (torch._C._has_storage(x) and not x._is_zerotensor()) for x in gradients)
-    return run if plain else dispatch
+    """Some tensors of a backward pass have a plain type but no memory: those that a finished transform saved, lazy
+    zeros, and those of `is_grads_batched`, whose vmap takes no lists."""
+    runner = run if ctx.eager else dispatch
+    for x in gradients:
+        if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
+            return _one_at_a_time
+        if x is not None and (not torch._C._has_storage(x) or x._is_zerotensor()):
+            runner = dispatch
+    return runner
 
 
 def _primals(saved: Sequence[Any]) -> list[Any]:
