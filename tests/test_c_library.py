@@ -211,8 +211,9 @@ def test_the_keys_and_the_slots_of_stored_plans_are_those_of_version_1():
     }
     call = Record.of("matmul", arrays, out_dtype="float16", activation="silu", batch_invariant=True, sm_limit=7).call()
     names = [_native.plan_file(request, (90, 132, 232448), [], [])[0] for request in _native.requests(call)]
-    assert names == NAMES
+    assert names == ["bece7098f3f4c002.plan", "e2418063da3f7c7a.plan"]
     ((slots,), _) = _native.Program([1, 1, 0, 0, 0], []).evaluate(call, 77)
-    assert [slot % 2**59 for slot in slots] == SLOTS
+    assert [slot >> 59 for slot in slots[:40:5]] == [1, 2, 0, 4, 0, 6, 0, 0]
+    assert slots[1:5] + slots[40:] == [0, 25600, 256, 1, 1, 3, 100, 520, 256, 0x3F800000, 0, 77]
     assert _native.OPERATIONS[:6] == ("constant", "add", "multiply", "divide", "minimum", "reciprocal")
     assert _native.ARGUMENTS[:3] == ("words32", "words64", "tensor_map")

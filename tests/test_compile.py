@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from edge_cases import EDGES
+from edge_cases import EDGES, Edge
 from ragged_cases import RAGGED_EDGES
 from support import FLOAT8S, FLOATS, H100, problem_of, quantization_of
 
@@ -29,6 +29,10 @@ LISTS = [
     (torch.int8, {"a_scale": meta(256, 1), "b_scale": meta(1, 256), "out_dtype": torch.int8}),
     (torch.float8_e4m3fn, {"a_scale": meta(256, 2), "b_scale": meta(2, 256)}),
 ]
+INVARIANT_EDGES = [
+    Edge(1301, 3464, 70, bias="row", activation="gelu_tanh"),
+    Edge(1301, 3464, 130, dtype=torch.int8, out_dtype=torch.bfloat16, scales="line line"),
+]
 
 
 def kernels_of_the_edge_cases():
@@ -38,6 +42,12 @@ def kernels_of_the_edge_cases():
         problem = problem_of(a, b, **keywords)
         plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
+    for edge in INVARIANT_EDGES:
+        a, b, keywords = edge.arguments("meta")
+        problem = replace(problem_of(a, b, **keywords), batch_invariant=True)
+        kernels.update(
+            planner.build(each, problem, H100)._steps[0].kernel for each in planner.candidates(problem, H100)
+        )
     for dtype, keywords in LISTS:
         a = meta(256, 256, dtype=dtype)
         problem = replace(problem_of(a, a.mT, **keywords), form="list")

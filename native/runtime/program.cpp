@@ -8,7 +8,7 @@
 namespace matmill {
 namespace {
 
-constexpr std::size_t MAX_ARGUMENTS = 48, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11, MAX_SLOTS = 1024, MAX_STEPS = 16;
+constexpr std::size_t MAX_ARGUMENTS = 64, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11, MAX_SLOTS = 1024, MAX_STEPS = 16;
 
 union alignas(64) Parameter {
   std::int32_t words32[MAX_WORDS];
