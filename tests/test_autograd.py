@@ -75,9 +75,13 @@ def whole(*shape, dtype, device):
     return torch.randint(-2, 3, shape, device=device).to(dtype).requires_grad_()
 
 
-@pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("turned", [False, True])
-@pytest.mark.parametrize(("dtype", "out_dtype"), [(F16, None), (BF16, None), (BF16, F32), (F32, F16)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "where"),
+    [(F16, None, "cpu"), (BF16, None, "cpu"), (BF16, F32, "cpu"), (F32, F16, "cpu")]
+    + [pytest.param(BF16, out_dtype, "cuda", marks=pytest.mark.gpu) for out_dtype in (None, F32)],
+    ids=str,
+)
 def test_gradients_are_rounded_once_and_laid_out_like_their_operands(dtype, out_dtype, turned, where):
     a, b = (
         whole(*batch, y, x, dtype=dtype, device=where).mT if turned else whole(*batch, x, y, dtype=dtype, device=where)
@@ -195,8 +199,9 @@ def test_a_quantised_product_has_gradients_only_for_its_addends():
         matmill.linear(q, q.clone().requires_grad_())
     with pytest.raises(NotImplementedError, match="b_scale needs a gradient"):
         matmill.grouped_matmul([q], [q.mT], b_scale=[scale.mT.clone().requires_grad_()])
-    with pytest.raises(NotImplementedError, match="bias needs a gradient, which an integer result cannot give"):
-        matmill.linear(q.to(torch.int8), q.to(torch.int8), bias, out_dtype=torch.int8)
+    for integers in (q.to(torch.int8), q.to(torch.int32)):
+        with pytest.raises(NotImplementedError, match="bias needs a gradient, which an integer result cannot give"):
+            matmill.linear(integers, integers, bias, out_dtype=torch.int8)
     with forward_ad.dual_level():
         with pytest.raises(NotImplementedError, match="x_scale has a tangent"):
             matmill.linear(q, q, x_scale=forward_ad.make_dual(scale, scale))

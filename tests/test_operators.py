@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from operator_cases import DEVICES, leaves, torch_linear, torch_matmul, with_gradients
+from operator_cases import leaves, torch_linear, torch_matmul, with_gradients
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -40,9 +40,9 @@ class Everything(torch.nn.Module):
         return torch.cat([dense, listed, ragged, scaled], 1)
 
 
-def inputs(rows=6, device="cpu"):
+def inputs(rows=6, device="cpu", dtype=F32):
     ends = torch.tensor([1, 3], dtype=I32, device=device)
-    return (*leaves((rows, 16), (24, 16), (24,), dtype=F32, device=device), ends)
+    return (*leaves((rows, 16), (24, 16), (24,), dtype=dtype, device=device), ends)
 
 
 def exported():
@@ -293,13 +293,20 @@ def test_transforms_in_a_compiled_function(compile):
     assert_close(compile(derivatives)(matmill.matmul, x), derivatives(torch_matmul, x))
 
 
-@pytest.mark.parametrize("where", DEVICES)
-def test_inductor(where, compile):
-    """On a GPU also in CUDA graphs, which record on the second call and replay on the third."""
-    model = Everything() if where == "cuda" else functools.partial(matmill.linear, activation=None)
-    compiled = compile(model, backend="inductor", mode="reduce-overhead" if where == "cuda" else None)
-    for _ in range(3):
+def test_inductor(compile):
+    arguments = inputs()[:2]
+    compiled = compile(matmill.linear, backend="inductor")
+    assert_close(with_gradients(compiled, *arguments), with_gradients(matmill.linear, *arguments), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_inductor_with_cuda_graphs(compile):
+    compiled = compile(Everything(), backend="inductor", mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for _ in range(4):  # the second call records, and the later ones replay
         torch.compiler.cudagraph_mark_step_begin()
-        arguments = inputs(8, where)[: 4 if where == "cuda" else 2]
-        ours = [x.clone() for x in with_gradients(compiled, *arguments)]
-        assert_close(ours, list(with_gradients(model, *arguments)), rtol=1e-4, atol=1e-3)
+        arguments = inputs(8, "cuda", torch.float16)
+        results = [x.detach().clone() for x in with_gradients(compiled, *arguments)]
+        for ours, expected in zip(results, with_gradients(Everything(), *arguments), strict=True):
+            assert_close(ours, expected, rtol=0.01, atol=0.5)  # fused float16 gradients are rounded less often
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

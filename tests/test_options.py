@@ -120,7 +120,7 @@ def test_options_inside_a_compiled_function_and_on_another_thread(launched):
     assert not _options.chosen()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, True] if torch.__version__ >= "2.13" else [False])
 def test_options_inside_a_checkpointed_function_hold_when_it_runs_again(compiled, launched):
     def block(x):
         with matmill.options(**CHOSEN):

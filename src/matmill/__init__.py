@@ -1,6 +1,6 @@
 """Matrix multiplication for people who train and serve models.
 
-The names below and `matmill.compat` are public. Everything that starts with an underscore is not.
+The names below, `matmill.nn` and `matmill.compat` are public. Everything that starts with an underscore is not.
 """
 
 from matmill import nn

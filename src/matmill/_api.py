@@ -58,10 +58,10 @@ def matmul(
         ValueError: for a wrong shape, device or value. Nothing has been written.
         NotImplementedError: for a gradient of an 8-bit operand or a scale, through an integer result, or with `out`.
     """
-    if watcher(a, b, c, bias, a_scale, b_scale, out):
+    if level := watcher(a, b, c, bias, a_scale, b_scale, out):
         p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *passed())
-        return _ops.multiply(p, out)
-    if is_dynamo_compiling():
+        return _ops.multiply(p, out, level)
+    if isinstance(a, ndarray) and is_dynamo_compiling():
         return _outside_the_graph(
             matmul,
             a,
@@ -97,12 +97,12 @@ def linear(
 
     The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
     """
-    if watcher(x, weight, bias, x_scale, weight_scale, out):
+    if level := watcher(x, weight, bias, x_scale, weight_scale, out):
         p = Product(
             x, weight, None, bias, x_scale, weight_scale, None, 1.0, 1.0, activation, out_dtype, True, *passed()
         )
-        return _ops.multiply(p, out)
-    if is_dynamo_compiling():
+        return _ops.multiply(p, out, level)
+    if isinstance(x, ndarray) and is_dynamo_compiling():
         return _outside_the_graph(
             linear,
             x,
@@ -143,7 +143,7 @@ def grouped_matmul(
     first = a[0] if isinstance(a, (list, tuple)) and a else None
     if watcher(first):
         return _ops.multiply_lists((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
-    if is_dynamo_compiling() and first is not None:
+    if isinstance(first, ndarray) and is_dynamo_compiling():
         return _outside_the_graph(
             grouped_matmul,
             a,
@@ -202,10 +202,10 @@ def ragged_matmul(
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
     _check_offsets(a, offsets)
-    if watcher(a, b, offsets, bias, a_scale, b_scale, out):
+    if level := watcher(a, b, offsets, bias, a_scale, b_scale, out):
         p = Product(a, b, None, bias, a_scale, b_scale, offsets, 1.0, 1.0, activation, out_dtype, False, *passed())
-        return _ops.multiply(p, out)
-    if is_dynamo_compiling():
+        return _ops.multiply(p, out, level)
+    if isinstance(a, ndarray) and is_dynamo_compiling():
         return _outside_the_graph(
             ragged_matmul,
             a,
@@ -237,7 +237,7 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
     """
     if watcher(x) > AUTOCAST:
         return _ops.quantize(x, dtype, block)
-    if is_dynamo_compiling():
+    if isinstance(x, ndarray) and is_dynamo_compiling():
         return _outside_the_graph(quantize, x, dtype, block)
     if isinstance(x, ndarray) and _offload.device():
         return _offload.run(quantize, locals())

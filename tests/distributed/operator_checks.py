@@ -160,13 +160,14 @@ def check_tensor_parallelism_eager_and_compiled():
     split.load_state_dict(whole.state_dict())
     parallelize_module(split, mesh_of(), {"0": ColwiseParallel(), "1": RowwiseParallel()})
     (x,) = leaves((2, 3, 6), dtype=torch.float32)
+    constant = x.detach()
     expected = torch.autograd.grad(whole(x).square().sum(), [x, *whole.parameters()])
     for model in (split, torch.compile(split, fullgraph=True, backend="aot_eager")):
         of_x, *others = torch.autograd.grad(model(x).square().sum(), [x, *split.parameters()])
         assert_close((of_x, *(each.full_tensor() for each in others)), expected)
         assert [each.placements for each in others] == [each.placements for each in split.parameters()]
         with torch.inference_mode():
-            assert_close(model(x), whole(x))
+            assert_close(model(constant), whole(constant))
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(split(x), whole(x))
 

@@ -6,7 +6,6 @@ torch.compile traces this file, `autocast.cast` and `schemas.dispatch`. It sees 
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from matmill import _calls, _lists, _options, _quantize
@@ -35,7 +34,7 @@ def _checked(p: Product, out: Any) -> Product:
     for name, x in _named(p, out):
         Tensors.check_dense(name, x)
     alpha, beta = _calls.settings(Tensors, None, p.alpha, p.beta, p.activation, p.out_dtype, p.linear)[1:3]
-    return Product(*p[:TENSORS], alpha, beta, *p[TENSORS + 2 :])  # type: ignore[call-arg]
+    return p._replace(alpha=alpha, beta=beta)
 
 
 def _operate(p: Product) -> Any:
@@ -77,9 +76,9 @@ def _into(out: Any, p: Product, level: int) -> Any:
     return out
 
 
-def multiply(p: Product, out: Any) -> Any:
-    level = watcher(*tensors(p), *(out or ())) if is_grouped(p) else watcher(*p[:TENSORS], out)
-    if level == DISPATCHER or is_grouped(p) or p.b is None:
+def multiply(p: Product, out: Any, level: int) -> Any:
+    """`level` is the call's watcher. Below an operator's, the runtime's own checks are all that most calls need."""
+    if level == DISPATCHER or is_grouped(p) or p.b is None or type(p.alpha) is not float or type(p.beta) is not float:
         p = _checked(p, out)
     if out is not None:
         return _into(out, p, level)
@@ -90,11 +89,11 @@ def multiply(p: Product, out: Any) -> Any:
 def multiply_lists(lists: tuple[Any, ...], alpha: Any, beta: Any, activation: Any, out_dtype: Any) -> list[Any]:
     a, b, c, bias, out, a_scale, b_scale = _lists.as_tuples(lists)
     p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *_options.passed())
-    results = multiply(p, out)
-    return lists[_lists.OUT] if isinstance(lists[_lists.OUT], list) else list(results)  # type: ignore[no-any-return]
+    results = multiply(p, out, watcher(*tensors(p), *(out or ())))
+    return lists[_lists.OUT] if isinstance(lists[_lists.OUT], list) else list(results)
 
 
-def quantize(x: Tensor, dtype: Any, block: Any) -> Any:
+def quantize(x: Any, dtype: Any, block: Any) -> Any:
     _quantize.check(Tensors, x, dtype, block)
     rows, columns = (None if extent is None else int(extent) for extent in block)
     distributed = None if is_dynamo_compiling() else distributed_for([x])

@@ -11,6 +11,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def device_type(p: Product) -> str | None:
     """That of the product, if autocast is on there."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
     first = p.a[0] if is_grouped(p) else p.a
     device = "cuda" if first.is_cuda else first.device.type
     return device if device != "meta" and torch.is_autocast_enabled(device) else None

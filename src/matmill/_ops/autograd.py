@@ -145,16 +145,18 @@ _matmul, _grouped_matmul, _quantize = (super(Function, each).apply for each in (
 
 
 def check(p: Product) -> None:
-    if p.a.itemsize == 1 and torch.is_grad_enabled():  # the runtime refuses scales and integer results with any other
+    """The runtime itself refuses scales on wider operands, and a float addend to an int32 result."""
+    if (p.a.itemsize == 1 or p.out_dtype is torch.int8) and torch.is_grad_enabled():
         derivatives.check(p, [x is not None and x.requires_grad for x in p[:TENSORS]], "needs a gradient")
 
 
 def record(p: Product, below: Below | None = None) -> Any:
-    items = list(problems(p)) if is_grouped(p) else [p]
+    if not is_grouped(p):
+        check(p)
+        return _matmul(*p[:TENSORS], p[TENSORS:], below)
+    items = list(problems(p))
     for each in items:
         check(each)
-    if items[0] is p:
-        return _matmul(*p[:TENSORS], p[TENSORS:], below)
     return list(_grouped_matmul(*(x for each in items for x in each[:TENSORS]), p[TENSORS:], below))
 
 

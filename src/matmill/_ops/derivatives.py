@@ -30,7 +30,7 @@ def check(p: Product, changing: Sequence[bool], what: str) -> None:
     for index, changes in enumerate(changing):
         if changes and (index >= 4 or p[index].itemsize == 1):
             raise NotImplementedError(f"{names(p)[index]} {what}, which a quantised product does not have; detach it")
-        if changes and p.out_dtype is not None and not p.out_dtype.is_floating_point:
+        if changes and p.out_dtype in (torch.int8, torch.int32):
             raise NotImplementedError(
                 f"{names(p)[index]} {what}, which an integer result cannot give; detach it, or ask for a float result"
             )
@@ -155,7 +155,7 @@ def tangent(run: Run, p: Product, result: Tensor, tangents: Sequence[Any]) -> Te
     if c is not None and p.beta != 0:
         terms.append(c * p.beta)
     if bias is not None and p.offsets is not None:  # a row for each group
-        terms.append(run(Product(bias.new_ones(p.a.shape[0], 1), bias[:, None], offsets=p.offsets)))
+        terms.append(run(bare._replace(a=bias.new_ones(p.a.shape[0], 1), b=bias[:, None], a_scale=None, b_scale=None)))
     elif bias is not None:
         terms.append(bias)
     return _through_activation(run, p, result, sum(terms, torch.zeros_like(result)).to(result.dtype))

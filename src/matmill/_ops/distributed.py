@@ -5,7 +5,7 @@ process that has a DTensor loads this module.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +51,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _FromLocal.apply(gradients[0], ctx.crossing.of_gradient()), None
+        return _distribute(gradients[0], ctx.crossing.of_gradient()), None
 
 
 class _FromLocal(torch.autograd.Function):
@@ -70,7 +70,11 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _ToLocal.apply(gradients[0], ctx.crossing.of_gradient()), None
+        return _localise(gradients[0], ctx.crossing.of_gradient()), None
+
+
+_localise: Callable[[Any, Crossing], Any] = _ToLocal.apply
+_distribute: Callable[[Any, Crossing], Any] = _FromLocal.apply
 
 
 def _summed(placements: Sequence[Placement]) -> Placements:
@@ -100,7 +104,7 @@ def _to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> An
     own = tuple(x.placements)
     pairs = zip(own, local, gradient, _summed(own), strict=True)
     returned = tuple(stays if before == after else back for before, after, stays, back in pairs)
-    return _ToLocal.apply(x, Crossing(x.device_mesh, x.shape, is_turned(x), local, gradient, own, returned))
+    return _localise(x, Crossing(x.device_mesh, x.shape, is_turned(x), local, gradient, own, returned))
 
 
 def _keeps_blocks(length: Any, parts: int) -> bool:
@@ -171,15 +175,15 @@ def multiply(p: Product) -> Any:
     partial = tuple(Partial() if axis == "k" else each for each, axis in zip(placed, splits, strict=True))
     whole = Crossing(mesh, shape, False, placed, placed, placed, placed)
     if "k" not in splits or (c is None and bias is None and p.activation is None and dtype != torch.int8):
-        return _FromLocal.apply(autograd.run(local), whole._replace(local=partial, whole=partial))
+        return _distribute(autograd.run(local), whole._replace(local=partial, whole=partial))
 
     # The epilogue follows the sum, which has the type that a kernel's epilogue would have.
     wide = dtype if dtype == torch.int32 else torch.float32
     if torch.float64 in (a.dtype, dtype) or (dtype == torch.int8 and a_scale is None and b_scale is None):
         wide = torch.float64
     part = autograd.run(local._replace(c=None, bias=None, activation=None, out_dtype=wide))
-    total = _ToLocal.apply(_FromLocal.apply(part, whole._replace(local=partial)), whole)
-    return _FromLocal.apply(_epilogue(total, local, dtype), whole)
+    total = _localise(_distribute(part, whole._replace(local=partial)), whole)
+    return _distribute(_epilogue(total, local, dtype), whole)
 
 
 def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int | None = None, *options: Any) -> Any:
@@ -199,7 +203,7 @@ def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int 
 
     def distributed(local: Tensor, shape: Sequence[Any], whole: Placements | None) -> Any:
         placed = _placements(shape, dims, splits)
-        return _FromLocal.apply(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
+        return _distribute(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
 
     scale_shape = _quantize.scale_shape(x.shape, (rows, columns))
     return distributed(q, x.shape, _summed(x.placements)), distributed(scale, scale_shape, None)

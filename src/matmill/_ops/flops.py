@@ -58,4 +58,4 @@ def register() -> None:
     if _MODULE in sys.modules:
         _add_formulas(sys.modules[_MODULE])
     else:
-        sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _Finder())

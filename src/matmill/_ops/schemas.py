@@ -51,15 +51,15 @@ class Product(NamedTuple):
     a_scale: Any = None
     b_scale: Any = None
     offsets: Any = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    activation: str | None = None
-    out_dtype: torch.dtype | None = None
-    linear: bool = False  # b is a weight, stored as (N, K)
-    backend: str | None = None
-    allow_tf32: bool | None = None
-    batch_invariant: bool = False
-    sm_limit: int | None = None
+    alpha: Any = 1.0
+    beta: Any = 1.0
+    activation: Any = None
+    out_dtype: Any = None
+    linear: Any = False  # whether b is a weight, stored as (N, K)
+    backend: Any = None
+    allow_tf32: Any = None
+    batch_invariant: Any = False
+    sm_limit: Any = None
 
 
 TENSORS, OPTIONS = Product._fields.index("alpha"), Product._fields.index("backend")  # where those end, and these start
