@@ -159,7 +159,7 @@ def grouped_matmul(
             out_dtype=out_dtype,
         )
     if isinstance(first, ndarray) and _offload.device():
-        return _offload.run(grouped_matmul, {name: x for name, x in locals().items() if name != "first"})
+        return _offload.run(grouped_matmul, locals())
     lists = (a, b, c, bias, out, a_scale, b_scale)
     try:
         return _lists.multiply(lists, alpha, beta, activation, out_dtype)

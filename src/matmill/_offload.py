@@ -1,6 +1,7 @@
 """NumPy arrays under `options(device=...)`: copied to that device, computed there as tensors, and copied back."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,7 @@ def ask(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return function(**moved)
 
 
-def run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """The same, and brings the result back: into `out`, if there is one."""
+def run(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """The same, from the function's `locals()`, and brings the result back: into `out`, if there is one."""
+    arguments = {name: variables[name] for name in inspect.signature(function).parameters}
     return _to_array(ask(function, arguments), arguments.get("out"))
