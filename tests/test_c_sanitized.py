@@ -32,8 +32,7 @@ def program(name, *sources):
 
 def environment(folder):
     driver = made_once("libcuda.so.1", "gcc", "-shared", "-fPIC", "-O2", TESTS / "c" / "fake_driver.c")
-    # NVRTC would ask the driver for its cache.
-    return os.environ | {"LD_LIBRARY_PATH": f"{folder}:{driver.parent}", "CUDA_CACHE_DISABLE": "1"}
+    return os.environ | {"LD_LIBRARY_PATH": f"{folder}:{driver.parent}"}
 
 
 @pytest.mark.parametrize(("name", "sources"), [("check_cpu", []), ("check_infiniop", [CAPI / "infiniop/infiniop.c"])])

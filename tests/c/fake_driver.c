@@ -15,6 +15,7 @@ SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 SUCCEEDS(cuFuncSetAttribute)
 SUCCEEDS(cuTensorMapEncodeTiled)
 
+int cuGetExportTable(void) { return 1; } /* NVRTC asks, for a cache of its own */
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char* name, int size) { return snprintf(name, size, "Fake H100"), 0; }

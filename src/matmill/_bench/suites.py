@@ -92,6 +92,7 @@ SUITES: dict[str, list[Case]] = {
     "sweep": sweep(),
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }
+SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["dense"] + SUITES["decode"]]
 SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
 
 
