@@ -136,7 +136,7 @@ def test_threads_streams_and_a_graph_share_a_plan(library):
         list(pool.map(work, outs[1:]))
     with torch.cuda.graph(graph):
         plan(a, b, outs[0])
-    del plan
+    plan = None
     graph.replay()
     torch.cuda.synchronize()
     for out in outs:
