@@ -61,23 +61,24 @@ def matmul(
     if level := watcher(a, b, c, bias, a_scale, b_scale, out):
         p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *passed())
         return _ops.multiply(p, out, level)
-    if isinstance(a, ndarray) and is_dynamo_compiling():
-        return _outside_the_graph(
-            matmul,
-            a,
-            b,
-            c=c,
-            alpha=alpha,
-            beta=beta,
-            bias=bias,
-            activation=activation,
-            a_scale=a_scale,
-            b_scale=b_scale,
-            out=out,
-            out_dtype=out_dtype,
-        )
-    if isinstance(a, ndarray) and _offload.device():
-        return _offload.run(matmul, locals())
+    if isinstance(a, ndarray):
+        if is_dynamo_compiling():
+            return _outside_the_graph(
+                matmul,
+                a,
+                b,
+                c=c,
+                alpha=alpha,
+                beta=beta,
+                bias=bias,
+                activation=activation,
+                a_scale=a_scale,
+                b_scale=b_scale,
+                out=out,
+                out_dtype=out_dtype,
+            )
+        if _offload.device():
+            return _offload.run(matmul, locals())
     kind, call = parse(a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
     return run(kind, call, out)
 
@@ -102,20 +103,21 @@ def linear(
             x, weight, None, bias, x_scale, weight_scale, None, 1.0, 1.0, activation, out_dtype, True, *passed()
         )
         return _ops.multiply(p, out, level)
-    if isinstance(x, ndarray) and is_dynamo_compiling():
-        return _outside_the_graph(
-            linear,
-            x,
-            weight,
-            bias,
-            activation=activation,
-            x_scale=x_scale,
-            weight_scale=weight_scale,
-            out=out,
-            out_dtype=out_dtype,
-        )
-    if isinstance(x, ndarray) and _offload.device():
-        return _offload.run(linear, locals())
+    if isinstance(x, ndarray):
+        if is_dynamo_compiling():
+            return _outside_the_graph(
+                linear,
+                x,
+                weight,
+                bias,
+                activation=activation,
+                x_scale=x_scale,
+                weight_scale=weight_scale,
+                out=out,
+                out_dtype=out_dtype,
+            )
+        if _offload.device():
+            return _offload.run(linear, locals())
     kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
     return run(kind, call, out)
 
@@ -143,23 +145,24 @@ def grouped_matmul(
     first = a[0] if isinstance(a, (list, tuple)) and a else None
     if watcher(first):
         return _ops.multiply_lists((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
-    if isinstance(first, ndarray) and is_dynamo_compiling():
-        return _outside_the_graph(
-            grouped_matmul,
-            a,
-            b,
-            c=c,
-            alpha=alpha,
-            beta=beta,
-            bias=bias,
-            activation=activation,
-            a_scale=a_scale,
-            b_scale=b_scale,
-            out=out,
-            out_dtype=out_dtype,
-        )
-    if isinstance(first, ndarray) and _offload.device():
-        return _offload.run(grouped_matmul, locals())
+    if isinstance(first, ndarray):
+        if is_dynamo_compiling():
+            return _outside_the_graph(
+                grouped_matmul,
+                a,
+                b,
+                c=c,
+                alpha=alpha,
+                beta=beta,
+                bias=bias,
+                activation=activation,
+                a_scale=a_scale,
+                b_scale=b_scale,
+                out=out,
+                out_dtype=out_dtype,
+            )
+        if _offload.device():
+            return _offload.run(grouped_matmul, locals())
     lists = (a, b, c, bias, out, a_scale, b_scale)
     try:
         return _lists.multiply(lists, alpha, beta, activation, out_dtype)
@@ -205,21 +208,22 @@ def ragged_matmul(
     if level := watcher(a, b, offsets, bias, a_scale, b_scale, out):
         p = Product(a, b, None, bias, a_scale, b_scale, offsets, 1.0, 1.0, activation, out_dtype, False, *passed())
         return _ops.multiply(p, out, level)
-    if isinstance(a, ndarray) and is_dynamo_compiling():
-        return _outside_the_graph(
-            ragged_matmul,
-            a,
-            b,
-            offsets,
-            bias=bias,
-            activation=activation,
-            a_scale=a_scale,
-            b_scale=b_scale,
-            out=out,
-            out_dtype=out_dtype,
-        )
-    if isinstance(a, ndarray) and _offload.device():
-        return _offload.run(ragged_matmul, locals())
+    if isinstance(a, ndarray):
+        if is_dynamo_compiling():
+            return _outside_the_graph(
+                ragged_matmul,
+                a,
+                b,
+                offsets,
+                bias=bias,
+                activation=activation,
+                a_scale=a_scale,
+                b_scale=b_scale,
+                out=out,
+                out_dtype=out_dtype,
+            )
+        if _offload.device():
+            return _offload.run(ragged_matmul, locals())
     kind, call = parse(a, b, None, 1.0, 1.0, bias, activation, a_scale, b_scale, out, out_dtype, False, offsets)
     return run(kind, call, out)
 
@@ -237,10 +241,11 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
     """
     if watcher(x) > AUTOCAST:
         return _ops.quantize(x, dtype, block)
-    if isinstance(x, ndarray) and is_dynamo_compiling():
-        return _outside_the_graph(quantize, x, dtype, block)
-    if isinstance(x, ndarray) and _offload.device():
-        return _offload.run(quantize, locals())
+    if isinstance(x, ndarray):
+        if is_dynamo_compiling():
+            return _outside_the_graph(quantize, x, dtype, block)
+        if _offload.device():
+            return _offload.run(quantize, locals())
     return _quantize.quantize(x, dtype, block)
 
 

@@ -39,9 +39,9 @@ def current(name: str) -> Any:
 
 def passed() -> Passed:
     """This thread's options, for a product that may run later or on another thread."""
-    values = chosen()
-    if not values:
+    if not _defaults and not _local.values:
         return UNSET
+    values = chosen()
     return values.get("backend"), values.get("allow_tf32"), values.get("batch_invariant", False), values.get("sm_limit")
 
 

@@ -22,12 +22,10 @@ _any_autocast = torch._C._is_any_autocast_enabled
 
 def watcher(first: Any, *others: Any) -> int:
     """Who is recording or rewriting what happens to these arguments. Any but the first may be None."""
-    if not isinstance(first, Tensor):
-        return NOBODY
+    if is_dynamo_compiling() or type(first) not in PLAIN_TENSORS:
+        return DISPATCHER if isinstance(first, Tensor) else NOBODY
     if (
-        is_dynamo_compiling()
-        or type(first) not in PLAIN_TENSORS
-        or first.is_meta
+        first.is_meta
         or _dispatch_modes()
         or _transforms()
         or _tracing()
