@@ -17,6 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", type=int, default=0, metavar="N", help="run N other rounds of test_properties.py")
+
+
 def pytest_configure(config):
     """Keeps the tests away from the user's cache. Parallel workers and subprocesses inherit the folder."""
     if not hasattr(config, "workerinput"):

@@ -4,22 +4,18 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     ACTIVATIONS,
     DTYPES,
     FLOAT8S,
     FLOATS,
     HALVES,
-    INTERPRETED,
     assert_right,
     blank,
     check,
     check_every_plan,
     every_plan,
     reference,
-    surroundings_intact,
     whole_numbers,
 )
 
@@ -143,34 +139,6 @@ def test_random_values_are_accurate_and_repeat_bit_for_bit(dtype, m, device):
     result, expected = matmill.matmul(a, b), reference(a, b)
     assert (result - expected).norm() / expected.norm() < torch.finfo(dtype).eps * (0.5 if dtype in HALVES else 16)
     assert all(torch.equal(matmill.matmul(a, b), result) for _ in range(3))
-
-
-@st.composite
-def layouts_of(draw, shape, broadcasts):
-    """A shape that broadcasts to `shape`, and an order in which to store its axes."""
-    if broadcasts:
-        shape = [draw(st.sampled_from([size, size, 1])) if d < broadcasts else size for d, size in enumerate(shape)]
-    return shape, draw(st.permutations(range(len(shape)))), draw(st.sampled_from(["N", "N", "Nu", "Ns"]))
-
-
-def permuted(make, layout, dtype, device):
-    shape, order, spacing = layout
-    return make([shape[d] for d in order], dtype, device, spacing).permute([order.index(d) for d in range(len(order))])
-
-
-@pytest.mark.skipif(INTERPRETED, reason="too long for the interpreter")
-@settings(max_examples=60)
-@given(data=st.data())
-def test_any_shapes_and_strides(data, device):
-    batch = data.draw(st.lists(st.integers(1, 3), max_size=3))
-    m, n, k = (data.draw(st.sampled_from([1, 2, 8, 17, 64, 130])) for _ in "mnk")
-    a = permuted(whole_numbers, data.draw(layouts_of([*batch, m, k], len(batch))), F16, device)
-    b = permuted(whole_numbers, data.draw(layouts_of([*batch, k, n], len(batch))), F16, device)
-    shape = list((a.float() @ b.float()).shape)
-    c = permuted(whole_numbers, data.draw(layouts_of(shape, len(shape))), F16, device)
-    out = permuted(blank, data.draw(layouts_of(shape, 0)), F16, device)
-    assert check(a, b, c=c, out=out) is out
-    assert surroundings_intact(out)
 
 
 def test_explain_names_the_back_end_and_writes_nothing(backend, device):

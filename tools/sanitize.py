@@ -1,0 +1,268 @@
+"""Runs each family of GPU kernels on small, awkward sizes and checks the results, for NVIDIA's compute-sanitizer.
+
+    python tools/sanitize.py  # once without it, which compiles the kernels
+    compute-sanitizer --tool memcheck --error-exitcode 1 python tools/sanitize.py [WORD ...]
+
+The other tools are racecheck and synccheck. With words, only the cases whose names have one of them run. Every tensor
+has an allocation of its own, which ends with its last element. Values and references are made on the CPU, so that
+hardly any kernel runs but matmill's.
+"""
+
+import argparse
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import matmill
+from matmill import _native, _planning
+from matmill._backends.hopper import compiler
+from matmill._plan import Plan
+from matmill._problem import SCALE_BLOCK, Machine, Problem, is_quantization
+from matmill._quantize import scale_shape
+from matmill._shapes.record import Record, Stored
+from matmill.compat import wgmma
+
+BF16, F32, I8, E4M3 = torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn
+Block = tuple[int | None, int | None]
+Tensors = dict[str, Tensor]
+_plan_for = _planning.plan_for
+
+
+def whole_numbers(shape: tuple[int, ...], dtype: torch.dtype, layout: str = "N") -> Tensor:
+    """`layout` is "N" for rows or "T" for columns. They start on 16 elements, unless it ends with "u"."""
+    if "T" in layout:
+        return whole_numbers((*shape[:-2], shape[-1], shape[-2]), dtype, layout.replace("T", "N")).mT
+    pitch = shape[-1] + (0 if "u" in layout else -shape[-1] % 16)
+    return torch.randint(-3, 4, (*shape[:-1], pitch)).to(dtype)[..., : shape[-1]]
+
+
+def stored(x: Tensor) -> Stored:
+    return Stored(str(x.dtype).removeprefix("torch."), tuple(x.shape), x.stride())
+
+
+def moved(x: Tensor, device: str) -> Tensor:
+    return x.as_strided((stored(x).span,), (1,)).to(device, copy=True).as_strided(x.shape, x.stride())
+
+
+def dequantized(x: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is None:
+        return x.double()
+    for axis in (-2, -1):
+        if scale.shape[axis] not in (1, x.shape[axis]):
+            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, x.shape[axis])
+    return x.double() * scale
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    plan: str  # a pattern for the name of one of the planner's candidates
+    sizes: tuple[int, int, int]
+    layouts: str = "N T N"  # of a, b and out
+    dtype: torch.dtype = BF16
+    form: str = "dense"  # or "rows", "sum" or "list"
+    addends: tuple[str, ...] = ()
+    blocks: tuple[Block, Block] | None = None  # of the scales
+    sm_limit: int = 0  # so that a block takes several tiles
+
+    @property
+    def backend(self) -> str:
+        return "triton" if self.plan.startswith("triton") else "hopper"
+
+    def tensors(self, shrink: int = 0) -> Tensors:
+        (m, n, k), layouts = (size - shrink for size in self.sizes), self.layouts.split()
+        ends = [0, 1, 70, 70, (m if self.form == "rows" else k) - 3]
+        b_groups, out_groups = ((len(ends),) * (self.form == form) for form in ("rows", "sum"))
+        out_dtype = BF16 if self.dtype.itemsize == 1 else self.dtype
+        found = {
+            "a": whole_numbers((m, k), self.dtype, layouts[0]),
+            "b": whole_numbers((*b_groups, k, n), self.dtype, layouts[1]),
+            "out": whole_numbers((*out_groups, m, n), out_dtype, layouts[2]),
+        }
+        shapes = {"c": (m, n), "bias": (*b_groups, n)}
+        found |= {name: whole_numbers(shapes[name], out_dtype) for name in self.addends}
+        for name, block in zip("ab", self.blocks or (), strict=False):
+            found[f"{name}_scale"] = torch.randint(-1, 2, scale_shape(found[name].shape, block)).exp2()
+        return found | ({"offsets": torch.tensor(ends, dtype=torch.int32)} if b_groups or out_groups else {})
+
+    def record(self) -> Record:
+        function = {"dense": "matmul", "list": "grouped_matmul"}.get(self.form, "ragged_matmul")
+        arrays: dict[str, Any] = {name: stored(x) for name, x in self.tensors().items()}
+        return Record.of(function, arrays, backend=self.backend, sm_limit=self.sm_limit)
+
+    def expected(self, x: Tensors) -> Tensor:
+        a, b = (dequantized(x[name], x.get(f"{name}_scale")) for name in "ab")
+        if "offsets" not in x:
+            return a @ b + sum(x[name].double() for name in self.addends)
+        groups = [slice(*ends) for ends in itertools.pairwise([0, *x["offsets"].tolist()])]
+        if self.form == "sum":
+            return torch.stack([a[:, group] @ b[group] for group in groups])
+        result = a.new_zeros(x["out"].shape)
+        for index, group in enumerate(groups):
+            result[group] = a[group] @ b[index] + (x["bias"][index] if self.addends else 0)
+        return result
+
+    def is_right(self, device: str) -> bool:
+        problems = [self.tensors(shrink) for shrink in ((0, 16, 48) if self.form == "list" else (0,))]
+        there: list[dict[str, Any]] = [{name: moved(x, device) for name, x in each.items()} for each in problems]
+        with matmill.options(sm_limit=self.sm_limit or None):
+            if self.form == "list":
+                lists: dict[str, Any] = {name: [each[name] for each in there] for name in there[0]}
+                matmill.grouped_matmul(**lists)
+            elif self.form == "dense":
+                matmill.matmul(**there[0])
+            else:
+                matmill.ragged_matmul(**there[0])
+        results = (moved(each["out"], "cpu") for each in there)
+        return all(torch.equal(x, self.expected(each).to(x.dtype)) for x, each in zip(results, problems, strict=True))
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    name: str
+    plan: str
+    shape: tuple[int, int]
+    block: Block
+    layout: str = "N"
+
+    @property
+    def backend(self) -> str:
+        return "triton" if self.plan.startswith("triton") else "hopper"
+
+    def record(self) -> Record:
+        q, scale = Stored.contiguous("int8", *self.shape), scale_shape(self.shape, self.block)
+        arrays: dict[str, Any] = {"a": stored(whole_numbers(self.shape, BF16, self.layout)), "out": q}
+        arrays["a_scale"] = Stored.contiguous("float32", *scale)
+        return Record.of("quantize", arrays, block=self.block, backend=self.backend)
+
+    def is_right(self, device: str) -> bool:
+        x = whole_numbers(self.shape, BF16, self.layout)
+        q, scale = (each.cpu() for each in matmill.quantize(moved(x, device), I8, self.block))
+        return bool(((dequantized(q, scale) - x).abs() <= 3 / 127 * 0.501).all())
+
+
+class SingleTile:
+    name, plan, backend = "single_tile", "single tile", "hopper"
+
+    def is_right(self, device: str) -> bool:
+        a, b = whole_numbers((64, 16), BF16), whole_numbers((16, 256), BF16)
+        result = torch.ops.wgmma.wgmma(wgmma.pack_a(a).to(device), wgmma.pack_b(b).to(device))
+        return torch.equal(wgmma.unpack_result(result.cpu()).double(), a.double() @ b.double())
+
+
+Case = Product | Quantiser | SingleTile
+BOTH, BIAS = ("c", "bias"), ("bias",)
+LINES: tuple[Block, Block] = ((1, None), (None, 1))
+SQUARES: tuple[Block, Block] = ((1, 128), (128, 128))
+RUNS: tuple[Block, Block] = ((1, 128), (128, 1))
+CASES: list[Case] = [
+    Product("plain", "plain", (33, 35, 37), "Tu Nu Nu", addends=BOTH),
+    Product("stream", r"stream-threads\d+", (1, 37, 1031), addends=BIAS),
+    Product("stream narrow", r"stream-narrow-threads\d+", (3, 37, 301), "Nu Nu Nu"),
+    Product("stream cluster", r"stream-threads\d+-split3", (3, 67, 1031), "N N N"),
+    Product("stream workspace reduce", r"stream-threads\d+-split2x4", (3, 5, 8201), addends=BIAS),
+    Product("tile_split", "tile-128x64", (131, 67, 203), "T N Nu", addends=BOTH),
+    Product("tile_split cluster", "tile-64x16-swap-split3", (13, 131, 459)),
+    Product("tile_split workspace reduce", "tile-64x16-swap-split2x4", (13, 67, 1091)),
+    Product("tile_split block scales", "tile-64x64-split2", (67, 67, 523), dtype=I8, blocks=RUNS),
+    Product("persistent", "persistent-128x256", (259, 264, 331), addends=BOTH, sm_limit=2),
+    Product("persistent pairs", "persistent-128x256-pairs", (259, 264, 331), "T N N", sm_limit=2),
+    Product("persistent pingpong", "persistent-128x128-pingpong", (259, 264, 203), addends=BIAS, sm_limit=2),
+    Product("persistent pingpong pairs", "persistent-128x128-pingpong-pairs", (259, 137, 203), "N T Nu", sm_limit=2),
+    Product("persistent block scales", "persistent-128x128", (259, 136, 395), dtype=E4M3, blocks=SQUARES, sm_limit=2),
+    Product("persistent column scales", "persistent-128x128", (259, 136, 395), dtype=I8, blocks=RUNS, sm_limit=2),
+    Product("pad", "tile-64x64", (67, 69, 71), "Nu Nu Nu"),
+    Product("transpose", "tile-64x64", (67, 131, 139), "Tu N N", I8, blocks=LINES),
+    Product("ragged rows", "persistent-128x128-pingpong", (259, 136, 75), form="rows", addends=BIAS, sm_limit=3),
+    Product("ragged sum", "persistent-128x128-pingpong", (131, 136, 203), "T N N", form="sum", sm_limit=3),
+    Product("ragged plain", "plain", (77, 35, 37), "Nu Nu Nu", form="rows"),
+    Product("list", "persistent-.*", (144, 176, 208), form="list", addends=BIAS, sm_limit=3),
+    Product("list plain", "plain", (51, 53, 55), "Nu Nu Nu", form="list"),
+    Quantiser("quantize_rows", "rows", (3, 1031), (1, None)),
+    Quantiser("quantize_rows blocks", "rows", (3, 1031), (1, 128), "Nu"),
+    Quantiser("quantize_tiles", "tiles", (131, 139), (128, 128)),
+    Quantiser("quantize_tiles phases", "tiles", (131, 139), (None, None), "Tu"),
+    SingleTile(),
+    Product("triton product", "triton-16bit-16x64x128", (35, 67, 139), addends=BOTH),
+    Product("triton float32", "triton-float32-32x64x32", (35, 67, 71), "Tu Nu Nu", F32),
+    Product("triton ragged", "triton-16bit-16x64x128", (77, 67, 75), form="rows"),
+    Quantiser("triton quantiser", "triton-.*", (35, 139), (1, None)),
+]
+
+
+def pick(case: Case, signature: tuple[Any, ...], machine: Machine) -> Plan:
+    if is_quantization(signature):
+        plan = _plan_for(signature, machine)
+        builders: dict[str, Any] = {plan._configuration: lambda: plan}
+    else:
+        builders = _planning.ranked(Problem.from_signature(signature), machine)
+    for name in sorted(builders):
+        if re.fullmatch(case.plan, name):
+            return builders[name]()  # type: ignore[no-any-return]
+    raise LookupError(f"{case.name}: no plan matches {case.plan}; there are {', '.join(builders)}")
+
+
+def planned(case: Case, machine: Machine) -> Plan:
+    """Needs no GPU."""
+    return wgmma._plan() if isinstance(case, SingleTile) else pick(case, case.record().signature() or (), machine)
+
+
+def missing_from(plans: list[Plan]) -> set[str]:
+    """The kernels that none of these has. The probe only measures the memory's speed, for the benchmark."""
+    ours = {name.removesuffix(".cu") for name in compiler._sources() if name.endswith(".cu")} - {"probe"}
+    return (ours | {"product", "quantize"}) - {step.kernel.name for plan in plans for step in plan._steps}
+
+
+@contextmanager
+def forced(case: Case) -> Iterator[list[Plan]]:
+    """Makes calls take the case's plan. Afterwards, the list has the plans that they ran."""
+    ran: list[Plan] = []
+    _native.forget_programs()
+    with (
+        mock.patch.object(_planning, "plan_for", lambda *arguments: pick(case, *arguments)),
+        mock.patch.object(_planning, "load", wraps=_planning.load) as load,
+        matmill.options(backend=case.backend),
+    ):
+        yield ran
+    ran += [call.args[0] for call in load.call_args_list]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="WORD")
+    words = parser.parse_args().words
+    cases = [case for case in CASES if not words or any(word in case.name for word in words)]
+    if not cases:
+        parser.error(f"no case has such a name; there are: {', '.join(case.name for case in CASES)}")
+    if not torch.cuda.is_available():
+        parser.error("it needs an H100 or an H200")
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # read at the first allocation
+    torch.manual_seed(0)
+    torch.empty(1, device="cuda")
+    if torch.cuda.memory_reserved():
+        parser.error("torch caches its memory, which would hide faults; set PYTORCH_NO_CUDA_MEMORY_CACHING=1")
+    _planning.load_kernels([planned(case, _planning.machine_of(0)) for case in cases], 0)  # in parallel
+    plans, wrong = [], []
+    for case in cases:
+        print(case.name, end=": ", flush=True)
+        with forced(case) as ran:
+            wrong += [case.name] * (not case.is_right("cuda"))
+        print(*(plan._configuration for plan in ran), "WRONG" if case.name in wrong else "right", flush=True)
+        plans += ran
+    if wrong:
+        raise SystemExit(f"wrong results: {', '.join(wrong)}")
+    if not words and (missing := missing_from(plans)):
+        raise SystemExit(f"never launched: {', '.join(sorted(missing))}")
+    print(f"{len(cases)} cases are right")
+
+
+if __name__ == "__main__":
+    main()
