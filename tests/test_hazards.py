@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import (
@@ -39,15 +41,25 @@ def test_a_stride_past_2_to_the_31(device):
 
 
 @pytest.mark.gpu
-def test_an_operand_and_an_output_past_2_to_the_31_elements():
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_an_operand_and_an_output_past_2_to_the_31_elements(backend):
     rows = 2**25 + 130
     a = torch.ones(rows, 64, dtype=HALF, device="cuda")
     a[-300:] = whole_numbers((300, 64), HALF, "cuda")
     for n in (1, 64):
         b = whole_numbers((64, n), HALF, "cuda", "T")
-        for name, result in every_plan(a, b):
+        for name, result in every_plan(a, b) if backend == "hopper" else [("", matmill.matmul(a, b))]:
             assert_right(result[-400:], reference(a[-400:], b), label=name)
             assert_right(result[:400], reference(a[:400], b), label=name)
+
+
+def test_an_operand_and_a_sum_past_2_to_the_31_elements_on_the_cpu():
+    """NumPy's zeros take no memory until they are written."""
+    a = np.zeros(2**31 + 4096, np.int8)
+    a[0], a[2**31 - 1], a[-1] = 1, 2, 4
+    assert matmill.matmul(a, a) == 21
+    sums = matmill.matmul(a.reshape(-1, 4096), np.ones(4096, np.int8))
+    assert (sums[[0, -2, -1]].tolist(), sums.sum()) == ([1, 2, 4], 7)
 
 
 @pytest.mark.gpu
@@ -199,6 +211,21 @@ def test_several_threads_at_once(backend, device):
         for pair, results in zip(pairs, pool.map(work, pairs), strict=True):
             for result in results:
                 assert_right(result, reference(*pair))
+
+
+def test_100000_shapes_take_bounded_memory_on_the_cpu():
+    def resident_pages():
+        return int(Path("/proc/self/statm").read_text().split()[1])
+
+    x = torch.ones(50, 50)
+    for m in range(1, 51):
+        if m == 11:
+            before = resident_pages()
+        for k in range(1, 51):
+            a, b = x[:m, :k], x[:k]
+            for n in range(1, 51):
+                result = matmill.matmul(a, b[:, :n])
+    assert (result == 50).all() and resident_pages() - before < 512
 
 
 def test_writing_out_moves_its_version_counter(device):

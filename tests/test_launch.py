@@ -12,6 +12,7 @@ pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
 # The stream kernel, split-K in clusters and through the workspace, padding copies, and the persistent kernel.
 SIZES = [(1, 1024, 1024), (16, 1024, 4096), (8, 16, 65536), (300, 333, 333), (2048, 2048, 256)]
+on_both = pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
 
 
 def operands(m, n, k):
@@ -41,6 +42,20 @@ def test_a_chain_of_calls_reads_nothing_stale(m, size, as_b):
                 _calls.run(*back, x, program)
         graph.replay()
         assert torch.equal(x, start.roll(20, 1)), name
+
+
+@pytest.mark.parametrize("m", [16, 1024])
+def test_a_chain_through_both_back_ends_reads_nothing_stale(m):
+    """Only Hopper's kernels start early, and only they let the next one do so."""
+    shift = torch.eye(1024, dtype=BF16, device="cuda").roll(1, 1)
+    start = whole_numbers((m, 1024), BF16, "cuda", limit=100).contiguous()
+    x, y, graph = start.clone(), start.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for backend in ["hopper", "hopper", "triton", "triton", "hopper", "triton"] * 4:
+            with matmill.options(backend=backend):
+                x, y = matmill.matmul(x, shift, out=y), x
+    graph.replay()
+    assert torch.equal(x, start.roll(24, 1))
 
 
 def test_a_weight_written_by_the_last_call_is_not_read_early():
@@ -85,7 +100,8 @@ def test_a_scaled_product_needs_no_memory_beyond_the_result(m, dtype, steps):
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_work_is_ordered_on_the_current_stream_and_streams_share_no_scratch(sizes):
+@on_both
+def test_work_is_ordered_on_the_current_stream_and_streams_share_no_scratch(sizes, backend):
     pairs, streams, results = [operands(*sizes) for _ in range(2)], [torch.cuda.Stream(), torch.cuda.Stream()], []
     late = [torch.zeros_like(a) for a, _ in pairs]
     matmill.matmul(*pairs[0])
@@ -102,7 +118,8 @@ def test_work_is_ordered_on_the_current_stream_and_streams_share_no_scratch(size
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_two_graphs_replay_at_once_with_new_data(sizes):
+@on_both
+def test_two_graphs_replay_at_once_with_new_data(sizes, backend):
     pairs, graphs, results = [operands(*sizes) for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)], []
     for pair, graph in zip(pairs, graphs, strict=True):
         with torch.cuda.graph(graph):
@@ -127,7 +144,9 @@ def test_the_first_call_of_a_process_may_be_captured(own_cache):
         a, b = torch.ones(300, 333, dtype=torch.float16).cuda(), torch.ones(333, 64, dtype=torch.float16).cuda()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            results = matmill.matmul(a, b), matmill.matmul(a.float(), b.float())
+            results = [matmill.matmul(a, b)]
+            with matmill.options(backend="triton"):
+                results.append(matmill.matmul(a.float(), b.float()))
         a.fill_(2)
         graph.replay()
         print([result.unique().tolist() for result in results])
@@ -135,7 +154,8 @@ def test_the_first_call_of_a_process_may_be_captured(own_cache):
     assert "[[666.0], [666.0]]" in output_of(start_python(code))
 
 
-def test_nothing_hangs_while_other_work_holds_multiprocessors():
+@on_both
+def test_nothing_hangs_while_other_work_holds_multiprocessors(backend):
     """A sleeping kernel on each of many streams leaves too little room for all of a grid at once."""
     pairs = [operands(*sizes) for sizes in SIZES]
     for pair in pairs:
@@ -150,7 +170,8 @@ def test_nothing_hangs_while_other_work_holds_multiprocessors():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_device_that_is_not_the_current_one():
+@on_both
+def test_a_device_that_is_not_the_current_one(backend):
     a, b = (x.to("cuda:1") for x in operands(300, 333, 333))
     assert_right(matmill.matmul(a, b), reference(a, b))
     assert torch.cuda.current_device() == 0

@@ -1,11 +1,13 @@
 import json
-import shutil
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import H100, check, output_of, problem_of, start_python, whole_numbers
 
 import matmill
@@ -13,6 +15,7 @@ from matmill import _cache, _planning, _tuning
 from matmill._problem import Scale
 
 BF16 = torch.bfloat16
+STORED = (Path(__file__).parent / "data" / "tuning-v1.json").read_text()
 
 
 def problem(m):
@@ -27,7 +30,7 @@ def path(own_cache):
 
 
 def test_a_file_of_version_1_opens_whole_and_wins_over_the_cost_model(path):
-    shutil.copy(Path(__file__).parent / "data" / "tuning-v1.json", path)
+    path.write_text(STORED)
     assert "persistent-128x64 (tuned)" in str(_planning.choose(problem(990), H100))
     assert "tuned" not in str(_planning.choose(problem(2000), H100))
     assert "tuned" not in str(_planning.choose(problem(990), replace(H100, name="NVIDIA H200")))
@@ -62,8 +65,15 @@ def test_results_stored_at_once_are_all_kept(path):
         ('{"format": "matmill-tuning", "version": 2, "results": []}', "its version is 2"),
         ('{"format": "matmill-tuning", "version": 1, "results": [{}]}', "it lacks 'problem'"),
         ('{"format": "matmill-tun', "Unterminated"),
-        ("[]", "repair or remove it"),
+        ("[]", "it must be a JSON object; repair or remove it"),
+        ('{"format": "matmill-tuning", "version": 1, "results": {}}', "its results must be a list"),
+        (STORED.replace('"m": ', '"m": NaN, "was": '), "m is nan, but must be a whole number"),
+        (STORED.replace('"m": ', f'"m": {2**63 - 1}, "was": '), "m is 9223372036854775807, but"),
+        (STORED.replace('"plan": ', '"plan": 7, "was": '), "a name as its plan"),
+        ("[" * 100_000, "maximum recursion depth"),
+        (STORED + " " * 2**24, "larger than 16 MB"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_file_that_cannot_be_read_is_reported_and_never_overwritten(content, reason, path):
     path.write_text(content)
@@ -72,6 +82,58 @@ def test_a_file_that_cannot_be_read_is_reported_and_never_overwritten(content, r
     with pytest.raises(ValueError, match=reason):
         _tuning.store(problem(64), H100, "plain", 1.0)
     assert path.read_text() == content
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_a_pipe_or_a_folder_in_its_place_is_reported(make, path):
+    make(path)
+    with pytest.warns(UserWarning, match="repair or remove it"):
+        assert _tuning.lookup(problem(64), H100) is None
+
+
+def test_a_full_file_stays_readable(path, monkeypatch):
+    _tuning.store(problem(64), H100, "plain", 1.0)
+    monkeypatch.setattr(_tuning, "MOST_BYTES", path.stat().st_size)
+    with pytest.raises(ValueError, match="is full"):
+        _tuning.store(problem(128), H100, "plain", 1.0)
+    assert len(_tuning.read(path)) == 1
+
+
+def test_options_are_stored_only_when_set(path):
+    problems = [problem(64), replace(problem(64), batch_invariant=True), replace(problem(64), sm_limit=7)]
+    for name, each in zip("abc", problems, strict=True):
+        _tuning.store(each, H100, name, 1.0)
+    stored = [entry["problem"] for entry in json.loads(path.read_text())["results"]]
+    assert stored[1:] == [stored[0] | {"batch_invariant": True}, stored[0] | {"sm_limit": 7}]
+    assert not {"batch_invariant", "sm_limit"} & stored[0].keys()
+    assert [_tuning.lookup(each, H100) for each in problems] == list("abc")
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["problem", "plan", "m"]), inner),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_a_fuzzed_file_is_refused_or_kept_whole(path, data):
+    document = part = json.loads(STORED)
+    while True:
+        key = data.draw(st.sampled_from(list(part)[::-1] if isinstance(part, dict) else range(len(part))))
+        if not isinstance(part[key], dict | list) or data.draw(st.integers(0, 5)) == 5:
+            break
+        part = part[key]
+    part[key] = data.draw(JSON)
+    path.write_text(json.dumps(document))
+    try:
+        _tuning.store(problem(64), H100, "plain", 1.0)
+    except ValueError as error:
+        assert str(error).endswith("repair or remove it") and path.read_text() == json.dumps(document)
+    else:
+        assert json.dumps(json.loads(path.read_text())["results"][:-1]) == json.dumps(document["results"])
+        assert _tuning.lookup(problem(64), H100) == "plain"
 
 
 def test_a_folder_that_cannot_be_written_is_found_out_before_tuning(own_cache):

@@ -2,15 +2,17 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from matmill._files import read_at_most
+
 _KERNEL_MAGIC = b"matmill kernel 1\n"  # then the SHA-256 of the rest, then the binary
 MOST_BYTES = 512 << 20  # of kernels and plans; a kernel takes some 100 kB
+_LARGEST_KERNEL = 16 << 20
 
 
 def folder() -> Path:
@@ -41,11 +43,14 @@ def remove(paths: Iterable[Path]) -> None:
 
 def trim() -> None:
     """Keeps what can be made again within MOST_BYTES, by removing the files that were used longest ago."""
-    with contextlib.suppress(OSError):  # another process is trimming too
-        facts = {path: path.stat() for path in kernel_files() + plan_files()}
-        newest = sorted(facts, key=lambda path: max(facts[path].st_atime, facts[path].st_mtime), reverse=True)
-        totals = itertools.accumulate(facts[path].st_size for path in newest)
-        remove(path for path, total in zip(newest, totals, strict=True) if total > MOST_BYTES)
+    facts, total = {}, 0
+    for path in kernel_files() + plan_files():
+        with contextlib.suppress(OSError):  # another process has renamed or removed it
+            facts[path] = path.stat()
+    for path in sorted(facts, key=lambda path: max(facts[path].st_atime, facts[path].st_mtime), reverse=True):
+        if (total := total + facts[path].st_size) > MOST_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def tuning_folder() -> Path:
@@ -54,8 +59,9 @@ def tuning_folder() -> Path:
 
 def make_folder(path: Path) -> None:
     """Creates a folder of the cache. It holds code that gets executed, so it is private to its user."""
-    for level in (path.parent, path):
-        level.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for level in (*reversed(path.parents), path):
+        if not level.is_dir():
+            level.mkdir(mode=0o700, exist_ok=True)
 
 
 def check_writable(path: Path) -> None:
@@ -87,8 +93,8 @@ def _header(binary: bytes) -> bytes:
 def cached_binary(name: str, inputs: object, build: Callable[[], bytes]) -> bytes:
     """The result of `build()`, which depends only on `repr(inputs)`. A damaged file is built again."""
     path = kernel_folder() / f"{name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.bin"
-    with contextlib.suppress(OSError):
-        content = path.read_bytes()
+    with contextlib.suppress(OSError, ValueError):
+        content = read_at_most(path, _LARGEST_KERNEL)
         binary = content[len(_header(b"")) :]
         if content.startswith(_header(binary)):
             return binary

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from matmill import _cache, _native
+from matmill._files import read_at_most
 from matmill._problem import OPERANDS, Machine, Problem
 
 FORMAT, VERSION = "matmill-tuning", 1
+MOST_BYTES = 16 << 20  # a result takes some 450
 
 Entry = dict[str, Any]
 
@@ -40,19 +42,32 @@ def _key(described: Entry) -> str:
     return json.dumps(described | {size: _native.top_of_range(described[size]) for size in "mnk"}, sort_keys=True)
 
 
+def _checked(entry: Any) -> Entry:
+    if not isinstance(entry, dict) or not isinstance(entry["problem"], dict) or not isinstance(entry["plan"], str):
+        raise ValueError("each result must be an object, with an object as its problem and a name as its plan")
+    for name in "mnk":
+        if type(size := entry["problem"][name]) is not int or not 0 <= size <= 2**56:
+            raise ValueError(f"{name} is {size!r:.40}, but must be a whole number from 0 to 2^56")
+    return entry
+
+
 def read(path: Path) -> dict[str, Entry]:
     """The entries of a file by their key. Raises ValueError if it is not one that this release can read."""
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(read_at_most(path, MOST_BYTES))
+        if not isinstance(document, dict):
+            raise ValueError("it must be a JSON object")
         if document["format"] != FORMAT:
-            raise ValueError(f"its format is {document['format']!r}")
+            raise ValueError(f"its format is {document['format']!r:.40}")
         if document["version"] != VERSION:
-            raise ValueError(f"its version is {document['version']!r}, and this matmill reads version {VERSION}")
-        return {_key(entry["problem"]): entry | {"plan": str(entry["plan"])} for entry in document["results"]}
+            raise ValueError(f"its version is {document['version']!r:.40}, and this matmill reads version {VERSION}")
+        if not isinstance(document["results"], list):
+            raise ValueError("its results must be a list")
+        return {_key(entry["problem"]): entry for entry in map(_checked, document["results"])}
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    except (OSError, ValueError, KeyError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", error)
         raise ValueError(f"cannot read the tuning file {path}: {reason}; repair or remove it") from error
 
 
@@ -82,11 +97,13 @@ def store(problem: Problem, machine: Machine, configuration: str, microseconds: 
 
     path, described = path_for(machine), _describe(problem)
     _cache.make_folder(path.parent)
-    with _lock, FileLock(path.with_suffix(".lock")):
+    with _lock, FileLock(path.with_suffix(".lock"), mode=0o600):
         entries = read(path)
         entries[_key(described)] = {"problem": described, "plan": configuration, "microseconds": round(microseconds, 2)}
         document = {"format": FORMAT, "version": VERSION, "gpu": machine.name, "results": list(entries.values())}
-        _cache.write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+        if len(content := json.dumps(document, indent=2).encode() + b"\n") > MOST_BYTES:
+            raise ValueError(f"the tuning file {path} is full, at {MOST_BYTES >> 20} MB; remove some of its results")
+        _cache.write_atomically(path, content)
         _loaded[path] = entries
     _native.forget_programs()
     _cache.remove(_cache.plan_files())

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import itertools
 import re
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 
@@ -12,6 +14,10 @@ from matmill._shapes.record import MOST_ELEMENTS
 from matmill._shapes.row import Row
 
 LAST_OF_RANGE = 2**20
+MOST_CHARACTERS = 1_000_000
+MOST_PRODUCTS = 50_000  # a range of M counts once for each plan's range that it meets
+_LONGEST_CELL = 64  # of the columns that are read
+_MOST_TITLES = 100  # rows above the header
 _SIZES = ("m", "n", "k")
 _COLUMNS = (*_SIZES, "batch", "dtype", "layout", "scales", "bias", "activation")
 _SYNONYMS = {
@@ -20,6 +26,10 @@ _SYNONYMS = {
     "batchsize": "batch",
     "datatype": "dtype",
     "type": "dtype",
+    "scale": "scales",
+    "hasbias": "bias",
+    "act": "activation",
+    "activationfunction": "activation",
 }
 _TRUTHS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0", "none"), False)
 _DTYPES = {name: name for name in _native.DTYPES} | {
@@ -40,6 +50,8 @@ def parse_size(name: str, text: str) -> int:
         raise ValueError(
             f"{name} is {text!r}, which could be {text[:-4]} or {text[:-4]}000; write it with digits alone"
         )
+    if re.fullmatch(r"0\d\d", text):
+        raise ValueError(f"{name} is {text!r}, which could end a number in thousands; write each with digits alone")
     plain = text
     if grouped := re.fullmatch(r"([1-9]\d{0,2}([ ,.'\u2019_])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?", text):
         plain = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
@@ -68,6 +80,9 @@ def _epilogue(cells: dict[str, str]) -> tuple[bool, str]:
 
 
 def _row(cells: dict[str, str]) -> Row:
+    for name in _COLUMNS:
+        if len(cells.get(name, "")) > _LONGEST_CELL:
+            raise ValueError(f"{name} has more than {_LONGEST_CELL} characters: {cells[name][:20]!r}...")
     dtype = (cells.get("dtype") or Case.dtype).lower().removeprefix("torch.")
     if dtype not in _DTYPES:
         raise ValueError(f"dtype is {cells['dtype']!r}, but must be one of {', '.join(_DTYPES)}")
@@ -92,10 +107,17 @@ def _row(cells: dict[str, str]) -> Row:
     return row
 
 
+def _hides_a_row(cell: str, delimiter: str) -> bool:
+    later_lines = (line.split(delimiter) for line in cell.splitlines()[1:])
+    return any(sum(part.strip()[:1].isdigit() for part in parts) >= len(_SIZES) for parts in later_lines)
+
+
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells of each row that is not empty, a comment or a spreadsheet's total."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
+    for row in filter(any, reader):
+        if any(_hides_a_row(cell, delimiter) for cell in row):
+            raise ValueError(f"a quoted cell takes in the rows up to line {reader.line_num}; close its quotation mark")
         cells = [cell.strip().lstrip("'") for cell in row]  # a spreadsheet marks text with an apostrophe
         summary = any(re.fullmatch(r"((grand |sub)?totals?|sum|average|mean):?", cell.lower()) for cell in cells)
         if any(cells) and not summary and not re.match(r"#(?![A-Z/0]+[!?]?$)|```", cells[0]):  # #N/A is no comment
@@ -103,7 +125,7 @@ def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _names(cells: list[str]) -> list[str]:
-    names = (re.sub(r"\(.*\)|[\W_]", "", cell.lower()) for cell in cells)
+    names = (re.sub(r"\([^()]*\)|[\W_]", "", cell.lower()) for cell in cells)
     return [_SYNONYMS.get(name, name) for name in names]
 
 
@@ -111,21 +133,38 @@ def _rows(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[
     for name in _COLUMNS:
         if header.count(name) > 1:
             raise ValueError(f"the header has the column {name} twice; remove one")
+    products = 0
     for line, cells in rows:
         try:
             if any(cells[len(header) :]):
                 raise ValueError("it has more cells than the header; write numbers with digits alone")
-            if _names(cells) != header:  # files that were joined repeat it
-                yield _row(dict(zip(header, cells, strict=False)))
+            if _names(cells) == header:  # files that were joined repeat it
+                continue
+            row = _row(dict(zip(header, cells, strict=False)))
+            if (products := products + len(list(row.ends_of_plans()))) > MOST_PRODUCTS:
+                raise ValueError(f"the rows so far make over {MOST_PRODUCTS} products; split the file or its ranges")
+            yield row
         except ValueError as error:
             raise ValueError(f"line {line}: {error}") from None
 
 
+def _plain(text: str) -> str:
+    """With ordinary spaces and digits for their other forms. An exponent stays, or ten cubed would become 103."""
+    others = (each for each in set(text) if unicodedata.category(each) != "No")
+    return text.translate({ord(each): unicodedata.normalize("NFKC", each) for each in others})
+
+
 def parse_rows(text: str) -> list[Row]:
+    if len(text) > MOST_CHARACTERS:
+        raise ValueError(f"it has more than {MOST_CHARACTERS} characters, which is the most for a CSV file; split it")
+    text = _plain(text)
     for delimiter in ",;\t| ":
         rows = _lines(text, delimiter)
-        if header := next((names for _, cells in rows if set(names := _names(cells)) >= set(_SIZES)), None):
+        first_rows = (_names(cells) for _, cells in itertools.islice(rows, _MOST_TITLES + 1))
+        if header := next((names for names in first_rows if set(names) >= set(_SIZES)), None):
             if found := list(_rows(header, rows)):
                 return found
             raise ValueError("it has a header, but no shapes")
-    raise ValueError("no row names the columns m, n and k; it must be a CSV file with a header such as m,n,k,dtype")
+    raise ValueError(
+        "no row names the columns m, n and k; it must be a CSV file that starts with a header such as m,n,k,dtype"
+    )

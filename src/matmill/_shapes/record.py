@@ -136,9 +136,11 @@ def parse_records(text: str) -> list[Record]:
     records = []
     for number, line in enumerate(text.splitlines(), 1):
         try:
-            if line := line.strip().lstrip("\ufeff"):
+            if (line := line.strip().lstrip("\ufeff")) and not line.startswith(("#", "```")):
                 records.append(Record.from_json(json.loads(line)))
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise ValueError(f"line {number} is not a recorded call: {reason}") from None
+    if not records:
+        raise ValueError("it has only comments")
     return records
