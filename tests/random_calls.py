@@ -52,9 +52,13 @@ class Kind:
         ranges = [pick(["one", "few", "small", "small"] + ["tiles"] * 4 * (not INTERPRETED)) for _ in "mnk"]
         if not INTERPRETED and pick([0, 1]):
             ranges[pick([2, 2, 1, 0])] = "long"
+        multiple = pick([1, 1, 16])
+        if pick([0, 0, 1]):  # as in a model, which is all that the tile kernel takes from a list
+            layouts, multiple = (pick("NNNT"), pick("TTTN"), *layouts[2:]), 16
+            ranges = ["small" if name in ("one", "few") and axis else name for axis, name in enumerate(ranges)]
         options = pick([{}, {}, {"batch_invariant": True}]) | pick([{}, {}, {"sm_limit": pick([1, 2, 3, 7, 100])}])
         place = pick(["given", "given", "new", "c"])
-        return cls((a, b), out, layouts, grains, c, bias, activation, place, tuple(ranges), pick([1, 16]), options)
+        return cls((a, b), out, layouts, grains, c, bias, activation, place, tuple(ranges), multiple, options)
 
 
 class Drawer:
