@@ -132,7 +132,16 @@ def any_plan(number, monkeypatch):
     _native.forget_programs()
 
 
-def test_random_calls(backend, device, number, any_plan):
+@pytest.fixture
+def threads(number):
+    """On a busy machine, many small steps on several threads take six times as long. So few items have several."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(3 if number % 5 == 2 else 1)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_random_calls(backend, device, number, any_plan, threads):
     on_gpu = device.type == "cuda"
 
     @seed(number)
