@@ -28,7 +28,14 @@ def test_a_dimension_of_2_to_the_30_in_a_grouped_product_and_no_more():
             beyond()
 
 
-def test_a_result_that_no_memory_holds_is_refused():
-    for size in (2**27, 2**32):
-        with pytest.raises((RuntimeError, ValueError), match=r"allocate|overflowed|2\^56"):
-            matmill.matmul(ONE.expand(size, 1), ONE.expand(1, size))
+def test_more_than_2_to_the_20_groups_are_refused():
+    a, offsets = ONE[:0, :0], torch.zeros(2**20 + 1, dtype=torch.int32)
+    assert matmill.ragged_matmul(a, a, offsets[:2]).shape == (2, 0, 0)
+    with pytest.raises(ValueError, match=r"at most 2\^20 groups"):
+        matmill.ragged_matmul(a, a, offsets)
+
+
+@pytest.mark.parametrize(("m", "k"), [(2**28, 1), (2**32, 1), (1, 2**56), (1, 2**63 - 1)])
+def test_a_tensor_of_2_to_the_56_elements_is_refused(m, k):
+    with pytest.raises(ValueError, match=r"fewer than 2\^56 elements"):
+        matmill.matmul(ONE.expand(m, k), ONE.expand(k, m))

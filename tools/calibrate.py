@@ -28,7 +28,10 @@ from matmill import _cache, _calls, _native, _planning, _tuner
 from matmill._backends.hopper import costs, planner
 from matmill._bench.cases import LAYOUTS, Case
 from matmill._bench.suites import SUITES
+from matmill._plan import Plan
 from matmill._problem import Machine, Problem
+
+_GPU = torch.device("cuda", 0)
 
 app = typer.Typer(add_completion=False, help=__doc__)
 
@@ -76,22 +79,25 @@ def random_cases(seed: int, count: int, least_mb: int = 0) -> list[Case]:
     return list(itertools.islice((case for case in cases if case.bytes >= least_mb * 1e6), count))
 
 
-def _prepare(case: Case) -> tuple[list[_calls.Call], tuple[Any, ...]]:
-    calls = _tuner.rehearsals(*case.make_inputs(torch.device("cuda", 0)))
-    return calls, _native.signature(calls[0])[0]
+def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Plan]]:
+    a, b, keywords = case.make_inputs(_GPU)
+    signature = _native.signature(_calls.parse(a, b, **keywords)[1])[0]
+    problem = Problem.from_signature(signature)
+    guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
+    ranked = sorted(guesses, key=guesses.__getitem__)[:24]
+    return signature, [
+        planner.build(each, problem, machine) for each in ranked if guesses[each] < 2 * guesses[ranked[0]]
+    ]
 
 
 @app.command()
 def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0) -> None:
-    """Times every candidate that the model puts within three times of its favourite."""
+    """Times every candidate that the model puts within twice the time of its favourite."""
     machine, records = _planning.machine_of(0), []
-    for case in random_cases(seed, count, least_mb):
-        calls, signature = _prepare(case)
-        problem = Problem.from_signature(signature)
-        guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
-        ranked = sorted(guesses, key=guesses.__getitem__)[:40]
-        plans = [planner.build(each, problem, machine) for each in ranked if guesses[each] < 3 * guesses[ranked[0]]]
-        times = _tuner.measure(plans, calls, rounds=3, sample_us=300)
+    work = [(case, *_contenders(case, machine)) for case in random_cases(seed, count, least_mb)]
+    _planning.load_kernels((plan for _, _, plans in work for plan in plans), 0)
+    for case, signature, plans in work:
+        times = _tuner.measure(plans, _tuner.rehearsals(*case.make_inputs(_GPU)), rounds=3, sample_us=300)
         named = {plan._configuration: round(time, 3) for plan, time in times.items()}
         records.append({"case": str(case), "signature": signature, "times": named})
         path.write_text(json.dumps({"machine": astuple(machine), "records": records}))
@@ -158,7 +164,7 @@ def compare(seed: int = 2, count: int = 80, suites: bool = True) -> None:
         ratios = []
         for case in cases:
             with tempfile.TemporaryDirectory() as folder, patch.object(_cache, "tuning_folder", lambda: Path(folder)):
-                a, b, keywords = case.make_inputs(torch.device("cuda", 0))
+                a, b, keywords = case.make_inputs(_GPU)
                 default, tuned = matmill.explain(a, b, **keywords), matmill.tune(a, b, **keywords)
                 if default._configuration == tuned._configuration:
                     ratios.append(1.0)

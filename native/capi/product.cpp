@@ -14,21 +14,13 @@ static_assert(MATMILL_FLOAT8_E5M2 == int(DType::float8_e5m2) && MATMILL_B_SCALE 
 
 namespace {
 
-constexpr double TOO_MANY = 0x1p56;  // elements; their bytes, and the sum of a few such numbers, then fit 63 bits
-
 void require_within(matmill_status status, const std::string& name, i64 value, i64 most) {
   if (value < 0 || value > most)
     throw Failure(status, name + " is " + std::to_string(value) + ", but must be from 0 to " + std::to_string(most));
 }
 
-// A size of 0 counts as 1, as the others are multiplied even then.
 void check_extent(Named x) {
-  double elements = 1, span = 0;
-  for (int d = 0; d < x->rank; ++d) {
-    elements *= std::max<i64>(x->shape[d], 1);
-    span += std::abs(double(x->strides[d])) * std::max<i64>(x->shape[d] - 1, 0);
-  }
-  if (elements >= TOO_MANY || span >= TOO_MANY)
+  if (is_too_large(*x.array))
     throw Failure(MATMILL_TOO_LARGE, x.has_shape() + " and strides " + tuple_text(x->strides, x->rank) +
                                          ", but must have and span fewer than 2^56 elements");
 }

@@ -1,6 +1,7 @@
 #include "runtime/array.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 namespace matmill {
@@ -98,6 +99,15 @@ bool share_memory(const Array& x, const void* x_data, const Array& y, const void
   }
   sort_and_find_reaches(axes, count);
   return can_reach(axes, count - 1, y_span.end - 1 - x_span.begin, tries);
+}
+
+bool is_too_large(const Array& x) {
+  double elements = 1, span = 0;
+  for (int d = 0; d < x.rank; ++d) {
+    elements *= std::max<i64>(x.shape[d], 1);  // the other sizes are multiplied even beside a 0
+    span += std::abs(double(x.strides[d])) * std::max<i64>(x.shape[d] - 1, 0);
+  }
+  return std::max(elements, span) >= 0x1p56;
 }
 
 bool overlaps_itself(const Array& x) {

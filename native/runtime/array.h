@@ -69,6 +69,9 @@ bool may_overlap(const Array& x, const Array& y);
 // slicing and permuting, and gives true for any that it cannot decide quickly.
 bool share_memory(const Array& x, const void* x_data, const Array& y, const void* y_data);
 
+// Whether it has, or spans, 2^56 elements. Below that, their bytes and the sum of a few such numbers fit 63 bits.
+bool is_too_large(const Array& x);
+
 // Whether two indices lead to one element.
 bool overlaps_itself(const Array& x);
 

@@ -118,6 +118,11 @@ void check(const Call& call, Array& result) {
   result.device = a->device;
   result.dtype = result_dtype(call, a, b);
   call.offsets ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
+  for (Named x : {a, b})  // no other input is larger than these or the result
+    if (is_too_large(*x.array)) throw ValueError(x.has_shape() + ", but must have and span fewer than 2^56 elements");
+  std::fill_n(result.strides, result.rank, 0);
+  if (is_too_large(result))
+    throw ValueError("the result has shape " + result.shape_text() + ", but must have fewer than 2^56 elements");
   result.make_contiguous();
   for (Named x : {c, bias})
     if (x.array) check_addend_dtype(x, result);

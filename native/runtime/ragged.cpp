@@ -7,6 +7,8 @@
 namespace matmill {
 namespace {
 
+constexpr i64 MOST_GROUPS = 1 << 20;  // the CPU makes a Problem of each
+
 void check_scale(const Scaled& side, const Array* scale, const Array& offsets, bool splits_sum) {
   if (!scale) return;
   side.check(*scale, offsets, splits_sum || side.operand.rank == 3);  // the groups are its only batch axis
@@ -44,6 +46,7 @@ void check_ragged_shapes(const Call& call, Array& result) {
   if (offsets->dtype != DType::int32) throw TypeError(offsets.has_dtype() + ", but must be int32");
   if (offsets->rank != 1)
     throw ValueError(offsets.has_shape() + ", but must have one dimension: the end of each group");
+  if (offsets->shape[0] > MOST_GROUPS) throw ValueError(offsets.has_shape() + ", but there may be at most 2^20 groups");
   const auto both = [&] { return a.has_shape() + " and " + b.has_shape(); };
   if (std::min(a->rank, b->rank) != 2 || std::max(a->rank, b->rank) > 3 ||
       a->shape[a->rank - 1] != b->shape[b->rank - 2])

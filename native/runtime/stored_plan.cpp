@@ -79,7 +79,6 @@ driver::Function load_kernel(const std::string& folder, const std::string& name,
   const std::string path = folder + "/" + name;
   const std::optional<Fields> fields = read_fields(path, 2);
   if (!fields) refuse(path, "is missing");
-  if (kernel_file((*fields)[1], (*fields)[0]).name != name) refuse(path, "holds another kernel");
   return loaded[{device, name}] = driver::DeviceScope(device).load((*fields)[1].data(), (*fields)[0].c_str());
 }
 

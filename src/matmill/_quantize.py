@@ -1,8 +1,10 @@
 """From the arguments of `quantize` to a call of the native runtime."""
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 
 from matmill import _calls, _native
 from matmill._arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
@@ -14,6 +16,7 @@ SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros 
 _SOURCES = ("float16", "bfloat16", "float32", "float64")
 _TARGETS = ("int8", "float8_e4m3fn", "float8_e5m2")
 _FLOAT32 = DTYPE_NAMES.index("float32")
+_COMMON_BLOCKS = ((1, None), (1, _native.SCALE_BLOCK))
 _EXTENTS = (1, _native.SCALE_BLOCK, None)  # in the order of `Grain` in native/runtime/scales.h
 
 
@@ -58,15 +61,26 @@ def check(kind: Kind, x: Any, dtype: Any, block: Any) -> tuple[int, tuple[int, i
     return found
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
+def _settings(source: Any, shape: Any, dtype: Any, rows: Any, columns: Any) -> tuple[int, tuple[int, int], Any]:
+    """What `check` gives for such a tensor, and the shape of its scale. A quantised layer asks at every step."""
+    like = torch.empty(shape, dtype=source, device="meta")
+    return *check(Tensors, like, dtype, (rows, columns)), scale_shape(shape, (rows, columns))
+
+
 def parse(x: Any, dtype: Any, block: Any, passed: Passed | None = None) -> tuple[Any, Any, _calls.Call]:
     """A new q and scale, and the call that fills them."""
     kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
-    code, grains = check(kind, x, dtype, block)
+    if kind is Tensors and type(dtype) is torch.dtype and type(block) is tuple and block in _COMMON_BLOCKS:
+        Tensors.check_dense("x", x)
+        code, grains, shape = _settings(x.dtype, x.shape, dtype, *block)
+    else:
+        (code, grains), shape = check(kind, x, dtype, block), scale_shape(x.shape, block)
     source = kind.view("x", x)
     options = (_calls.options_for("x", x, passed)[0], *_calls.NO_OPTIONS[1:])  # only the back end matters
     (q, q_view), (scale, scale_view) = (
         kind.empty(x, x.shape, code),
-        kind.empty(x, scale_shape(x.shape, block), _FLOAT32),
+        kind.empty(x, shape, _FLOAT32),
     )
     return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, options)
 

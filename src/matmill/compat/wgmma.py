@@ -71,7 +71,7 @@ def unpack_result(result: torch.Tensor) -> torch.Tensor:
 
 
 def _plan() -> Plan:
-    headers = (compiler.constants(Dot="float32"), compiler.wgmma("bfloat16", "bfloat16", _B.shape[1], True, True))
+    headers = (compiler.constants(Dot="float32"), compiler.wgmma("bfloat16", "bfloat16", _B.shape[1:], True, True))
     addresses = tuple(words64(MATRICES[name][0]) for name in ("a", "b", "out"))
     step = Step("multiply", compiler.Kernel("single_tile", CAPABILITY, headers), (1, 1, 1), 128, addresses)
     return Plan("hopper", "one tile", "single tile", (step,))

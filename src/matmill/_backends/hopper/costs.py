@@ -7,7 +7,7 @@ order of the candidates matters. tools/calibrate.py fits `FITTED` to measurement
 from dataclasses import dataclass
 
 from matmill._backends.hopper import plain, stream, tile
-from matmill._backends.hopper.steps import Slices, transposes_bytes
+from matmill._backends.hopper.steps import transposes_bytes
 from matmill._problem import Layout, Machine, Problem, ceil_div
 
 Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
@@ -25,6 +25,7 @@ class Constants:
     copy_launch: float = 3.51
     copy_strided: float = 7.13  # how many times slower a copy is without contiguous lines
     copy_bytes: float = 1.52  # and where it transposes 8-bit elements
+    copy_words: float = 2.8  # and 32-bit ones
     reduce_launch: float = 1.96
     reduce_each: float = 0.0157
 
@@ -34,13 +35,14 @@ class Constants:
     shared_feed: float = 0.607  # what a multicast line counts for
     l2_feed: float = 0.000935  # the same as `feed`, where all the multiprocessors compete for the L2 cache
     straddling: float = 1.67  # what a line counts for if it lies across two of the cache's
-    overhang: float = 3.09  # and each column of a 64 x 64 box that lies outside the matrix
+    overhang: float = 3.09  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
     mma_int8: float = 1.04  # how much longer `mma` takes in int8
     mma_parts: float = 1.23  # and where the sums leave the tensor cores after each step
     mma_blocks: float = 0.0745  # and what block scales add to that
     mma_columns: float = 0.526  # and those for each column
     part_latency: float = 0.084  # the least time of such a step, beside its products
     least_step: float = 0.0583
+    narrowed: float = 1.02  # how much longer a step takes for its area in a tile that is narrower than its kernel
     reread: float = 1.47  # the share of a wave's operands that is read again from memory
 
     persistent_launch: float = 1.44
@@ -117,6 +119,8 @@ def _traffic(problem: Problem) -> int:
 
 def _copy(problem: Problem, x: Layout, length: int, contiguous: bool, machine: Machine, fit: Constants) -> float:
     slowness = 1 if contiguous else fit.copy_bytes if transposes_bytes(x) else fit.copy_strided
+    if x.itemsize == 4 and x.order == "column_major":
+        slowness = fit.copy_words
     size = 2 * _bytes_of(problem, x, length) * slowness
     return fit.copy_launch + _moving(size, machine, fit)
 
@@ -129,18 +133,22 @@ def _tile_copies(problem: Problem, tile_m: int, tile_n: int, machine: Machine, f
     )
 
 
-def _reduce(problem: Problem, slices: Slices, machine: Machine, fit: Constants) -> float:
-    if slices.clusters == 1:
+def adding_up(problem: Problem, partials: int, machine: Machine, fit: Constants = FITTED) -> float:
+    if partials == 1:
         return 0
-    size = 8 * problem.batches * problem.m * problem.n * slices.clusters
-    return fit.reduce_launch + fit.reduce_each * slices.clusters + _moving(size, machine, fit)
+    size = 8 * problem.batches * problem.m * problem.n * partials
+    return fit.reduce_launch + fit.reduce_each * partials + _moving(size, machine, fit)
 
 
-def _lines(x: Layout, length: int, tile_size: int, used: int, fit: Constants) -> float:
+def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Constants) -> float:
     """What one step of an operand, given with K as its columns, counts for in lines, on average."""
     tiles = ceil_div(length, used)
-    lines = length / tiles * (1 if x.on_cache_lines or tile.needs_copy(x, tile_size) else fit.straddling)
-    return lines if tile.is_k_major(x, tile_size) else lines + fit.overhang * (-length % 64) / tiles
+    on_lines = x.on_cache_lines or tile.needs_copy(x, tile_size)
+    if tile.is_k_major(x, tile_size):
+        return length / tiles * (1 if on_lines else fit.straddling)
+    last = length - (tiles - 1) * used
+    lines = ((tiles - 1) * tile_size + ceil_div(last, 64) * 64) * (1 if on_lines and used % 64 == 0 else fit.straddling)
+    return (lines + fit.overhang * (-last % 64) * min(1, 128 / k)) / tiles
 
 
 def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
@@ -173,17 +181,19 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
     waves = ceil_div(tiles, plan.blocks(problem, machine))
     fill = tiles / (waves * machine.multiprocessors)
-    rows = _lines(problem.a, problem.m, plan.tile_m, plan.tile_m, fit)
-    columns = _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
+    rows = _lines(problem.a, problem.m, problem.k, plan.tile_m, plan.tile_m, fit)
+    columns = _lines(problem.b.transposed(), problem.n, problem.k, plan.kernel_n, plan.tile_n, fit)
     l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
     step = _step(problem, area, rows + columns, l2_lines, fill, fit)
+    if plan.tile_n < plan.kernel_n:
+        step *= fit.narrowed
     if plan.pingpong and plan.sharers > 1:
         step *= fit.pair_pingpong_int8 if problem.a.dtype == "int8" else fit.pair_pingpong
     if waves > 1 or problem.m <= 64:
         step *= 1 - fit.short_tile * plan.short_share(problem)
     loop = ceil_div(problem.k, tile.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)
 
-    share = area / (64 * 128) / (1 if plan.pingpong else 2)
+    share = plan.tile_m * plan.kernel_n / (64 * 128) / (1 if plan.pingpong else 2)
     store = share * (fit.store + fit.store_direct * (not tile.stores_by_tma(problem))) * problem.out.itemsize / 2
     store += share * fit.store_scales * (problem.a_scale is not None and not problem.scales_blocks[0])
     finish = share * fit.store_addend * (problem.c is not None)
@@ -202,7 +212,7 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
         + fit.pair_launch * (plan.sharers > 1)
         + store
         + finish
-        + _tile_copies(problem, plan.tile_m, plan.tile_n, machine, fit)
+        + _tile_copies(problem, plan.tile_m, plan.kernel_n, machine, fit)
     )
 
 
@@ -216,8 +226,8 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
     usable = _usable(machine, cluster)
     each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
     fill = blocks / (each * machine.multiprocessors)
-    lines = _lines(problem.a, problem.m, plan.tile_m, plan.used_m, fit)
-    lines += _lines(problem.b.transposed(), problem.n, plan.tile_n, plan.tile_n, fit)
+    lines = _lines(problem.a, problem.m, problem.k, plan.tile_m, plan.used_m, fit)
+    lines += _lines(problem.b.transposed(), problem.n, problem.k, plan.tile_n, plan.tile_n, fit)
     step = _step(problem, plan.tile_m * plan.tile_n, lines * (fit.split_feed if cluster > 1 else 1), lines, fill, fit)
     steps = ceil_div(ceil_div(problem.k, tile.tile_k(problem)), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
@@ -232,7 +242,7 @@ def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants)
         + finish
         + fit.split_scattered * problem.batches * problem.m * problem.n * 2 / 2**20
         + _tile_copies(problem, plan.tile_m, plan.tile_n, machine, fit)
-        + _reduce(problem, plan.slices, machine, fit)
+        + adding_up(problem, plan.slices.clusters, machine, fit)
     )
 
 
@@ -261,7 +271,7 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
         + fit.stream_chain * instructions_of_thread
         + fit.stream_cluster * clustered
         + (_copy(problem, problem.a, problem.m, False, machine, fit) if plan.copies_a(problem) else 0)
-        + _reduce(problem, plan.slices, machine, fit)
+        + adding_up(problem, plan.slices.clusters, machine, fit)
     )
 
 

@@ -40,7 +40,8 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     if problem.sm_limit:
         found = [each for each in found if _keeps_to_limit(each, problem)]
     if problem.batch_invariant and problem.sum_dtype != "int32":  # whole numbers add up alike in any order
-        on_tiles = problem.out.itemsize <= 4 or not problem.sm_limit  # else only some sizes would find any
+        # Whether the tile kernels take these depends on their sizes or their strides.
+        on_tiles = problem.form != "list" and (problem.out.itemsize <= 4 or not problem.sm_limit)
         found = [each for each in found if on_tiles and _sums_in_one_run(each)] or [Plain()]
     return found
 

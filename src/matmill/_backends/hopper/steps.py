@@ -12,6 +12,7 @@ from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M,
 
 MOST_GRID_X = 2**31 - 1
 MOST_GRID_YZ = 65535
+_RESULTS = OUTER * INNER * M * N
 
 
 @dataclass(frozen=True)
@@ -181,10 +182,15 @@ class Builder:
         if slices.clusters == 1:
             self.steps.append(replace(step, arguments=(*step.arguments, words64(*[0] * 6))))
             return
-        elements = OUTER * INNER * M * N
-        data = self.reserve(elements * (slices.clusters * _native.DTYPES[self.problem.sum_dtype]))
-        partials = words64(data, INNER * M * N, M * N, self.out.columns, 1, elements)
+        data = self.reserve_partials(slices.clusters)
+        partials = words64(data, INNER * M * N, M * N, self.out.columns, 1, _RESULTS)
         self.steps.append(replace(step, arguments=(*step.arguments, partials)))
-        arguments = (words64(data), self.result, words32(slices.clusters))
-        purpose = f"add up {slices.clusters} partial sums"
-        self.steps.append(Step(purpose, self.kernel("reduce"), (count_of(elements, 128), 1, 1), 128, arguments))
+        self.add_up(data, slices.clusters)
+
+    def reserve_partials(self, count: int) -> Value:
+        return self.reserve(_RESULTS * (count * _native.DTYPES[self.problem.sum_dtype]))
+
+    def add_up(self, partials: Value, count: int) -> None:
+        """Adds the step that finishes the sums of `count` slices."""
+        arguments, grid = (words64(partials), self.result, words32(count)), (count_of(_RESULTS, 128), 1, 1)
+        self.steps.append(Step(f"add up {count} partial sums", self.kernel("reduce"), grid, 128, arguments))

@@ -1,4 +1,4 @@
-"""Plans for the tile kernel: TMA and wgmma, for operands of 8 and 16 bits."""
+"""Plans for the tile kernel: TMA and wgmma, for operands of 8 and 16 bits and for TF32."""
 
 import math
 from collections.abc import Iterator
@@ -17,6 +17,7 @@ SHARED_BYTES = 233472  # of a multiprocessor
 BLOCK_OVERHEAD_BYTES = 1024  # what the system takes of them for each block
 BARRIER_BYTES = 512
 STORE_BUFFER_BYTES = 32768
+OVERRUN, OVERRUN_LINES = 63, 8  # how far a box may run past its line, and through how many more: see `Maps`
 PREFETCH_BYTES = 7 << 20  # over the whole GPU: 6% faster at 16x4096x4096 on an H100, and twice as much is slower
 
 
@@ -29,7 +30,7 @@ def is_k_major(layout: Layout, tile: int) -> bool:
 
     The other way takes 16-bit elements, in boxes of 64.
     """
-    return layout.order != "column_major" or tile % 64 != 0 or layout.itemsize == 1
+    return layout.order != "column_major" or tile % 64 != 0 or layout.itemsize != 2
 
 
 def in_parts(problem: Problem) -> bool:
@@ -70,16 +71,21 @@ def stores_by_tma(problem: Problem) -> bool:
     return problem.out.whole_vectors and problem.out.order == "row_major" and problem.form != "list"
 
 
-def _tensor_map(x: Operand, problem: Problem, box_rows: Value) -> Argument:
-    """Describes aligned, contiguous rows to the copy engine, in boxes of `box_rows` lines."""
+def _tensor_map(x: Operand, problem: Problem, box_rows: Value, overrun: int = 0) -> Argument:
+    """Describes aligned, contiguous rows to the copy engine, in boxes of `box_rows` lines, which may run on."""
     itemsize, (outer, inner) = x.layout.itemsize, x.batch
     pitch = x.row * itemsize
     outer_stride, inner_stride = (
         pitch if size == 1 or repeats else stride * itemsize
         for size, repeats, stride in zip(problem.batch, x.layout.repeats[:2], (x.outer, x.inner), strict=True)
     )
-    sizes, box = (x.columns, x.rows, inner, outer), (LINE_BYTES // itemsize, box_rows)
+    sizes, box = (x.columns + overrun, x.rows, inner, outer), (LINE_BYTES // itemsize, box_rows)
     return Argument("tensor_map", (itemsize, x.data, *sizes, pitch, inner_stride, outer_stride, *box))
+
+
+def has_widths(problem: Problem, pingpong: bool) -> bool:
+    """Whether one kernel also takes tiles that are 16, 32 or 48 columns narrower."""
+    return pingpong and problem.form in ("dense", "ragged_rows") and problem.out.itemsize > 1
 
 
 def _model_map(itemsize: int, box_rows: int) -> Argument:
@@ -95,9 +101,10 @@ class _Mainloop:
     def __init__(self, builder: Builder, tile: tuple[int, int], used: tuple[int, int], sharers: int) -> None:
         self._builder, self._tile, self._used, self._sharers = builder, tile, used, sharers
         problem = builder.problem
-        self.ring, self.k_steps = _Ring.of(problem, *tile), count_of(K, tile_k(problem))
         self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
         self._k_major = [is_k_major(x.layout, size) for x, size in zip(self._operands, tile, strict=True)]
+        self.ring = _Ring.of(problem, tile[0], (used if self._k_major[1] else tile)[1])
+        self.k_steps = count_of(K, tile_k(problem))
         self.maps: list[Argument] = []
         for side, (x, k_major) in enumerate(zip(self._operands, self._k_major, strict=True)):
             lines = x if k_major else x.transposed()
@@ -110,7 +117,10 @@ class _Mainloop:
             if problem.form == "list":
                 self.maps += [_model_map(x.layout.itemsize, box)] * 2
             else:
-                self.maps += [_tensor_map(lines, problem, box), _tensor_map(lines, problem, edge)]
+                self.maps += [
+                    _tensor_map(lines, problem, box, OVERRUN * (not k_major)),
+                    _tensor_map(lines, problem, edge),
+                ]
         self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
         self._tiles_n = count_of(builder.out.columns, used[1])
         self.tiles: Value = self._tiles_m * self._tiles_n * OUTER * INNER
@@ -119,9 +129,11 @@ class _Mainloop:
         (tile_m, tile_n), (a_k_major, b_k_major) = self._tile, self._k_major
         problem = self._builder.problem
         part_n = min(tile_n, SCALE_BLOCK) if in_parts(problem) else tile_n
+        widths = range(part_n, part_n - (64 if has_widths(problem, pingpong) else 16), -16)
         return self._builder.kernel(
             name,
-            wgmma(problem.a.dtype, problem.b.dtype, part_n, a_k_major, b_k_major),
+            wgmma(problem.a.dtype, problem.b.dtype, widths, a_k_major, b_k_major),
+            WIDTHS=len(widths),
             TILE_M=tile_m,
             TILE_N=tile_n,
             CONSUMERS=consumers,
@@ -154,6 +166,8 @@ class _Mainloop:
             used_n,
             self.k_steps,
             stages,
+            self.ring.stage_bytes,
+            K - (tile_k(problem) - 1 + OVERRUN_LINES),
             self.ring.head_bytes(stages),
             int(streams_a),
             int(streams_b),
@@ -188,6 +202,10 @@ class Persistent:
     def __str__(self) -> str:
         return f"persistent-{self.tile_m}x{self.tile_n}{'-pingpong' * self.pingpong}{'-pairs' * (self.sharers > 1)}"
 
+    @property
+    def kernel_n(self) -> int:
+        return ceil_div(self.tile_n, 64) * 64
+
     def tiles(self, problem: Problem) -> int:
         """Counting those that only fill a cluster."""
         tiles_m = ceil_div(problem.m, self.tile_m * self.sharers) * self.sharers
@@ -209,7 +227,7 @@ class Persistent:
     def add_steps(self, builder: Builder) -> None:
         problem, tile = builder.problem, (self.tile_m, self.tile_n)
         blocks = self.blocks(problem, builder.machine)
-        mainloop = _Mainloop(builder, tile, tile, self.sharers)
+        mainloop = _Mainloop(builder, (self.tile_m, self.kernel_n), tile, self.sharers)
         ring = mainloop.ring
         stages = ring.stages_within(SHARED_BYTES - BLOCK_OVERHEAD_BYTES - STORE_BUFFER_BYTES)
         by_tma = stores_by_tma(problem)
@@ -290,11 +308,16 @@ def _persistent_shapes(problem: Problem) -> list[tuple[int, int, bool]]:
     short_bias = not bias or (
         read_of(bias, problem.out) == "READ_SAME_ROWS" and bias.itemsize == 2 and stores_by_tma(problem)
     )
-    if bias and problem.form != "dense" and (problem.a_scale or problem.b_scale):
-        short_bias = False
-    if not problem.c and short_bias and problem.activation != "gelu":
-        shapes += [(128, 160, True), (128, 192, True)]  # their accumulators leave no registers for a longer epilogue
-    return shapes
+    short_epilogue = short_bias and not problem.c and problem.activation != "gelu"
+    short_groups = (
+        problem.form == "ragged_rows"
+        and not (bias and (problem.a_scale or problem.b_scale))
+        and is_k_major(problem.a, 128)
+    )
+    if short_epilogue and (problem.form == "dense" or short_groups):
+        shapes.append((128, 192, True))  # its accumulators leave no registers for a longer epilogue
+    narrower = [(m, n - less, True) for m, n, turns in shapes if has_widths(problem, turns) for less in (16, 32, 48)]
+    return shapes + narrower
 
 
 def _persistent_candidates(problem: Problem) -> Iterator[Persistent]:
@@ -308,7 +331,7 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
     narrowest = 16 if problem.n <= 16 else 32 if problem.n <= 32 else 64
     shapes = {(64, narrowest)} if problem.n <= 128 or not swap else set()
     if problem.m > 64 and problem.n > 32 and not swap:
-        shapes.add((128, 64))
+        shapes |= {(128, 64), (128, 128 if problem.n > 64 else 64)}
     if needs_copy(problem.b.transposed(), narrowest) and not needs_copy(problem.b.transposed(), 64):
         shapes.add((64, 64))
     for tile_m, tile_n in sorted(shapes):
@@ -326,10 +349,8 @@ def _split_candidates(problem: Problem, machine: Machine, swap: bool) -> Iterato
 
 def _suits(plan: Persistent, typical: Problem) -> bool:
     """What the cost model of an even batch cannot see, from mixture-of-experts layers on an H100."""
-    if typical.form == "ragged_sum":  # the widths in between are up to 12% slower
-        return plan.tile_n not in (160, 192)
     # Uneven groups of about one tile often leave one of two sharing consumers idle, which costs 10%.
-    return plan.pingpong or in_parts(typical) or plan.tile_n < 256 or typical.m > 192
+    return typical.form == "ragged_sum" or plan.pingpong or in_parts(typical) or plan.tile_n < 256 or typical.m > 192
 
 
 def grouped_candidates(problem: Problem) -> Iterator[Persistent]:
@@ -346,7 +367,9 @@ def grouped_candidates(problem: Problem) -> Iterator[Persistent]:
 def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Persistent | Split]:
     """`problem` is already transposed, if `swap`."""
     most_tiles = problem.batches * ceil_div(problem.m, 32) * ceil_div(problem.n, 16)
-    if problem.a.itemsize > 2 or max(problem.m, problem.n, problem.k, most_tiles) > 2**31 - 1024:
+    if (problem.a.itemsize > 2 and not problem.allow_tf32) or max(
+        problem.m, problem.n, problem.k, most_tiles
+    ) > 2**31 - 1024:
         return
     yield from _split_candidates(problem, machine, swap)
     if not swap and problem.out.itemsize <= 4:

@@ -79,7 +79,9 @@ class Kernel:
         signature = {"data": pointers, **_INTEGERS, **dict.fromkeys(constants, "constexpr")}
         hints = {(0, index): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
         source = triton.compiler.ASTSource(self.function(), signature, constants, hints)
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages}
+        if not target or target[0] == "cuda":  # line numbers are most of a binary, and slow to load
+            options["ptx_options"] = "-suppress-debug-info"
         with _lock:
             return triton.compile(source, GPUTarget(*target or ("cuda", self.capability, 32)), options)
 

@@ -249,6 +249,7 @@ def product(
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     WORDS: tl.constexpr,  # where each matrix is in an entry of a list's table, and then the length of one
+    SLICE: tl.constexpr,  # whether the outer batch counts slices of K, of `factors[1]` terms each
     LOOPS: tl.constexpr,  # whether there may be fewer blocks than tiles
 ) -> None:
     turns = tl.cdiv(tl.cast(extents[4], tl.int32) - tl.program_id(0), tl.num_programs(0))
@@ -273,6 +274,8 @@ def product(
             tiles = tl.cdiv(m, TILE_M).to(tl.int32) * tiles_n
             matrix, index = index // tiles, index % tiles
             batch = ((matrix // count).to(tl.int64), (matrix % count).to(tl.int64))
+        if SLICE:
+            k = _multiple(tl.minimum(tl.maximum(k - batch[0] * factors[1], 0), factors[1]), VECTORS[10])
         row, column = _place(index, tl.maximum(m - first_row, 1), n, TILE_M, TILE_N)
         row += first_row
         rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)

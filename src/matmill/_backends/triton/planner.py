@@ -1,11 +1,11 @@
 """Lists and prices the tilings of the Triton kernels. It does not import Triton."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from matmill._backends.hopper import tables
+from matmill._backends.hopper import costs, tables
 from matmill._backends.hopper.steps import Builder
 from matmill._backends.triton import compiler
 from matmill._plan import Plan, Step, words64
@@ -14,6 +14,7 @@ from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, 
 
 _LAUNCH_US = 2.5
 _LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+_ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
 _LONGEST_ROW = 16384  # that the quantiser holds whole
 
 
@@ -27,10 +28,13 @@ class Tiling:
     stages: int
     together: int
     rate: float  # TFLOPS on a full H100; only estimated for 8bit, int32 and the 16-row tile of 16bit
+    slices: int = 1  # of K, whose partial sums go through the workspace
 
     def __str__(self) -> str:
         together = f"-by{self.together}" * (self.together > 1)
-        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{together}"
+        return f"triton-{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{together}" + f"-split{self.slices}" * (
+            self.slices > 1
+        )
 
 
 # By the method of multiplying: the tile, warps, the most stages, the blocks that share a multiprocessor, and the rate.
@@ -71,6 +75,19 @@ def _methods(problem: Problem, machine: Machine) -> list[str]:
     return ["float32"] + (["tf32"] if problem.allow_tf32 else ["bf16x6"] * (machine.capability in (80, 90, 100)))
 
 
+def _tile_count(tiling: Tiling, problem: Problem) -> int:
+    return problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
+
+
+def _ways_to_slice(tiling: Tiling, problem: Problem, machine: Machine) -> list[int]:
+    """Only where tiles are few. The slices take the outer batch axis, and a CUDA kernel adds them up."""
+    fits = problem.form == "dense" and problem.batch[0] == 1 and not (problem.a_scale or problem.b_scale)
+    if not fits or not machine.capability or not problem.m * problem.n:
+        return [1]
+    most = min(3 * machine.multiprocessors // _tile_count(tiling, problem), problem.k // (4 * tiling.tile_k))
+    return [1, *(count for count in (2, 3, 4, 6, 8, 12, 16, 32, 64) if count <= most)]
+
+
 def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
     """Each with as many stages as fit the shared memory. The last of a method is the smallest, and always stays."""
     found = []
@@ -82,19 +99,23 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
             fits = fitting >= 2 and m * n * problem.out.itemsize <= machine.shared_bytes
             if fits or (m, n) == _TILINGS[method][-1][:2]:
                 found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), together, rate))
-    # Another tiling may use other instructions, so every size gets a middling one.
-    return [found[(len(found) - 1) // 2]] if problem.batch_invariant else found
+    if problem.batch_invariant:  # another tiling may use other instructions, so every size gets a middling one
+        return [found[(len(found) - 1) // 2]]
+    return [replace(each, slices=count) for each in found for count in _ways_to_slice(each, problem, machine)]
 
 
 def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
     problem = problem.typical()
-    tiles = problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
+    tiles = _tile_count(tiling, problem) * tiling.slices
     step = 2 * tiling.tile_m * tiling.tile_n * tiling.tile_k / (tiling.rate * 1e6 / 132)
-    steps = ceil_div(problem.k, tiling.tile_k) + 4 / tiling.together  # filling the pipeline, and the epilogue
+    if tiling.method == "float32" and problem.b.order == "column_major":  # its reads of shared memory collide
+        step *= 5
+    steps = ceil_div(problem.k, tiling.tile_k * tiling.slices) + 4 / tiling.together  # the pipeline and the epilogue
     size = problem.batches * ((problem.m + problem.n) * problem.k * problem.a.itemsize)
     each = ceil_div(tiles, machine.multiprocessors * tiling.together) * tiling.together
-    busy = steps * max(each * step, 0.3)
-    return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6)
+    busy = steps * max(each * step, 1.0 if tiling.method == "bf16x6" else 0.3)  # or a lone block's latency
+    adding = costs.adding_up(problem, tiling.slices, machine)
+    return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6) + adding
 
 
 def _vector(x: Layout | None) -> int:
@@ -138,13 +159,12 @@ def _step(
     kernel: compiler.Kernel,
     tiles: Value,
     factors: tuple[Value, Value],
-    table: Value = MATRICES["offsets"][0],
+    matrices: Mapping[str, Sequence[Value]] = MATRICES,
     most_blocks: int = 0,
 ) -> Step:
     values: list[Value] = [
-        *(MATRICES[name][0] for name in OPERANDS[:-1]),
-        table,
-        *(stride for name in OPERANDS for stride in MATRICES[name][1:]),
+        *(matrices[name][0] for name in OPERANDS),
+        *(stride for name in OPERANDS for stride in matrices[name][1:]),
         *(INNER, M, N, K, tiles, *factors),
         *[0] * compiler.HIDDEN_PARAMETERS,
     ]
@@ -164,9 +184,9 @@ def _words(problem: Problem) -> tuple[int, ...]:
     return (*(4 + 3 * present.index(name) if name in present else 0 for name in OPERANDS[:-1]), problem.entry_words)
 
 
-def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
+def _product(tiling: Tiling, problem: Problem, machine: Machine) -> compiler.Kernel:
     precision = tiling.method if tiling.method in ("tf32", "bf16x6") else "ieee"
-    kernel = _kernel(
+    return _kernel(
         "product",
         machine,
         (problem.a, problem.b, problem.c, problem.bias, problem.out),
@@ -187,16 +207,45 @@ def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
         ACTIVATION=problem.activation,
         FORM=problem.form,
         WORDS=_words(problem),
+        SLICE=tiling.slices > 1,
         LOOPS=bool(problem.sm_limit),
     )
-    builder, tile = Builder(problem, machine, swap=False), (tiling.tile_m, tiling.tile_n)
-    tiles, table = _tiles(*tile), cast(Value, MATRICES["offsets"][0])
+
+
+def _add_whole(builder: Builder, tiling: Tiling, purpose: str) -> None:
+    problem, tile = builder.problem, (tiling.tile_m, tiling.tile_n)
+    tiles, matrices = _tiles(*tile), dict[str, Sequence[Value]](MATRICES)
     if problem.form == "ragged_rows":  # each group, and the rows past the last, may end with a part of a tile
         tiles = (M // tiling.tile_m + INNER + 1) * count_of(N, tiling.tile_n)
     elif problem.form == "list":  # Triton's own launcher brings the table itself, and runs only the last step
-        tiles, table = TILES, tables.upload(builder, tile)[0]
-    purpose = f"multiply {tile[0]}x{tile[1]} tiles"
-    builder.steps.append(_step(purpose, kernel, tiles, (ALPHA, BETA), table, problem.sm_limit))
+        tiles, matrices["offsets"] = TILES, (tables.upload(builder, tile)[0], 0, 0, 0, 0)
+    kernel = _product(tiling, problem, builder.machine)
+    builder.steps.append(_step(purpose, kernel, tiles, (ALPHA, BETA), matrices, problem.sm_limit))
+
+
+def _add_slices(builder: Builder, tiling: Tiling, purpose: str) -> None:
+    """The kernel sees a batch of products without an epilogue."""
+    problem, a, b = builder.problem, builder.a, builder.b
+    sums = Layout(problem.sum_dtype, "row_major", False, False, False, (False, False, False, False))
+    bare = replace(problem, c=None, bias=None, out=sums, activation="none", epilogue_dtype=problem.sum_dtype)
+    terms, partials = (
+        count_of(K, tiling.tile_k * tiling.slices) * tiling.tile_k,
+        builder.reserve_partials(tiling.slices),
+    )
+    matrices = MATRICES | {
+        "a": (a.data, a.column * terms, a.inner, a.row, a.column),
+        "b": (b.data, b.row * terms, b.inner, b.row, b.column),
+        "out": (partials, INNER * M * N, M * N, N, 1),
+    }
+    kernel, tiles = _product(tiling, bare, builder.machine), _tiles(tiling.tile_m, tiling.tile_n) * tiling.slices
+    purpose = f"{purpose}, with K in {tiling.slices} slices"
+    builder.steps.append(_step(purpose, kernel, tiles, (_ONE[problem.sum_dtype], terms), matrices, problem.sm_limit))
+    builder.add_up(partials, tiling.slices)
+
+
+def build(tiling: Tiling, problem: Problem, machine: Machine) -> Plan:
+    builder, purpose = Builder(problem, machine, swap=False), f"multiply {tiling.tile_m}x{tiling.tile_n} tiles"
+    (_add_slices if tiling.slices > 1 else _add_whole)(builder, tiling, purpose)
     return builder.plan("triton", problem, tiling)
 
 

@@ -67,8 +67,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       multiply(a, b, result, sizes.batch(index / tiles_n / tiles_m), index / tiles_n % tiles_m * TILE,
                index % tiles_n * TILE, 0, sizes.k);
   } else {
-    for (u32 index = blockIdx.x, count = tables.count<TILE>(sizes); index < count; index += gridDim.x) {
-      const Task task = tables.find<TILE, TILE, 1>(sizes, index);
+    for (u32 index = blockIdx.x, count = tables.count(sizes, TILE); index < count; index += gridDim.x) {
+      const Task task = tables.find<TILE, 1>(sizes, TILE, index);
       const Entry& entry = tables.entries[task.entry];
       multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a,
                FORM == LIST ? entry.matrix<const InB>(Entry::B) : b, tables.result_of(result, task),

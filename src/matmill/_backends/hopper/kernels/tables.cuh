@@ -36,12 +36,12 @@ struct Entry {
 };
 
 // Rows are walked a band at a time, so that the operands of one wave stay in the L2 cache.
-template <int HEIGHT, int WIDTH>
-DEVICE void place_in_bands(Tile& tile, u32 index, u32 tiles_m, u32 tiles_n) {
+template <int HEIGHT>
+DEVICE void place_in_bands(Tile& tile, u32 width, u32 index, u32 tiles_m, u32 tiles_n) {
   constexpr u32 BAND = 16;
   const u32 first = tiles_m > BAND ? index / tiles_n / BAND * BAND : 0, rows = min(BAND, tiles_m - first);
   index -= first * tiles_n;
-  tile.m += (first + index % rows) * HEIGHT, tile.n = index / rows * WIDTH;
+  tile.m += (first + index % rows) * HEIGHT, tile.n = index / rows * width;
 }
 
 // The sizes, addends, scales and `out` of a task: a copy, where they differ from one to another.
@@ -62,19 +62,18 @@ struct Tables {
   const u32* owners;
   u64 tiles;  // unless the rows are ragged
 
-  template <int WIDTH>
-  DEVICE u32 count(const Sizes& sizes) const {
-    return FORM == RAGGED_ROWS ? strips[0].end * ((u32(sizes.n) + WIDTH - 1) / WIDTH) : tiles;
+  DEVICE u32 count(const Sizes& sizes, u32 width) const {
+    return FORM == RAGGED_ROWS ? strips[0].end * ((u32(sizes.n) + width - 1) / width) : tiles;
   }
 
   // A group's first tile starts on a multiple of ALIGNMENT rows.
-  template <int HEIGHT, int WIDTH, int ALIGNMENT>
-  DEVICE Task find(const Sizes& common, u32 index) const {
+  template <int HEIGHT, int ALIGNMENT>
+  DEVICE Task find(const Sizes& common, u32 width, u32 index) const {
     const u32 entry = FORM == LIST ? owners[index] : 0;
     const Sizes sizes = FORM == LIST ? entries[entry].sizes() : common;
     Task task{{}, 0, int(sizes.m), 0, int(sizes.k), entry};
     u32 tiles_m = (u32(sizes.m) + HEIGHT - 1) / HEIGHT;
-    const u32 tiles_n = (u32(sizes.n) + WIDTH - 1) / WIDTH;
+    const u32 tiles_n = (u32(sizes.n) + width - 1) / width;
     if constexpr (FORM == LIST) {
       index -= entries[entry].first_tile();
     } else if constexpr (FORM == RAGGED_ROWS) {
@@ -88,7 +87,7 @@ struct Tables {
       task.k_begin = strips[1 + group].begin, task.k_end = strips[1 + group].end;
       index -= group * tiles_m * tiles_n;
     }
-    place_in_bands<HEIGHT, WIDTH>(task.tile, index, tiles_m, tiles_n);
+    place_in_bands<HEIGHT>(task.tile, width, index, tiles_m, tiles_n);
     return task;
   }
 

@@ -15,7 +15,7 @@ struct Consumer {
   // Only the last addition depends on the stage, and it never carries out of the descriptor's low word.
   DEVICE u64 operand(bool k_major, u32 in_first_stage, int offset, int quarter) const {
     const u64 first = descriptor(in_first_stage, k_major ? 16 : SQUARE_BYTES, 8 * 128, SWIZZLE_128);
-    const u32 ahead = ring.stage * (STAGE_BYTES >> 4) + (offset + quarter * (k_major ? 32 : 16 * 128) >> 4);
+    const u32 ahead = ring.stage * (ring.stage_bytes() >> 4) + (offset + quarter * (k_major ? 32 : 16 * 128) >> 4);
     return first >> 32 << 32 | u32(first) + ahead;
   }
   DEVICE u64 a(int slab, int quarter) const {
@@ -31,10 +31,11 @@ struct Consumer {
     }
   }
 
-  // The tensor cores keep the sums from the first stage to the last. A last slab below the matrix is left out.
-  template <class Sums, class Meanwhile, class LastIssued>
-  DEVICE void multiply_whole(Sums& sums, int rows, int steps, Meanwhile&& meanwhile, LastIssued&& last_issued) const {
-    const bool has_last = TILE_M == 64 || rows > first_row + 64 * (SLABS - 1);
+  // An instruction has one width, so each has its own loop. Returns the last stage, whose products are under way.
+  template <int WIDTH, class Sums, class Meanwhile>
+  DEVICE int issue_stages(Sums& sums, bool has_last, int steps, Meanwhile&& meanwhile) const {
+    if constexpr (WIDTH > LEAST_N)
+      if (ring.schedule.width() < WIDTH) return issue_stages<WIDTH - 16>(sums, has_last, steps, meanwhile);
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -44,7 +45,7 @@ struct Consumer {
 #pragma unroll
         for (int k = 0; k < 4; ++k)
 #pragma unroll
-          for (int slab = 0; slab < slabs; ++slab) wgmma(sums.at[slab], a(slab, k), b(0, k), step > 0 || k > 0);
+          for (int slab = 0; slab < slabs; ++slab) wgmma<WIDTH>(sums.at[slab], a(slab, k), b(0, k), step > 0 || k > 0);
         commit_wgmmas();
       };
       has_last ? issue(SLABS) : issue(SLABS - 1);
@@ -53,9 +54,16 @@ struct Consumer {
       previous = ring.stage;
       meanwhile();
     }
+    return previous;
+  }
+
+  // The tensor cores keep the sums from the first stage to the last. A last slab below the matrix is left out.
+  template <class Sums, class Meanwhile, class LastIssued>
+  DEVICE void multiply_whole(Sums& sums, int rows, int steps, Meanwhile&& meanwhile, LastIssued&& last_issued) const {
+    const int last = issue_stages<TILE_N>(sums, TILE_M == 64 || rows > first_row + 64 * (SLABS - 1), steps, meanwhile);
     last_issued();
     wait_for_wgmmas<0>();
-    release(previous);
+    release(last);
 #pragma unroll
     for (int i = 0; i < SLABS * TILE_N / 2; ++i) pin(sums.at[i / (TILE_N / 2)][i % (TILE_N / 2)]);
   }
@@ -74,6 +82,7 @@ struct Consumer {
 #pragma unroll
       for (int k = 0; k < 4; ++k) wgmma(part, a(0, k), b(column, k), k > 0);
       commit_wgmmas();
+      if (B_SCALE_BY_COLUMN && column == 0) __syncwarp();  // one lane releases the scales that all have read
       if (column == 0 && step > 0) release(previous);
       meanwhile();
       if (column + PART_N == TILE_N) {

@@ -25,10 +25,10 @@ struct Tasks {
   int sharers, rank;
   u32 first, stride;
 
-  DEVICE u32 count() const { return FORM == DENSE ? schedule.tiles : tables.count<TILE_N>(common.sizes); }
+  DEVICE u32 count() const { return FORM == DENSE ? schedule.tiles : tables.count(common.sizes, schedule.width()); }
   DEVICE Task operator[](u32 index) const {
     if (FORM == DENSE) return {schedule.locate(index, sharers, rank)};
-    return tables.find<TILE_M, TILE_N, A_K_MAJOR ? 1 : 8>(common.sizes, index);  // a box starts on 16 bytes
+    return tables.find<TILE_M, A_K_MAJOR ? 1 : 8>(common.sizes, schedule.width(), index);  // a box starts on 16 bytes
   }
   DEVICE TaskResult result_of(const Task& task) const { return tables.result_of(common, task); }
 };
@@ -71,7 +71,8 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const Consumer consumer{ring, PINGPONG ? 0 : group * GROUP_M, tasks.sharers};
   const int own_row = consumer.first_row + warp % 4 * 16;
   const u32 count = tasks.count();
-  Writer writer{tasks.common, out, buffers + 2 * warp * PIECE_BYTES, buffers + (2 * warp + 1) * PIECE_BYTES};
+  Writer writer{tasks.common, out, tasks.schedule, buffers + 2 * warp * PIECE_BYTES,
+                buffers + (2 * warp + 1) * PIECE_BYTES};
   Accumulators sums;
   Piece held[DEFER ? PIECES : 1];
   int sent = PIECES;
@@ -136,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
                     const TensorMap* maps_of_list) {
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the ring's head, the ring
   const u32 buffers = shared_address(shared);
-  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + schedule.head_bytes, schedule.stages};
+  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + schedule.head_bytes, schedule};
   constexpr bool MAY_PAIR = TILE_N > 64 && FORM == DENSE;
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = MAY_PAIR ? cluster_size() : 1;
   const Tasks tasks{result,           schedule, tables, sharers, MAY_PAIR ? int(cluster_rank()) : 0, cluster_index_x(),

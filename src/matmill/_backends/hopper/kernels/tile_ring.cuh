@@ -9,7 +9,7 @@
 // Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
 // tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; IN_PARTS, whether
 // the sums leave the tensor cores after each stage, and PART_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a
-// stage comes with a scale for each column.
+// stage comes with a scale for each column; WIDTHS, how many widths a tile may have: TILE_N, and each 16 less.
 #pragma once
 #include "ptx.cuh"
 #include "tables.cuh"
@@ -20,7 +20,7 @@ constexpr int SLABS = GROUP_M / 64;                              // one wgmma co
 constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
 constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64
 constexpr int PRODUCER_WARP = 4 * CONSUMERS, ASSISTING_WARP = PRODUCER_WARP + 1;
-constexpr int MOST_STAGES = 227 * 1024 / STAGE_BYTES;
+constexpr int LEAST_N = TILE_N - 16 * (WIDTHS - 1), MOST_STAGES = 227 * 1024 / (A_BYTES + LEAST_N * 128);
 static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0 && TILE_N % PART_N == 0);
 static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) &&
               MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
@@ -46,13 +46,16 @@ struct Schedule {
   Divisor inner, per_matrix, per_band, band_rows, last_band_rows;
   u32 last_band, last_column;
   int used_m, used_n;  // of TILE_M and TILE_N: a narrower tile may fill the GPU more evenly
-  int k_steps, stages;
+  int k_steps, stages, stage_bytes;
+  int exact_from;            // see Maps
   int head_bytes;            // before the ring, for its barriers and scales
   int streams_a, streams_b;  // whether each element is read just once
   int evicts_streamed;       // whether such an operand is the first to leave L2
   int prefetch_steps;        // of a streamed operand
   int burst;                 // the producer waits for room for this many steps, so that memory sees longer runs
   Batch last_a, last_b;      // 0 where the operand is broadcast
+
+  DEVICE int width() const { return WIDTHS > 1 ? used_n : TILE_N; }
 
   DEVICE Tile locate(u32 index, u32 sharers, u32 rank) const {
     Tile tile;
@@ -88,10 +91,12 @@ struct Terms {
 // A position in the ring. The barriers have the 512 bytes before `base`, and the stages' scales lie before those.
 struct Ring {
   u32 base;
-  int stages, stage = 0;
+  const Schedule& schedule;
+  int stages = schedule.stages, stage = 0;
   u32 lap = 0;
 
-  DEVICE u32 a() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 stage_bytes() const { return WIDTHS > 1 ? schedule.stage_bytes : STAGE_BYTES; }
+  DEVICE u32 a() const { return base + stage * stage_bytes(); }
   DEVICE u32 b() const { return a() + A_BYTES; }
   DEVICE u32 scales() const { return base - 512 - (stage + 1) * 4 * TILE_N; }
   DEVICE Barrier full(int s) const { return {base - 256 + 8 * s}; }
@@ -120,6 +125,9 @@ struct Ring {
 
 // The copy engine is slow on lines outside the matrix (70% slower steps at 296x2776x2048 on an H100), so a last tile
 // that is cut short has a map with a box of its own size. For ragged rows, that box has SHORT_LINES; a list has none.
+//
+// A box that is not K-major cannot be cut short. So `whole` lets its lines run on into the next ones, and only the last
+// steps, from `exact_from` on, where that would leave the operand's memory, take the exact `edge`.
 struct Maps {
   const TensorMap &whole, &edge;
 };
@@ -130,21 +138,23 @@ struct Maps {
 template <int SIZE, bool K_MAJOR, bool RAGGED>
 struct Source {
   static constexpr int SHORT_LINES = SIZE == 64 ? 16 : 64;
-  const TensorMap* map;
+  const TensorMap *map, *last_map;
   Batch batch;
   int first, lines, sharers, part;
 
   DEVICE Source(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int sharers, int rank)
       : map(&maps.whole),
+        last_map(&maps.whole),
         batch{min(batch.outer, last.outer), min(batch.inner, last.inner)},
         first(first),
         lines(max(0, min(used, total - first))),
         sharers(sharers),
-        part(rank * (K_MAJOR ? SIZE : TILE_K) / 2) {
+        part(rank * (K_MAJOR ? used : TILE_K) / 2) {
     if (!K_MAJOR) {
       lines = (lines + 63) / 64 * 64;
+      if (first + lines > total) last_map = &maps.edge;
     } else if (sharers > 1 || FORM == LIST || (RAGGED && lines > SHORT_LINES)) {
-      lines = SIZE;
+      lines = used;
     } else if (RAGGED) {
       lines = SHORT_LINES, map = &maps.edge;
     } else if (lines < used) {
@@ -165,13 +175,14 @@ struct Source {
   }
 
   DEVICE void prefetch(int step) const {
-    for_each_box(step * TILE_K, [&](u32, Box box) { map->prefetch_to_l2(box, EVICT_FIRST); });
+    for_each_box(step * TILE_K, [&](u32, Box box) { (K_MAJOR ? map : last_map)->prefetch_to_l2(box, EVICT_FIRST); });
   }
 
-  DEVICE void load(int k, u32 target, Barrier landed, u64 policy) const {
+  DEVICE void load(int k, bool exact, u32 target, Barrier landed, u64 policy) const {
+    const TensorMap* chosen = !K_MAJOR && exact ? last_map : map;
     for_each_box(k, [&](u32 offset, Box box) {
-      if (sharers > 1) return map->load_for_cluster(target + offset, landed, box, sharers, policy);
-      map->load(target + offset, landed, box, policy);
+      if (sharers > 1) return chosen->load_for_cluster(target + offset, landed, box, sharers, policy);
+      chosen->load(target + offset, landed, box, policy);
     });
   }
 };
@@ -211,8 +222,9 @@ struct Producer {
       landed.arrive_expecting(terms.is_empty() ? 0 : (a.lines + b.lines) * 128);
       if (terms.is_empty()) continue;
       const int k = terms.first + step * TILE_K;
-      a.load(k, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
-      b.load(k, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      const bool exact = k >= schedule.exact_from;
+      a.load(k, exact, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      b.load(k, exact, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
     }
   }
 };

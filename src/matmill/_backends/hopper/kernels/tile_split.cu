@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
                const __grid_constant__ Result result, const __grid_constant__ Schedule schedule,
                const Slicing<u32> slicing, int inbox_offset, const Partials partials) {
   extern __shared__ __align__(1024) char shared[];
-  Ring ring{shared_address(shared) + schedule.head_bytes, schedule.stages};
+  Ring ring{shared_address(shared) + schedule.head_bytes, schedule};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), peers = cluster_size(), rank = cluster_rank();
   const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, peers, rank};
 

@@ -7,9 +7,9 @@
 #include "tile_multiply.cuh"
 
 constexpr int PIECE_N = 128 / sizeof(Out), PIECE_BYTES = 16 * 128;
-constexpr int PIECES = SLABS * ((TILE_N + PIECE_N - 1) / PIECE_N);
+constexpr int PIECES = SLABS * TILE_N / PIECE_N;
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
-static_assert(sizeof(Out) <= 4);
+static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0);
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
@@ -18,11 +18,7 @@ constexpr bool SCALE_FIRST = SCALED_SUM || BIAS_FIRST;
 
 using Piece = Pack<u32, 16>;
 
-// Where the pieces do not divide the tile, the last overlaps the one before, and stores some results again.
-DEVICE constexpr int first_column_of(int piece) {
-  return TILE_N % PIECE_N && piece / SLABS == TILE_N / PIECE_N ? TILE_N - PIECE_N : piece / SLABS * PIECE_N;
-}
-static_assert(TILE_N % PIECE_N == 0 || (!HAS_C && BIAS_FIRST == HAS_BIAS));
+DEVICE constexpr int first_column_of(int piece) { return piece / SLABS * PIECE_N; }
 
 // The addends whose rows are all the same.
 struct RowAddends {
@@ -49,6 +45,7 @@ DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile t
 struct Writer {
   TaskResult result;
   const TensorMap& map;
+  const Schedule& schedule;
   u32 buffer, other_buffer;  // `buffer` is the next one to use
   Batch batch;
   int warp_row, tile_column, first_row;
@@ -206,9 +203,18 @@ struct Writer {
     }
   }
 
-  // Stores rows `begin` to `end` of the piece in the buffer, element by element.
-  DEVICE void store_directly(int row, int column, int begin, int end) const {
-    const int columns = int(result.sizes.n) - column;
+  // Stores the first `columns` of rows `begin` to `end` of the piece in the buffer, 16 bytes at a time.
+  DEVICE void store_vectors(int row, int column, int columns, int begin, int end) const {
+    const int first = lane() / 8, j = lane() % 8 * 16 / sizeof(Out);
+    using Chunk = Pack<u32, 4>;
+#pragma unroll 1
+    for (int i = first + max(begin, 0); i < min(end, 16) && j < columns; i += 4)
+      reinterpret_cast<Chunk&>(result.out.at(batch, row + i, 0)[column + j]) =
+          shared_at<Chunk>(swizzled(buffer, i, j * sizeof(Out)));
+  }
+
+  // The same, element by element.
+  DEVICE void store_directly(int row, int column, int columns, int begin, int end) const {
     if constexpr (OUT_BY_COLUMNS) {
       const int i = lane() % 16;
       Out* target = result.out.at(batch, row + i, column + lane() / 16);
@@ -235,14 +241,18 @@ struct Writer {
     }
   }
 
-  // Sends the piece that put() left in the buffer. The copy engine would not stop where a group of rows does.
+  // Sends the piece that put() left in the buffer. The copy engine would not stop where a group or a narrow tile does.
   DEVICE void send(int piece) {
     const int row = row_of(piece), column = column_of(piece);
     const int begin = FORM == RAGGED_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
+    const bool may_be_cut = first_column_of(piece) + PIECE_N > LEAST_N;
+    const int in_tile = may_be_cut ? schedule.width() - first_column_of(piece) : PIECE_N;
+    const int columns = min(in_tile, int(result.sizes.n) - column);
     if (end <= 0) return;
-    if (!TMA_STORE || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
+    if (!TMA_STORE || in_tile < PIECE_N || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
       __syncwarp();
-      return store_directly(row, column, begin, end);
+      return TMA_STORE ? store_vectors(row, column, columns, begin, end)
+                       : store_directly(row, column, columns, begin, end);
     }
     fence_for_copy_engine();
     __syncwarp();
