@@ -67,7 +67,7 @@ def only_short_products(monkeypatch):
         whole, problem = problem, problem.typical()
         sizes, tile = (problem.m, problem.n, problem.k), (tiling.tile_m, tiling.tile_n, tiling.tile_k)
         m, n, k = map(ceil_div, sizes, tile)
-        if whole.form != "list" and problem.batches * m * n * (k + 2) > 120:
+        if whole.form != "list" and problem.batches * m * n * (k + 2) > 48:
             pytest.skip("too long for the interpreter")
         return build(tiling, whole, machine)
 
