@@ -169,8 +169,16 @@ def test_a_range_stands_for_every_m_in_it(cells, tmp_path):
     assert isinstance(next(cases_of([row], Row.ends_of_plans)), Recorded) == row.bias
 
 
+@pytest.mark.parametrize("cells", ["1,4096,1,bf16,", "4096,1,3,bf16,", "104,96,3,int8,rows"])
+def test_a_range_covers_single_columns_and_quantised_batches(cells, tmp_path):
+    (row,) = rows_of(tmp_path, f"m,n,k,batch,dtype,scales\n1-200,{cells}\n")
+    singles = (replace(row, case=replace(row.case, m=m), last_m=m) for m in range(1, 201))
+    wanted = {record.signature() for single in singles for record in single.records()}
+    assert {record.signature() for record in row.records()} == wanted
+
+
 def test_warm_fills_the_cache(tmp_path, own_cache, monkeypatch):
-    monkeypatch.setattr(_cli, "_gpus", lambda: [H100])
+    monkeypatch.setattr(_cli, "nvidia_gpus", lambda: [H100])
     (row,) = rows_of(tmp_path, "m,n,k\n1-16,256,256\n")
     result = command("warm", "--shapes", tmp_path / "shapes.csv")
     assert f"{len(_cache.kernel_files())} kernels for NVIDIA H100" in result.output

@@ -3,30 +3,24 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import torch
 import typer
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 import matmill
 from matmill import _c_library, _cache, _native, _planning, _tuning, _warming
-from matmill._backends.hopper import compiler, planner
-from matmill._backends.triton.compiler import triton_version
 from matmill._bench import measure, report
 from matmill._bench.cases import Case
 from matmill._bench.recorded import cases_of
 from matmill._bench.suites import SUITES, short_selection
-from matmill._bench.trials import WrongResultError
-from matmill._problem import Machine
+from matmill._devices import best_device, hopper_status, nvidia_gpus, triton_status
 from matmill._shapes import Record, Row, Shape, read_shapes
 from matmill._shapes.csv_file import parse_size
-
-Item = TypeVar("Item")
+from matmill._terminal import new_console, plain_errors, with_progress
 
 app = typer.Typer(
     help="Matrix multiplication for people who train and serve models.",
@@ -36,39 +30,6 @@ app = typer.Typer(
 )
 
 _SHAPES_HELP = "A CSV file with the columns m, n, k and others, where m may be a range; or a MATMILL_RECORD file."
-
-
-def _console(stderr: bool = False) -> Console:
-    terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, markup=False, highlight=False, width=None if terminal else 120)
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Ends with a message instead of a traceback."""
-    try:
-        yield
-    except (ValueError, OSError, RuntimeError, MemoryError, WrongResultError) as error:
-        typer.echo(f"matmill: {error}", err=True)
-        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
-
-
-def _with_progress(items: Sequence[Item], labels: Iterable[object]) -> Generator[Item, None, None]:
-    """A bar on a terminal, and a line for each item anywhere else."""
-    console = _console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=len(items))
-        for number, (item, label) in enumerate(zip(items, labels, strict=True)):
-            progress.update(task, description=str(label), completed=number)
-            if not console.is_terminal:
-                console.print(f"[{number + 1}/{len(items)}] {label}")
-            yield item
-
-
-def _best_device() -> torch.device:
-    """The benchmark's timing needs CUDA graphs, which ROCm has too."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _parse_shape(text: str) -> Case:
@@ -89,14 +50,6 @@ def _dense_shapes(file: Path) -> list[Shape]:
         functions = ", ".join(sorted({shape.function for shape in others}))
         typer.echo(f"Leaving out {len(others)} calls of {functions}, which only `matmill warm` takes", err=True)
     return shapes
-
-
-def _gpus() -> list[Machine]:
-    """Each model of NVIDIA GPU here."""
-    try:
-        return list(dict.fromkeys(map(_planning.machine_of, range(_native.gpu_count()))))
-    except RuntimeError:
-        return []
 
 
 def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path | None) -> dict[str, list[Case]]:
@@ -138,15 +91,15 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
 ) -> None:
     """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
-    with _plain_errors():
-        device, console = _best_device(), _console()
+    with plain_errors():
+        device, console = best_device(), new_console()
         selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
         if output:
             output.mkdir(parents=True, exist_ok=True)
         work = [(suite, case) for suite, cases in selection.items() for case in cases]
         cases = [case for _, case in work]
         measure.compile_ahead(cases, device)
-        with contextlib.closing(_with_progress(work, cases)) as steps:
+        with contextlib.closing(with_progress(work, cases)) as steps:
             measured = [measure.measure(suite, case, device, len(selection[suite])) for suite, case in steps]
         results = report.Report(device, measured, measure.host_times(device))
         results.show(console)
@@ -161,13 +114,13 @@ def bench(
 @app.command()
 def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
-    with _plain_errors():
-        device, cases = _best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
+    with plain_errors():
+        device, cases = best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
         if device.type == "cpu" or torch.version.hip:
             typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
             typer.echo("\n".join(f"  {case}" for case in cases))
             return
-        with contextlib.closing(_with_progress(cases, cases)) as steps:
+        with contextlib.closing(with_progress(cases, cases)) as steps:
             for case in steps:
                 a, b, keywords = case.make_inputs(device)
                 with matmill.options(**case.options):
@@ -178,14 +131,14 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
 @app.command()
 def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Compile every kernel that these shapes need, so that no such call has to."""
-    with _plain_errors():
-        wanted, machines = read_shapes(shapes), _gpus()
+    with plain_errors():
+        wanted, machines = read_shapes(shapes), nvidia_gpus()
         if not machines:
             typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
         for machine in machines:
             _cache.check_writable(_cache.kernel_folder())
             kernels = _warming.kernels_for(wanted, machine)
-            with contextlib.closing(_with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
+            with contextlib.closing(with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
                 done = list(zip(steps, _planning.compile_kernels(kernels), strict=True))
             typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
 
@@ -198,8 +151,8 @@ def c_library(
     wgmma: Annotated[bool, typer.Option("--wgmma", help="Add wgmma.so, for torch.ops.load_library.")] = False,
 ) -> None:
     """Write the C library, with its header and its CMake and pkg-config files."""
-    with _plain_errors():
-        wanted, machines = (_dense_shapes(shapes), _gpus()) if shapes else ([], [])
+    with plain_errors():
+        wanted, machines = (_dense_shapes(shapes), nvidia_gpus()) if shapes else ([], [])
         files = _c_library.files(["infiniop"] * infiniop + ["wgmma"] * wgmma, wanted, machines)
         _c_library.write(folder, files)
         typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
@@ -210,43 +163,12 @@ def c_library(
             typer.echo("Stored no plans: there is no NVIDIA GPU here, and the CPU needs none")
 
 
-def _problems(*requirements: Callable[[], object]) -> list[str]:
-    reasons = []
-    for requirement in requirements:
-        try:
-            requirement()
-        except RuntimeError as error:
-            reasons.append(str(error))
-    return reasons
-
-
-def _hopper_status() -> list[str]:
-    """The verdict, and then its details."""
-    reasons = ["this PyTorch is not a CUDA build; install one"] * (torch.version.cuda is None)
-    reasons += _problems(lambda: _native.gpu_properties(0), compiler.nvrtc_version)
-    if not reasons and not torch.cuda.is_available():
-        reasons.append(f"PyTorch cannot use the GPU; install a driver for CUDA {torch.version.cuda}")
-    if reasons:
-        return ["does not work here", *reasons]
-    gpus = [_planning.machine_of(index) for index in range(torch.cuda.device_count())]
-    lines = [f"cuda:{index} is {gpu.name} (sm_{gpu.capability})" for index, gpu in enumerate(gpus)]
-    if all(gpu.capability != planner.CAPABILITY for gpu in gpus):
-        return ["does not work here", f"it needs an H100 or an H200 (sm_{planner.CAPABILITY})", *lines]
-    return [f"works, with NVRTC {compiler.nvrtc_version()}", *lines]
-
-
-def _triton_status() -> list[str]:
-    device = _best_device()
-    reasons = _problems(triton_version) + ["PyTorch sees no GPU"] * (device.type == "cpu")
-    return ["does not work here", *reasons] if reasons else [f"works, with Triton {triton_version()}, on {device}"]
-
-
 @app.command()
 def info() -> None:
     """Say which back ends work here, and why the others do not."""
     typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
     typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}, with {', '.join(_native.CPU_ISAS)}")
-    for name, status in (("hopper", _hopper_status), ("triton", _triton_status)):
+    for name, status in (("hopper", hopper_status), ("triton", triton_status)):
         typer.echo(f"{name}: " + "\n  - ".join(status()))
     typer.echo(f"cache: {_cache.folder()}")
 
@@ -257,7 +179,7 @@ def cache(
     clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove the tuning results.")] = False,
 ) -> None:
     """Show or clear the cache of compiled kernels and tuning results."""
-    with _plain_errors():
+    with plain_errors():
         _cache.remove(_cache.kernel_files() * clear + _tuning.files() * clear_tuning)
         _cache.remove(_cache.plan_files() * (clear or clear_tuning))
         typer.echo(f"folder: {_cache.folder()}")

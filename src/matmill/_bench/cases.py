@@ -86,11 +86,15 @@ class Case:
         drawn = torch.float16 if dtype.startswith("float8") else wanted
         return torch.randn(shape, dtype=drawn, device=device).to(wanted)[..., :columns]
 
+    @property
+    def b_scale_shape(self) -> tuple[int, int]:
+        if self.scales == "blocks":
+            return ceil_div(self.k, SCALE_BLOCK), ceil_div(self.n, SCALE_BLOCK)
+        return 1, self.n
+
     def _scales(self, device: torch.device) -> dict[str, Any]:
         """As `quantize` lays them out, for a and for a weight."""
-        steps, lines = (
-            (ceil_div(self.k, SCALE_BLOCK), ceil_div(self.n, SCALE_BLOCK)) if self.scales == "blocks" else (1, self.n)
-        )
+        steps, lines = self.b_scale_shape
         a, b = (torch.rand(*(self.batch,) * (self.batch > 1), rows, steps, device=device) for rows in (self.m, lines))
         return {"a_scale": a.add_(1e-6), "b_scale": b.add_(1e-6).mT}
 

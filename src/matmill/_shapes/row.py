@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from matmill import _native
 from matmill._bench.cases import Case
-from matmill._problem import SCALE_BLOCK, ceil_div
+from matmill._problem import SCALE_BLOCK
 from matmill._shapes.record import Record, Stored
 
 _PERIOD = 128  # within one plan's range, M matters only through the alignment of lines of M elements
@@ -42,9 +42,7 @@ class Row:
             "bias": Stored.contiguous(case.out_dtype, case.n) if self.bias else None,
         }
         if case.scales:
-            steps, lines = (
-                (ceil_div(x, SCALE_BLOCK) for x in (case.k, case.n)) if case.scales == "blocks" else (1, case.n)
-            )
+            steps, lines = case.b_scale_shape
             arrays["a_scale"] = self._matrix("float32", m, steps, "N")
             arrays["b_scale"] = self._matrix("float32", steps, lines, "T")
         return Record.of("matmul", arrays, out_dtype=case.out_dtype, activation=self.activation)
@@ -59,10 +57,13 @@ class Row:
 
     def records(self) -> Iterator[Record]:
         """Between them, they have the signature of every call in the range."""
-        first, period = self.case.m, _PERIOD if self.case.layout[0] == "T" else 1
+        case = self.case
+        has_lines_of_m = case.layout[0] == "T" or 1 in (case.n, case.k)  # a single column is turned into a row
+        quantises_batch_as_rows = case.scales and case.batch > 1
+        first, period = case.m, _PERIOD if has_lines_of_m or quantises_batch_as_rows else 1
         for last in self.ends_of_plans():
             for m in range(max(first, last + 1 - period), last + 1):
                 yield self.record(m)
-                if self.case.scales:
+                if case.scales:
                     yield self._quantization(m)
             first = last + 1
