@@ -542,3 +542,12 @@ def test_a_cuda_graph_replays_it(quantize):
     x.normal_()
     graph.replay()
     assert_same(y, model(x))
+
+
+def test_a_quantised_layer_takes_tensors_that_stand_in_for_its_parameters():
+    layer, x = convert(nn.Linear(32, 16), quantize="int8"), torch.randn(3, 32)
+    wanted, replica = layer(x), layer._replicate_for_data_parallel()
+    for name, parameter in layer.named_parameters():  # as DataParallel does
+        setattr(replica, name, parameter.detach())
+    assert torch.equal(replica(x), wanted)
+    assert torch.equal(prune.identity(layer, "bias")(x), wanted)

@@ -89,6 +89,8 @@ class Quantised(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         own = self._parameters  # quicker than Module.__getattr__
+        if "qweight" not in own or "bias" not in own:  # as in a replica of DataParallel, or with a pruned bias
+            return quantised_linear(input, self.qweight, self.weight_scale, self.bias)
         return quantised_linear(input, own["qweight"], own["weight_scale"], own["bias"])
 
     def store(self, qweight: nn.Parameter, weight_scale: nn.Parameter, weight_dtype: torch.dtype) -> None:
