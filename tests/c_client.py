@@ -4,11 +4,11 @@ import ctypes
 from ctypes import POINTER, byref, c_double, c_int32, c_int64, c_size_t, c_void_p
 
 import torch
+from support import ACTIVATIONS
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "int8", "int32", "float8_e4m3fn", "float8_e5m2"]
 OPERANDS = ["a", "b", "c", "bias", "out", "a_scale", "b_scale"]
 OPTIONS = ["activation", "allow_tf32", "batch_invariant", "sm_limit"]
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu"]
 
 
 class Library:
@@ -29,7 +29,7 @@ class Plan:
 
     def __init__(self, library, a, b, **keywords):
         self.library, self.handle, product, size = library, c_void_p(), c_void_p(), c_size_t()
-        keywords |= {"a": a, "b": b, "activation": ACTIVATIONS.index(keywords.get("activation"))}
+        keywords |= {"a": a, "b": b, "activation": list(ACTIVATIONS).index(keywords.get("activation"))}
         library.call("product_create", byref(product))
         for operand, name in enumerate(OPERANDS):
             if (x := keywords.get(name)) is not None:

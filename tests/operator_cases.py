@@ -1,16 +1,10 @@
 """What the tests of gradients, compilation and transforms share."""
 
 import pytest
+import support
 import torch
-from torch.nn import functional
 
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "silu": lambda x: x * x.sigmoid(),
-}
+ACTIVATIONS = support.ACTIVATIONS | {"silu": lambda x: x * x.sigmoid()}  # torch's own lacks some second derivatives
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -23,7 +23,7 @@ FLOATS = [*HALVES, torch.float32, torch.float64]
 FLOAT8S = [torch.float8_e4m3fn, torch.float8_e5m2]
 INTEGERS = [torch.int8, torch.int32]
 DTYPES = [*FLOATS, *INTEGERS, *FLOAT8S]
-ACTIVATIONS = {
+ACTIVATIONS = {  # in the order of their codes
     None: lambda x: x,
     "relu": torch.relu,
     "gelu": F.gelu,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from ragged_cases import RAGGED_EDGES, Ragged, ragged_reference
-from support import HALF, INTERPRETED, assert_right, every_plan, surroundings_intact, whole_numbers
+from support import ACTIVATIONS, HALF, INTERPRETED, assert_right, every_plan, surroundings_intact, whole_numbers
 
 import matmill
 
@@ -159,7 +159,7 @@ def leaves(form, dtype, device, groups=(3, 0, 4), x=5, y=6):
     return tensors, keywords["offsets"]
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("form", FORMS)
 def test_first_and_second_derivatives(form, activation):
     tensors, offsets = leaves(form, torch.float64, "cpu")

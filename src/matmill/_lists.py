@@ -10,9 +10,10 @@ from matmill import _calls, _native
 from matmill._arrays import PLAIN_TENSORS, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 from matmill._options import Passed
+from matmill._problem import OPERANDS
 from matmill._watch import watcher
 
-_NAMES = ("a", "b", "c", "bias", "out", "a_scale", "b_scale")
+_NAMES = OPERANDS[:-1]  # a list has no offsets
 OUT, _A_SCALE = _NAMES.index("out"), _NAMES.index("a_scale")
 
 

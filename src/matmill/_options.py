@@ -10,7 +10,7 @@ import torch
 from matmill import _native
 
 BACKENDS = _native.BACKENDS[1:]
-_MOST_MULTIPROCESSORS = 65535
+MOST_MULTIPROCESSORS = 65535
 
 # backend, allow_tf32, batch_invariant and sm_limit, as an operator takes them
 Passed = tuple[Any, ...]
@@ -62,9 +62,9 @@ def _checked(backend: Any, device: Any, allow_tf32: Any, batch_invariant: Any, s
     for name, value in switches.items():
         if value is not None and not isinstance(value, bool):
             raise TypeError(f"{name} is {value!r}, but must be True, False or None")
-    if sm_limit is not None and (type(sm_limit) is not int or not 0 < sm_limit <= _MOST_MULTIPROCESSORS):
+    if sm_limit is not None and (type(sm_limit) is not int or not 0 < sm_limit <= MOST_MULTIPROCESSORS):
         error = ValueError if type(sm_limit) is int else TypeError
-        raise error(f"sm_limit is {sm_limit!r}, but must be None or a whole number from 1 to {_MOST_MULTIPROCESSORS}")
+        raise error(f"sm_limit is {sm_limit!r}, but must be None or a whole number from 1 to {MOST_MULTIPROCESSORS}")
     values = {"backend": backend, "device": None if device is None else _device(device), "sm_limit": sm_limit}
     return {name: value for name, value in (values | switches).items() if value is not None}
 

@@ -10,14 +10,14 @@ from matmill import _calls, _native
 from matmill._arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 from matmill._options import Passed
+from matmill._problem import BLOCK_EXTENTS, SCALE_BLOCK
 
 SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
 
 _SOURCES = ("float16", "bfloat16", "float32", "float64")
 _TARGETS = ("int8", "float8_e4m3fn", "float8_e5m2")
 _FLOAT32 = DTYPE_NAMES.index("float32")
-_COMMON_BLOCKS = ((1, None), (1, _native.SCALE_BLOCK))
-_EXTENTS = (1, _native.SCALE_BLOCK, None)  # in the order of `Grain` in native/runtime/scales.h
+_COMMON_BLOCKS = ((1, None), (1, SCALE_BLOCK))
 
 
 def _target_code(kind: Kind, dtype: Any) -> int:
@@ -33,12 +33,12 @@ def _target_code(kind: Kind, dtype: Any) -> int:
 def _grains(block: Any) -> tuple[int, int]:
     is_pair = isinstance(block, tuple | list) and len(block) == 2
     numbers = is_pair and all(each is None or type(each) is int or isinstance(each, np.integer) for each in block)
-    if not numbers or block[0] not in _EXTENTS or block[1] not in _EXTENTS or block[0] == block[1] == 1:
+    if not numbers or block[0] not in BLOCK_EXTENTS or block[1] not in BLOCK_EXTENTS or block[0] == block[1] == 1:
         raise (ValueError if numbers else TypeError)(
             f"block is {block!r}, but must be a pair of 1, 128 or None for the whole dimension, other than (1, 1), "
             "such as (1, None), (None, 1), (1, 128), (128, 128) or (None, None)"
         )
-    return _EXTENTS.index(block[0]), _EXTENTS.index(block[1])
+    return BLOCK_EXTENTS.index(block[0]), BLOCK_EXTENTS.index(block[1])
 
 
 def scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:

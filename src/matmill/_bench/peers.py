@@ -1,6 +1,5 @@
 """What matmill is measured against. Where there are several ways to do a case, the fastest counts."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,10 @@ import torch.nn.functional as F
 
 from matmill._bench import cublas
 from matmill._bench.cases import Case, Inputs
+from matmill._ops.activations import ACTIVATIONS
 from matmill._problem import SCALE_BLOCK
 
 Peer = Callable[[Inputs], object]
-
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 
 
 def _matmul(x: Inputs) -> object:
@@ -114,7 +107,7 @@ def _with_epilogue(product: torch.Tensor, keywords: dict[str, Any]) -> torch.Ten
         product = product.mul_(keywords.get("alpha", 1)).add_(keywords["c"], alpha=keywords.get("beta", 1))
     if "bias" in keywords:
         product = product.add_(keywords["bias"])
-    return _ACTIVATIONS[keywords["activation"]](product) if "activation" in keywords else product
+    return ACTIVATIONS[keywords["activation"]].apply(product) if "activation" in keywords else product
 
 
 def unfused(x: Inputs) -> torch.Tensor:

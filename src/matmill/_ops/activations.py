@@ -14,6 +14,7 @@ _aten = torch.ops.aten
 class Activation(NamedTuple):
     apply: Callable[[Tensor], Tensor]
     times_slope: Callable[[Tensor, Tensor], Tensor]  # the first tensor, times the slope at the second
+    slope_from_result: bool = False  # `times_slope` may be given the result, so the input is not needed
 
 
 def _times_silu_slope(change: Tensor, x: Tensor) -> Tensor:
@@ -24,7 +25,9 @@ def _times_silu_slope(change: Tensor, x: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "relu": Activation(functional.relu, lambda change, x: _aten.threshold_backward(change, x, 0)),
+    "relu": Activation(
+        functional.relu, lambda change, x: _aten.threshold_backward(change, x, 0), slope_from_result=True
+    ),
     "gelu": Activation(functional.gelu, lambda change, x: _aten.gelu_backward(change, x)),
     "gelu_tanh": Activation(
         lambda x: functional.gelu(x, approximate="tanh"),

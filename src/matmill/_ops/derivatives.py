@@ -36,17 +36,21 @@ def check(p: Product, changing: Sequence[bool], what: str) -> None:
             )
 
 
+def _needs_input(activation: str) -> bool:
+    return not ACTIVATIONS[activation].slope_from_result
+
+
 def remember(p: Product, result: Tensor, needs: Sequence[bool]) -> tuple[Likes, tuple[Any, ...]]:
     """What `gradients` will need: the likes, and the tensors of the product that it reads followed by the result."""
     likes = [Like(x.shape, x.dtype, is_turned(x)) if needed else None for x, needed in zip(p, needs[:4], strict=False)]
-    if p.activation not in (None, "relu"):
+    if p.activation is not None and _needs_input(p.activation):
         return likes, (*p[:TENSORS], None)
     a, b = p.a if needs[1] else None, p.b if needs[0] else None
     return likes, (a, b, None, None, None, None, p.offsets, result if p.activation else None)
 
 
 def before_activation(p: Product, dtype: torch.dtype) -> Product:
-    """What the activation saw was never stored, so it is computed again. But relu's result shows its slope."""
+    """What the activation saw was never stored, so it is computed again."""
     return p._replace(activation=None, out_dtype=dtype)
 
 
@@ -118,7 +122,7 @@ def _addend_gradients(run: Run, p: Product, gradient: Tensor, likes: Likes) -> l
 def _through_activation(run: Run, p: Product, result: Tensor, change: Tensor) -> Tensor:
     if p.activation is None:
         return change
-    before = result if p.activation == "relu" else run(before_activation(p, change.dtype))
+    before = run(before_activation(p, change.dtype)) if _needs_input(p.activation) else result
     return ACTIVATIONS[p.activation].times_slope(change, before)
 
 
@@ -134,7 +138,7 @@ def grouped_gradients(run: Run, items: Sequence[tuple[Product, Tensor, Tensor, L
     """`gradients` for each problem, with one grouped product for all those of a, and one for those of b."""
     ps, before, changes, likes = (list(column) for column in zip(*items, strict=True))
     if activation := ps[0].activation:
-        if activation != "relu":
+        if _needs_input(activation):
             before = run(before_activation(grouped(ps), changes[0].dtype))
         changes = list(map(ACTIVATIONS[activation].times_slope, changes, before))
     found = [[None, None, *_addend_gradients(run, *each)] for each in zip(ps, changes, likes, strict=True)]

@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from matmill import _native
 from matmill._arrays import DTYPE_NAMES
-from matmill._problem import OPERANDS, SCALE_BLOCK
+from matmill._options import MOST_MULTIPROCESSORS
+from matmill._problem import BLOCK_EXTENTS, OPERANDS
 
 FORMAT, VERSION = "matmill-record", 1
 _FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
-_EXTENTS = (1, SCALE_BLOCK, None)
 MOST_ELEMENTS = 2**56  # as in the C library
 
 
@@ -86,8 +86,10 @@ class Record:
         if function != "quantize":
             choices |= {"out_dtype": DTYPE_NAMES, "activation": _native.ACTIVATIONS}
         settings = {name: _one_of(fields, name, each) for name, each in choices.items()}
-        if type(fields["sm_limit"]) is not int or not 0 <= fields["sm_limit"] < 2**16:
-            raise ValueError(f"sm_limit is {fields['sm_limit']!r}, but must be a whole number below 65536")
+        if type(fields["sm_limit"]) is not int or not 0 <= fields["sm_limit"] <= MOST_MULTIPROCESSORS:
+            raise ValueError(
+                f"sm_limit is {fields['sm_limit']!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}"
+            )
         needed = {"quantize": ["a", "out", "a_scale"], "ragged_matmul": ["a", "b", "offsets"]}.get(function, ["a", "b"])
         optional = [name for name in OPERANDS[:-1] if name in fields and function != "quantize"]
         arrays: dict[str, Any] = {name: Stored.from_json(name, fields[name]) for name in needed + optional}
@@ -95,7 +97,7 @@ class Record:
             settings["block"] = tuple(fields["block"])
             x, q, scale = arrays.values()
             fits = x.shape and x.shape == q.shape and len(scale.shape) == len(x.shape) and 0 not in x.shape
-            if not fits or len(settings["block"]) != 2 or any(each not in _EXTENTS for each in settings["block"]):
+            if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
                 raise ValueError("its shapes and its block are not those of a call of quantize")
         record = cls.of(function, arrays, sm_limit=fields["sm_limit"], **settings)
         record.signature()  # checks the rest
@@ -117,7 +119,7 @@ class Record:
         backend = _native.BACKENDS.index("any" if self.backend == "cpu" else self.backend)
         options = (backend, self.allow_tf32, self.batch_invariant, self.sm_limit)
         if self.function == "quantize":
-            return *arrays, *map(_EXTENTS.index, self.block), options
+            return *arrays, *map(BLOCK_EXTENTS.index, self.block), options
         out_dtype = self.out_dtype and DTYPE_NAMES.index(self.out_dtype)
         return *arrays, out_dtype, 1.0, 1.0, _native.ACTIVATIONS.index(self.activation), False, options
 
