@@ -73,6 +73,7 @@ EDGES = [
     *(Edge(2177, 4289, k, layouts) for k, layouts in [(8, "N T N"), (130, "N N N"), (1100, "T N N")]),
     *(Edge(m, n, 577) for m, n in [(2, 127), (4, 64), (5, 63), (8, 8), (15, 191), (31, 193), (33, 128), (65, 127)]),
     Edge(1, 3, 70001),
+    Edge(131, 145, 4100, "T N N", F32, c="N", bias="row", activation="relu"),  # Triton slices K
     Edge(9, 17, 33001),
     # What the copy engine cannot address.
     *(
@@ -148,3 +149,5 @@ EDGES = [
     Edge(259, 131, 300, "Tu Nu Nu", E5M2, F16, scales="slab line", c="T"),
     Edge(131, 259, 257, "T N N", I8, F32, (2, 1), (3,), c="N", scales="line square"),
 ]
+
+TF32_EDGES = [Edge(17, 65, 513, dtype=F32), Edge(1301, 3464, 70, "T N N", F32, c="N", bias="row")]

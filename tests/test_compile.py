@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from edge_cases import EDGES, Edge
+from edge_cases import EDGES, TF32_EDGES, Edge
 from ragged_cases import RAGGED_EDGES
 from support import FLOAT8S, FLOATS, H100, problem_of, quantization_of
 
@@ -42,11 +42,11 @@ def kernels_of_the_edge_cases():
         problem = problem_of(a, b, **keywords)
         plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
-    for edge in INVARIANT_EDGES:
+    for edge, option in [*((x, "batch_invariant") for x in INVARIANT_EDGES), *((x, "allow_tf32") for x in TF32_EDGES)]:
         a, b, keywords = edge.arguments("meta")
-        problem = replace(problem_of(a, b, **keywords), batch_invariant=True)
+        problem = replace(problem_of(a, b, **keywords), **{option: True})
         kernels.update(
-            planner.build(each, problem, H100)._steps[0].kernel for each in planner.candidates(problem, H100)
+            planner.build(each, problem, H100)._steps[-1].kernel for each in planner.candidates(problem, H100)
         )
     for dtype, keywords in LISTS:
         a = meta(256, 256, dtype=dtype)

@@ -114,7 +114,7 @@ def test_the_cost_model_picks_the_family_that_a_shape_calls_for():
         return str(default_plan(meta(m, k), meta(n, k).mT)).splitlines()[0]
 
     assert "stream" in first_line(1, 9000, 5120)
-    assert "swap" in first_line(24, 9000, 5120)
+    assert "swap" in first_line(24, 5000, 5120)
     assert "split" in first_line(100, 100, 50000)
     assert "persistent" in first_line(5000, 6000, 3072)
 

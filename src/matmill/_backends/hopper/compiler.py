@@ -125,5 +125,5 @@ def wgmma(a_dtype: str, b_dtype: str, widths: Sequence[int], a_k_major: bool, b_
                  : {outputs} : "l"(a), "l"(b), "r"(accumulate));
 """
 
-    head = f"template <int WIDTH = {widths[0]}>\nDEVICE void wgmma(Dot (&sums)[{widths[0] // 2}], u64 a, u64 b, int accumulate)"
-    return "wgmma.h", f"{head} {{\n{''.join(map(instruction, widths))}}}\n"
+    head = f"DEVICE void wgmma(Dot (&sums)[{widths[0] // 2}], u64 a, u64 b, int accumulate)"
+    return "wgmma.h", f"template <int WIDTH = {widths[0]}>\n{head} {{\n{''.join(map(instruction, widths))}}}\n"

@@ -17,79 +17,81 @@ Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 0.981  # the share of the nominal bandwidth that can be had
-    sharpness: float = 2.98  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 1.73  # in a step of the tile kernel
-    stream_sharpness: float = 1.04  # in the stream kernel
-    idle_memory: float = 0.237  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 3.51
-    copy_strided: float = 7.13  # how many times slower a copy is without contiguous lines
-    copy_bytes: float = 1.52  # and where it transposes 8-bit elements
-    copy_words: float = 2.8  # and 32-bit ones
-    reduce_launch: float = 1.96
-    reduce_each: float = 0.0157
+    efficiency: float = 0.948  # the share of the nominal bandwidth that can be had
+    sharpness: float = 3.31  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 2.33  # in a step of the tile kernel
+    stream_sharpness: float = 0.741  # in the stream kernel
+    idle_memory: float = 0.256  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 3.35
+    copy_strided: float = 25.2  # how many times slower a copy is without contiguous lines
+    copy_bytes: float = 1.44  # and where it transposes 8-bit elements
+    copy_words: float = 2.66  # and 32-bit ones
+    reduce_launch: float = 2.01
+    reduce_each: float = 0.0101
 
-    mma: float = 0.495  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.0491  # how much longer that takes at the power limit
-    feed: float = 0.000337  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.607  # what a multicast line counts for
-    l2_feed: float = 0.000935  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 1.67  # what a line counts for if it lies across two of the cache's
-    overhang: float = 3.09  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
-    mma_int8: float = 1.04  # how much longer `mma` takes in int8
-    mma_parts: float = 1.23  # and where the sums leave the tensor cores after each step
-    mma_blocks: float = 0.0745  # and what block scales add to that
-    mma_columns: float = 0.526  # and those for each column
-    part_latency: float = 0.084  # the least time of such a step, beside its products
-    least_step: float = 0.0583
+    mma: float = 0.536  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.0752  # how much longer that takes at the power limit
+    feed: float = 0.000542  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.556  # what a multicast line counts for
+    l2_feed: float = 0.00105  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.68  # what a line counts for if it lies across two of the cache's
+    overhang: float = 2.45  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
+    short_line: float = 1.5  # how many times more that is in every step, where a line is shorter than a box
+    mma_int8: float = 0.982  # how much longer `mma` takes in int8
+    mma_parts: float = 1.17  # and where the sums leave the tensor cores after each step
+    mma_blocks: float = 0.0767  # and what block scales add to that
+    mma_columns: float = 1.05  # and those for each column
+    part_latency: float = 0.13  # the least time of such a step, beside its products
+    least_step: float = 0.0807
+    lone_slab: float = 0.137  # the least time of a step in which one warpgroup multiplies one slab
     narrowed: float = 1.02  # how much longer a step takes for its area in a tile that is narrower than its kernel
-    reread: float = 1.47  # the share of a wave's operands that is read again from memory
+    reread: float = 1.25  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.44
-    pair_launch: float = 0.302
-    pair_tile: float = 0.159
+    persistent_launch: float = 1.39
+    pair_launch: float = 0.25
+    pair_tile: float = 0.196
     pair_pingpong: float = 1.03  # how much slower a step is where both blocks of a pair take turns
     pair_pingpong_int8: float = 1.07
-    short_tile: float = 0.0882  # the share of a tile's time that is saved without its second slab
-    persistent_tile: float = 0.207
-    store: float = 0.202  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.346  # and what each of these adds to it
+    short_tile: float = 0.0714  # the share of a tile's time that is saved without its second slab
+    persistent_tile: float = 0.277
+    store: float = 0.194  # the epilogue of one warpgroup, for 64x128 results
+    store_direct: float = 0.332  # and what each of these adds to it
     store_addend: float = 0.5
-    store_scales: float = 0.125
-    store_activation: float = 0.544
-    store_exposed: float = 1.74  # what `store` counts for where the consumers share a tile
+    store_scales: float = 0.189
+    store_activation: float = 0.796
+    store_exposed: float = 1.82  # what `store` counts for where the consumers share a tile
     finish_exposed: float = 3.5  # what the addends and the activation count for where the consumers share a tile
-    last_writes: float = 0.135  # the share of the last wave's writes that nothing overlaps
-    last_writes_shared: float = 0.494  # and where the consumers share a tile
+    last_writes: float = 0.111  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.513  # and where the consumers share a tile
 
-    split_launch: float = 1.41
-    split_wave: float = 0.991
-    split_cluster: float = 0.0209
-    split_feed: float = 2.7  # how much slower `feed` is, as neighbours in a cluster read nothing in common
-    split_peer: float = 0.0729
-    split_chunk: float = 0.0459
-    split_scattered: float = 0.751  # 1 MB of results, stored from registers
-    split_finish: float = 0.0622  # a chunk's addends and activation
-    split_crowding: float = 0.898  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.36
+    split_wave: float = 0.927
+    split_cluster: float = 0.0156
+    split_feed: float = 1.64  # how much slower `feed` is, as neighbours in a cluster read nothing in common
+    split_peer: float = 0.11
+    split_chunk: float = 0.0548
+    split_scattered: float = 0.779  # 1 MB of results, stored from registers
+    split_finish: float = 0.0803  # a chunk's addends and activation
+    split_crowding: float = 0.812  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.14
-    stream_trip: float = 0.237  # to memory and back
-    stream_block: float = 0.46
-    stream_tail: float = 0.78  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.0582  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.781  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.636
-    stream_issue: float = 1.97e-06  # one instruction of one thread
-    stream_chain: float = 0.00079  # one instruction, as the last thread waits for it
-    stream_setup: float = 133.0  # instructions
-    stream_narrow: float = 1.07  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.888  # and with threads along N
-    stream_single: float = 0.932  # and for one row along K, whose blocks are the shortest
-    stream_row: float = 0.00327  # and for each row of a
+    stream_launch: float = 1.16
+    stream_trip: float = 0.173  # to memory and back
+    stream_block: float = 0.222
+    stream_tail: float = 1.13  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0696  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.574  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.694
+    stream_issue: float = 1.33e-06  # one instruction of one thread
+    stream_chain: float = 0.000983  # one instruction, as the last thread waits for it
+    stream_setup: float = 98.0  # instructions
+    stream_narrow: float = 1.34  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.769  # and with threads along N
+    stream_single: float = 0.992  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.00301  # and for each row of a
 
-    plain_launch: float = 1.08
-    plain_trip: float = 1.02
-    plain_step: float = 0.902
+    plain_launch: float = 1.24
+    plain_trip: float = 0.971
+    plain_step: float = 0.926
 
 
 FITTED = Constants()
@@ -148,7 +150,7 @@ def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Const
         return length / tiles * (1 if on_lines else fit.straddling)
     last = length - (tiles - 1) * used
     lines = ((tiles - 1) * tile_size + ceil_div(last, 64) * 64) * (1 if on_lines and used % 64 == 0 else fit.straddling)
-    return (lines + fit.overhang * (-last % 64) * min(1, 128 / k)) / tiles
+    return (lines + fit.overhang * (-last % 64) * (fit.short_line if length < 64 else min(1, 128 / k))) / tiles
 
 
 def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
@@ -185,6 +187,8 @@ def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: 
     columns = _lines(problem.b.transposed(), problem.n, problem.k, plan.kernel_n, plan.tile_n, fit)
     l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
     step = _step(problem, area, rows + columns, l2_lines, fill, fit)
+    if plan.tile_m == 64:
+        step = _longer(fit.step_sharpness, step, fit.lone_slab)
     if plan.tile_n < plan.kernel_n:
         step *= fit.narrowed
     if plan.pingpong and plan.sharers > 1:

@@ -110,6 +110,8 @@ class _Mainloop:
             lines = x if k_major else x.transposed()
             if needs_copy(x.layout, tile[side]):
                 lines = builder.padded(lines, problem.k if k_major else (problem.m, problem.n)[side])
+            # Shorter lines would overlap many times over, which is twice as slow as their overhang.
+            runs_on = not k_major and (problem.m, problem.n)[side] >= 64
             box = (used[side] if k_major else tile_k(problem)) // (1, sharers)[side]
             edge = x.rows - (x.rows - 1) // box * box if k_major else box
             if k_major and side == 0 and problem.form == "ragged_rows":
@@ -118,7 +120,7 @@ class _Mainloop:
                 self.maps += [_model_map(x.layout.itemsize, box)] * 2
             else:
                 self.maps += [
-                    _tensor_map(lines, problem, box, OVERRUN * (not k_major)),
+                    _tensor_map(lines, problem, box, OVERRUN * runs_on),
                     _tensor_map(lines, problem, edge),
                 ]
         self._tiles_m = count_of(builder.out.rows, used[0] * sharers)
