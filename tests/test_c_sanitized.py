@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -112,10 +111,9 @@ def test_a_cache_that_cannot_be_written_still_gives_a_plan(installed, tmp_path):
 def test_a_planner_that_fails_or_hangs_is_reported(installed):
     installed.set_planner(10, sys.executable, "-c", "raise SystemExit('$(no shell); it broke')")
     assert "($(no shell); it broke)" in installed.run(*OTHER)
-    installed.set_planner(1, sys.executable, "-c", "import time; time.sleep(100)")
-    start = time.monotonic()
-    assert "it was stopped after 1 s" in installed.run(*OTHER)
-    assert time.monotonic() - start < 50
+    for first in ("pass", "os.closerange(1, 3)"):
+        installed.set_planner(1, sys.executable, "-c", f"import os, time; {first}; time.sleep(1000)")
+        assert "it was stopped after 1 s" in installed.run(*OTHER)
     installed.planner.unlink()
     assert "names no planner" in installed.run(*OTHER)
 

@@ -42,20 +42,20 @@ int spawn(const std::vector<std::string>& arguments, int output, pid_t& child) {
   return error;
 }
 
-// Keeps the end of what comes. Returns false if the time ran out first.
-bool read_to_end(int file, double seconds, std::string& text) {
+// Keeps the end of the child's output, and reaps it. Returns false if the time ran out first.
+bool follow(pid_t child, int output, double seconds, std::string& text) {
   const auto start = std::chrono::steady_clock::now();
-  for (;;) {
-    const double left = seconds - std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    if (left <= 0) return false;
-    pollfd readable{file, POLLIN, 0};
-    if (poll(&readable, 1, int(std::min(left, 60.0) * 1000) + 1) <= 0) continue;
+  pollfd readable{output, POLLIN, 0};
+  while (std::chrono::steady_clock::now() - start < std::chrono::duration<double>(seconds)) {
+    if (readable.fd < 0 && waitpid(child, nullptr, WNOHANG) != 0) return true;  // fails if the host ignores SIGCHLD
+    if (poll(&readable, 1, 10) <= 0) continue;
     char buffer[4096];
-    const ssize_t count = read(file, buffer, sizeof buffer);
-    if (count == 0 || (count < 0 && errno != EINTR)) return true;
+    const ssize_t count = read(output, buffer, sizeof buffer);
+    if (count == 0 || (count < 0 && errno != EINTR)) readable.fd = -1;
     text.append(buffer, std::max<ssize_t>(count, 0));
     text.erase(0, std::max(text.size(), KEPT_BYTES) - KEPT_BYTES);
   }
+  return false;
 }
 
 }  // namespace
@@ -67,13 +67,15 @@ std::string run_subprocess(const std::vector<std::string>& arguments, double sec
   const int error = spawn(arguments, ends[1], child);
   close(ends[1]);
   std::string output;
-  const bool ended = error || read_to_end(ends[0], seconds, output);
+  const bool ended = error || follow(child, ends[0], seconds, output);
   close(ends[0]);
   if (error) return arguments[0] + " could not be started: " + std::strerror(error);
 
-  if (!ended) kill(-child, SIGKILL);
-  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;  // its status is lost if the host ignores SIGCHLD
-  if (!ended) return "it was stopped after " + std::to_string(int(seconds)) + " s";
+  if (!ended) {
+    kill(-child, SIGKILL);
+    while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
+    return "it was stopped after " + std::to_string(int(seconds)) + " s";
+  }
   output.erase(output.find_last_not_of(" \n") + 1);
   return output.empty() ? arguments[0] + " gave no reason" : output;
 }

@@ -69,7 +69,10 @@ void launch_step(const Step& step, const i64* values, const driver::DeviceScope&
     addresses[i] = &parameters[i];
   }
   if (piece) addresses[0] = piece;
-  const auto extent = [&](int d) { return unsigned(values[step.grid[d]]); };
+  const auto extent = [&](int d) {
+    if (values[step.grid[d]] >> 31) throw ValueError("the product needs 2^31 blocks or more; do it in parts");
+    return unsigned(values[step.grid[d]]);
+  };
   scope.launch(step.function, {extent(0), extent(1), extent(2)}, step.cluster, step.threads, step.shared_bytes,
                step.dependent, stream, addresses);
 }
