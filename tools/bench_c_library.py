@@ -38,7 +38,8 @@ def compare(library: Library, case: Case, device: torch.device) -> None:
     sets = [case.make_inputs(device) for _ in range(_timing.rotation(case.input_bytes, device))]
     out = matmill.matmul(sets[0].a, sets[0].b)
     functions = {"Python": matmill.matmul, "C": Plan(library, sets[0].a, sets[0].b, out=out)}
-    times = _timing.compare({name: functools.partial(call, each) for name, each in functions.items()}, sets, device, 25)
+    calls = {name: functools.partial(call, each) for name, each in functions.items()}
+    times = _timing.compare(calls, sets, device, 25, sample_us=3000 if device.type == "cuda" else 100_000)
     print(f"{case}: {times['C']:.1f} µs, {times['Python'] / times['C']:.3f}x Python")
 
 
