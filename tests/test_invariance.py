@@ -12,8 +12,9 @@ from test_planner import evaluator
 import matmill
 from matmill import _planning
 
-ROWS, N, K = (140, 24, 300) if INTERPRETED else (700, 264, 2100)
-SELECTIONS = [slice(5, 6), slice(3, 7), slice(9, 26), slice(1, 66)] + [slice(130, 330)] * (not INTERPRETED)
+ROWS, N, K = 700, 264, 2100
+SELECTIONS = [slice(5, 6), slice(3, 7), slice(9, 26), slice(1, 66), slice(130, 330)]
+real_sums = pytest.mark.skipif(INTERPRETED, reason="the interpreter's sums are NumPy's, whose bits depend on the row")
 
 
 def arguments(device, dtype, block, epilogue):
@@ -51,6 +52,7 @@ def arguments(device, dtype, block, epilogue):
     ],
     ids=str,
 )
+@real_sums
 def test_a_row_has_the_same_bits_among_any_others(device, dtype, block, epilogue):
     a, b, by_row, shared = arguments(device, dtype, block, epilogue)
     with matmill.options(batch_invariant=True):
@@ -73,6 +75,7 @@ def test_a_row_has_the_same_bits_among_any_others(device, dtype, block, epilogue
 
 
 @pytest.mark.parametrize("dtype", [HALF, F32], ids=str)
+@real_sums
 def test_a_column_of_results_and_a_neighbour_that_is_not_finite(device, dtype):
     a, b = torch.randn(ROWS, K, device=device).to(dtype), torch.randn(K, N, device=device).to(dtype)
     a[1, 7] = torch.inf
@@ -83,6 +86,7 @@ def test_a_column_of_results_and_a_neighbour_that_is_not_finite(device, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "block"), [(HALF, None), (F32, None), (E4M3, (1, 128))], ids=str)
+@real_sums
 def test_a_ragged_row_has_the_same_bits_in_any_place(device, dtype, block):
     a, b, by_row, shared = arguments(device, dtype, block, "")
     experts = b.expand(3, K, N)
@@ -102,6 +106,7 @@ def test_a_ragged_row_has_the_same_bits_in_any_place(device, dtype, block):
 
 
 @pytest.mark.parametrize("dtype", [HALF, F32], ids=str)
+@real_sums
 def test_a_row_in_a_list_has_the_same_bits_too(device, dtype):
     a, b = torch.randn(40, 297, device=device).to(dtype)[:, :296], torch.randn(296, 24, device=device).to(dtype)
     with matmill.options(batch_invariant=True):

@@ -82,7 +82,6 @@ struct Consumer {
 #pragma unroll
       for (int k = 0; k < 4; ++k) wgmma(part, a(0, k), b(column, k), k > 0);
       commit_wgmmas();
-      if (B_SCALE_BY_COLUMN && column == 0) __syncwarp();  // one lane releases the scales that all have read
       if (column == 0 && step > 0) release(previous);
       meanwhile();
       if (column + PART_N == TILE_N) {
@@ -103,6 +102,7 @@ struct Consumer {
         }
       }
     }
+    if (B_SCALE_BY_COLUMN) __syncwarp();  // one lane releases the scales that all have read
   }
 
   template <class Sums, class Meanwhile, class LastIssued>

@@ -13,7 +13,7 @@ constexpr bool ROLLED =
     ACTIVATION == GELU || C_READ == READ_STRIDED || BIAS_READ == READ_STRIDED || (HAS_C && ACTIVATION > RELU);
 // Holding the result back is 6% faster at 8192x8192x1024 in bfloat16 on an H100. A longer epilogue would spill.
 constexpr bool LONG = ROLLED || (HAS_C && HAS_BIAS) || (SCALED_SUM && HAS_BIAS && (!TMA_STORE || FORM != DENSE)) ||
-                      FORM == LIST || OUT_BY_COLUMNS;
+                      (B_SCALE_BY_COLUMN && HAS_BIAS) || FORM == LIST || OUT_BY_COLUMNS;
 constexpr bool DEFER = !PINGPONG && !LONG && SLABS * TILE_N / 2 + IN_PARTS * PART_N / 2 + 16 * PIECES <= 192;
 static_assert(CONSUMERS == 2);
 
