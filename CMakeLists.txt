@@ -17,6 +17,8 @@ add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC native)
 # The CPU kernels say where they fuse a multiply and an add, so that the bits do not depend on what gets inlined.
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
+# Otherwise their speed depends on where the linker puts them: by 8% at 16x4096x4096 in bfloat16, on an AMD EPYC.
+target_compile_options(core PRIVATE -falign-functions=64 -falign-loops=64)
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   # Linked by name, so that the copy which PyTorch has loaded serves both: two thread pools would fight.
