@@ -47,9 +47,9 @@ class Row:
             arrays["b_scale"] = self._matrix("float32", steps, lines, "T")
         return Record.of("matmul", arrays, out_dtype=case.out_dtype, activation=self.activation)
 
-    def _quantization(self, m: int) -> Record:
+    def _quantization(self, product: Record) -> Record:
         """The call that makes a and its scale, from the result's type."""
-        a, *_, scale, _, _ = self.record(m).arrays
+        a, *_, scale, _, _ = product.arrays
         assert a is not None
         x, q = (Stored.contiguous(dtype, *a.shape) for dtype in (self.case.out_dtype, a.dtype))
         block = (1, SCALE_BLOCK if self.case.scales == "blocks" else None)
@@ -63,7 +63,7 @@ class Row:
         first, period = case.m, _PERIOD if has_lines_of_m or quantises_batch_as_rows else 1
         for last in self.ends_of_plans():
             for m in range(max(first, last + 1 - period), last + 1):
-                yield self.record(m)
+                yield (product := self.record(m))
                 if case.scales:
-                    yield self._quantization(m)
+                    yield self._quantization(product)
             first = last + 1
