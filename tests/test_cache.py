@@ -14,7 +14,7 @@ from matmill._backends.hopper import compiler
 from matmill._backends.triton import compiler as triton
 from matmill._backends.triton import planner
 
-KERNEL = compiler.Kernel("pad", 90, (compiler.constants(In="float16"),))
+KERNEL = compiler.Kernel("pad", 90, (compiler.constants(Element="u16"),))
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_a_kernel_is_compiled_once_into_a_private_folder(compilations, own_cache
 
 def test_a_changed_constant_gpu_compiler_or_source_is_a_new_kernel(compilations, monkeypatch):
     KERNEL.binary()
-    replace(KERNEL, headers=(compiler.constants(In="float32"),)).binary()
+    replace(KERNEL, headers=(compiler.constants(Element="u32"),)).binary()
     replace(KERNEL, capability=80).binary()
     monkeypatch.setattr(compiler, "identity", lambda: "99.0")
     KERNEL.binary()
@@ -66,7 +66,7 @@ def test_eight_processes_compile_one_kernel(own_cache):
 
         def build(_):
             barrier.wait()
-            kernel = compiler.Kernel("pad", 90, (compiler.constants(In="float16"),))
+            kernel = compiler.Kernel("pad", 90, (compiler.constants(Element="u16"),))
             return hashlib.sha256(kernel.binary().cubin).hexdigest()
 
         context = multiprocessing.get_context("fork")

@@ -55,7 +55,8 @@ def kernels_of_the_edge_cases():
         kernels.update(step.kernel for plan in plans for step in plan._steps)
     blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])
     for source, block, layout in itertools.product(FLOATS[1:], blocks, ("N", "Tu")):
-        kernels.add(quantizer.build(quantization_of(source, next(targets), block, layout), H100)._steps[0].kernel)
+        plan = quantizer.build(quantization_of(source, next(targets), block, layout), H100)
+        kernels.update(step.kernel for step in plan._steps)
     return list(kernels)
 
 

@@ -1,12 +1,10 @@
 """Plans for `quantize`."""
 
-from dataclasses import replace
-
 from matmill._backends.hopper.compiler import Kernel, constants
 from matmill._backends.hopper.steps import Operand
-from matmill._plan import Plan, Step, words32, words64
+from matmill._plan import Argument, Plan, Step, words64
 from matmill._problem import PHASES, SCALE_BLOCK, Machine, Quantization, ceil_div
-from matmill._slots import INNER, MATRICES, OUTER, M, N, count_of
+from matmill._slots import INNER, MATRICES, OUTER, M, N, Value, count_of
 
 _RUN, _MOST_RUNS, _MOST_THREADS = 8, 4, 1024  # of quantize_rows.cu
 
@@ -17,9 +15,11 @@ def build(problem: Quantization, machine: Machine) -> Plan:
     turns = problem.x.order == "column_major" and problem.m > 1  # the kernels read along rows
     if turns:
         x, q, scales, grain = x.transposed(), q.transposed(), scales.transposed(), grain.transposed()
-    arguments = (x.argument(), q.argument(), scales.argument(), words64(OUTER, INNER, x.rows, x.columns, 0))
 
-    def kernel(name: str, **choices: bool) -> Kernel:
+    def arguments(rows: Value, columns: Value) -> tuple[Argument, ...]:
+        return x.argument(), q.argument(), scales.argument(), words64(OUTER, INNER, rows, columns, 0)
+
+    def kernel(name: str, **choices: int) -> Kernel:
         wide = x.layout.aligned and x.layout.order == "row_major"
         return Kernel(
             name, machine.capability, (constants(In=x.layout.dtype, Out=q.layout.dtype, WIDE=wide, **choices),)
@@ -34,14 +34,18 @@ def build(problem: Quantization, machine: Machine) -> Plan:
             kernel("quantize_rows", IN_BLOCKS=not problem.is_by_rows),
             (M * OUTER * INNER, 1, 1),
             threads,
-            arguments,
+            arguments(M, N),
         )
         return Plan("hopper", str(problem), "rows", (step,))
 
-    tiles = kernel("quantize_tiles", BY_ROW=grain.rows == "element", BY_COLUMN=grain.columns == "element", TURNS=turns)
-    step = Step("", tiles, (count_of(M, SCALE_BLOCK) * count_of(N, SCALE_BLOCK) * OUTER * INNER, 1, 1), 256, ())
-    steps = (
-        replace(step, purpose=phase, arguments=(*arguments, words32(PHASES.index(phase))))
-        for phase in problem.phases(SCALE_BLOCK, SCALE_BLOCK)
-    )
-    return Plan("hopper", str(problem), "tiles", tuple(steps))
+    def tiles(phase: str) -> Step:
+        by_row, by_column = grain.rows == "element", grain.columns == "element"
+        code = kernel("quantize_tiles", BY_ROW=by_row, BY_COLUMN=by_column, TURNS=turns, PHASE=PHASES.index(phase))
+        rows, columns = (  # of the tiles that share a scale, one clears it
+            1 if phase == "clear" and extent == "whole" else size
+            for size, extent in ((x.rows, grain.rows), (x.columns, grain.columns))
+        )
+        blocks = count_of(rows, SCALE_BLOCK) * count_of(columns, SCALE_BLOCK) * OUTER * INNER
+        return Step(phase, code, (blocks, 1, 1), 256, arguments(rows, columns))
+
+    return Plan("hopper", str(problem), "tiles", tuple(map(tiles, problem.phases(SCALE_BLOCK, SCALE_BLOCK))))

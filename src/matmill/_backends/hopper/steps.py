@@ -8,11 +8,13 @@ from matmill import _native
 from matmill._backends.hopper.compiler import Kernel, constants
 from matmill._plan import Argument, Plan, Step, words32, words64
 from matmill._problem import SCALE_BLOCK, Layout, Machine, Problem, Scale
-from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M, N, Value, count_of, minimum
+from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, WORKSPACE, K, M, N, Value, count_of
 
 MOST_GRID_X = 2**31 - 1
 MOST_GRID_YZ = 65535
 _RESULTS = OUTER * INNER * M * N
+_COPY_THREADS, _COPY_UNROLL = 256, 4  # of copy.cuh
+_ELEMENTS = {1: "unsigned char", 2: "u16", 4: "u32", 8: "u64"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,6 @@ def _shift(scale: Scale | None) -> int:
 
 
 def transposes_bytes(x: Layout) -> bool:
-    """Whether a copy into rows takes transpose.cu."""
     return x.itemsize == 1 and x.order == "column_major"
 
 
@@ -160,17 +161,19 @@ class Builder:
         )
         are_weights = self.problem.form == "ragged_rows" and x.name == "b" and not inner_repeats
         offsets = words64(*MATRICES["offsets"]) if are_weights else words64(*[0] * 5)
-        arguments = [x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0), offsets]
-        if transposes_bytes(x.layout):
-            name, choices, rows, columns = "transpose", constants(ALIGNED=x.layout.aligned), 128, 128
-        else:  # a warp lies along a row if that is contiguous, and across rows if the copy transposes
-            lanes_log2 = 1 if x.layout.order == "column_major" else min(7, ((length - 1) // vector).bit_length())
-            name, choices, rows, columns = "pad", constants(In=x.layout.dtype), 1024 >> lanes_log2, vector << lanes_log2
-            arguments.append(words32(lanes_log2))
-        blocks_y, blocks_z = (minimum(count, MOST_GRID_YZ) for count in (count_of(x.columns, columns), outer * inner))
-        kernel, grid = Kernel(name, self.machine.capability, (choices,)), (count_of(x.rows, rows), blocks_y, blocks_z)
-        purpose = f"copy {x.name} to aligned memory{', transposed' * (x.layout.order == 'column_major')}"
-        self.steps.append(Step(purpose, kernel, grid, 256, tuple(arguments)))
+        arguments = (x.argument(), copy.argument(), words64(outer, inner, x.rows, x.columns, 0), offsets)
+        element, purpose = _ELEMENTS[itemsize], f"copy {x.name} to aligned memory"
+        if x.layout.order == "column_major":
+            columns = max(64, 8 * vector)
+            rows = _COPY_THREADS * _COPY_UNROLL * vector // columns
+            name, purpose = "transpose", f"{purpose}, transposed"
+            choices = constants(Element=element, ROWS=rows, COLUMNS=columns)
+            blocks = count_of(x.rows, rows) * count_of(x.columns, columns) * outer * inner
+        else:
+            name, choices = "pad", constants(Element=element)
+            blocks = count_of(count_of(x.rows, _COPY_UNROLL) * (pitch // vector) * outer * inner, _COPY_THREADS)
+        kernel = Kernel(name, self.machine.capability, (choices,))
+        self.steps.append(Step(purpose, kernel, (blocks, 1, 1), _COPY_THREADS, arguments))
         return copy
 
     def add_sliced(self, step: Step, slices: Slices) -> None:

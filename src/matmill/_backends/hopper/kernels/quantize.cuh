@@ -13,18 +13,23 @@ DEVICE T held(T x) {
   return x;
 }
 using Held = decltype(held(In()));
+constexpr bool LOADS_VECTORS = WIDE && same_type<In, Held>;
 
 union Run {
   Held elements[RUN];
   Pack<u32, 4> vectors[sizeof(Held) / 2];
   u32 words[2 * sizeof(Held)];
 
-  // Zeros follow the first `count` elements.
+  // Zeros follow the first `count` elements. With AGAIN, a later launch reads them too, so they do not stream.
+  template <bool AGAIN = false>
   static DEVICE Run load(const In* first, i64 stride, i64 count) {
     Run run = {};
-    if (WIDE && same_type<In, Held> && count >= RUN) {
+    if (LOADS_VECTORS && count >= RUN) {
 #pragma unroll
-      for (int v = 0; v < sizeof(Held) / 2; ++v) run.vectors[v] = load_streaming(first + v * 16 / sizeof(In));
+      for (int v = 0; v < sizeof(Held) / 2; ++v) {
+        const auto* vector = reinterpret_cast<const Pack<u32, 4>*>(first) + v;
+        run.vectors[v] = AGAIN ? *vector : load_streaming(vector);
+      }
     } else {
 #pragma unroll
       for (int e = 0; e < RUN; ++e)

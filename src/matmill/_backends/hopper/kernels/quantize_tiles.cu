@@ -3,25 +3,26 @@
 // Where a scale spans several tiles, it takes three launches: they clear the scales, raise each to the largest that any
 // of its tiles needs (in any order, with the same outcome), and convert.
 //
-// Constants: BY_ROW, BY_COLUMN, whether each has a scale of its own; TURNS, whether `q` has contiguous columns.
+// Constants: BY_ROW, BY_COLUMN, whether each has a scale of its own; TURNS, whether `q` has contiguous columns; PHASE.
 #include "quantize.cuh"
 
 constexpr int TILE = 128;
+constexpr int OWN = BY_ROW || BY_COLUMN ? RUN : 1;  // the scales of a thread's elements
 enum Phase { ALL, CLEAR, MEASURE, CONVERT };
 
 extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
-    quantize_tiles(const Matrix<const In> x, const Matrix<Out> q, const Matrix<float> scales, const Sizes sizes,
-                   Phase phase) {
+    quantize_tiles(const Matrix<const In> x, const Matrix<Out> q, const Matrix<float> scales, const Sizes sizes) {
   __shared__ u32 magnitudes[TILE];
-  __shared__ Divider dividers[TILE];
+  __shared__ Divider dividers[TILE / RUN][RUN + 1];  // the gaps put the lanes of a warp in different banks
   // Converting starts where measuring ended, which the L2 cache still holds.
-  const u32 index = phase == CONVERT ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const u32 index = PHASE == CONVERT ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const u32 tiles_m = (sizes.m + TILE - 1) / TILE, tiles_n = (sizes.n + TILE - 1) / TILE;
   const Batch batch = sizes.batch(index / tiles_n / tiles_m);
   const i64 tile_i = index / tiles_n % tiles_m, tile_j = index % tiles_n;
   const int rows = min(i64(TILE), sizes.m - tile_i * TILE), columns = min(i64(TILE), sizes.n - tile_j * TILE);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int i = (warp / 2 * 4 + lane / 8) * RUN, j = (warp % 2 * 8 + lane % 8) * RUN;  // whole sectors, either way
+  const int first_scale = BY_ROW ? i : BY_COLUMN ? j : 0;
   const bool has_scale = threadIdx.x < (BY_ROW ? rows : BY_COLUMN ? columns : 1);
   float* scale =
       scales.at(batch, BY_ROW ? tile_i * TILE + threadIdx.x : tile_i, BY_COLUMN ? tile_j * TILE + threadIdx.x : tile_j);
@@ -29,21 +30,25 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
   __syncthreads();
   wait_for_predecessor();
   admit_successor();
-  if (phase == CLEAR) {
+  if (PHASE == CLEAR) {
     if (has_scale) *scale = 0;
     return;
   }
 
   Run runs[RUN];
   const In* source = x.at(batch, tile_i * TILE + i, tile_j * TILE + j);
+  if (LOADS_VECTORS && i + RUN <= rows && j + RUN <= columns) {  // a branch between loads can make each wait
 #pragma unroll
-  for (int r = 0; r < RUN; ++r) {
-    runs[r] = {};
-    if (i + r < rows && j < columns) runs[r] = Run::load(source + r * x.row, x.column, columns - j);
+    for (int r = 0; r < RUN; ++r) runs[r] = Run::load<PHASE == MEASURE>(source + r * x.row, x.column, RUN);
+  } else {
+#pragma unroll
+    for (int r = 0; r < RUN; ++r) {
+      runs[r] = {};
+      if (i + r < rows && j < columns) runs[r] = Run::load(source + r * x.row, x.column, columns - j);
+    }
   }
 
-  if (phase != CONVERT) {
-    constexpr int OWN = BY_ROW || BY_COLUMN ? RUN : 1;
+  if (PHASE != CONVERT) {
     constexpr u32 SHARING_LANES = BY_ROW ? 7 : BY_COLUMN ? 24 : 31;  // the bits of `lane` that do not change the scale
     float own[OWN] = {};
 #pragma unroll
@@ -51,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
       float& magnitude = own[BY_ROW ? e / RUN : BY_COLUMN ? e % RUN : 0];
       magnitude = larger(magnitude, runs[e / RUN][e % RUN]);
     }
-    int count = OWN, first = BY_ROW ? i : BY_COLUMN ? j : 0;
+    int count = OWN, first = first_scale;
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) {  // each exchange halves the values that a lane keeps
       if (!(distance & SHARING_LANES)) continue;
@@ -70,15 +75,18 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
     __syncthreads();
   }
   if (has_scale) {
-    const float value = phase == CONVERT ? *scale : scale_for(__uint_as_float(magnitudes[threadIdx.x]));
-    if (phase == ALL) *scale = value;
-    if (phase == MEASURE) atomicMax(reinterpret_cast<u32*>(scale), __float_as_uint(value));
-    dividers[threadIdx.x] = Divider::of(value);
+    const float value = PHASE == CONVERT ? *scale : scale_for(__uint_as_float(magnitudes[threadIdx.x]));
+    if (PHASE == ALL) *scale = value;
+    if (PHASE == MEASURE) atomicMax(reinterpret_cast<u32*>(scale), __float_as_uint(value));
+    if (PHASE != MEASURE) dividers[threadIdx.x / RUN][threadIdx.x % RUN] = Divider::of(value);
   }
-  if (phase == MEASURE) return;
+  if (PHASE == MEASURE) return;
   __syncthreads();
 
-  const auto quotient = [&](int r, int c) { return dividers[BY_ROW ? i + r : BY_COLUMN ? j + c : 0](runs[r][c]); };
+  Divider divide[OWN];
+#pragma unroll
+  for (int v = 0; v < OWN; ++v) divide[v] = dividers[first_scale / RUN][v];
+  const auto quotient = [&](int r, int c) { return divide[BY_ROW ? r : BY_COLUMN ? c : 0](runs[r][c]); };
   Out* target = q.at(batch, tile_i * TILE + i, tile_j * TILE + j);
 #pragma unroll
   for (int line = 0; line < RUN; ++line) {

@@ -1,53 +1,58 @@
-// pad.cu for 8-bit matrices with contiguous columns, which wgmma cannot read. A thread turns 4 rows by 16 columns in
-// its registers, a warp reads and writes whole sectors, and a block covers 128 x 128.
+// pad.cu for matrices with contiguous columns. A block turns one tile in shared memory, so that each warp reads and
+// writes pieces of at least 128 bytes.
 //
-// Constants: ALIGNED, whether every column starts on 4 bytes.
-#include "prelude.cuh"
+// Constants: ROWS and COLUMNS, of a tile.
+#include "copy.cuh"
 
-using Byte = unsigned char;
+constexpr int DOWN = ROWS / VECTOR, ACROSS = COLUMNS / VECTOR;  // the vectors of a tile's column, and of its row
+static_assert(DOWN * COLUMNS == THREADS * UNROLL && DOWN % 8 == 0 && ACROSS % 8 == 0);
 
-// The bytes at `row` and the next three, of a column that has `rows`.
-DEVICE u32 load_word(const Byte* first, i64 row, i64 rows) {
-  if (ALIGNED && row + 4 <= rows) return *reinterpret_cast<const u32*>(first);
-  if (!ALIGNED && row >= 4 && row + 8 <= rows) {
-    const u32 offset = u64(first) % 4;
-    const u32* around = reinterpret_cast<const u32*>(first - offset);
-    return __funnelshift_r(around[0], around[1], 8 * offset);
-  }
-  u32 word = 0;
-#pragma unroll
-  for (int e = 0; e < 4; ++e)
-    if (row + e < rows) word |= u32(first[e]) << 8 * e;
-  return word;
+// A thread reads at least a word of each column from shared memory, and so makes the vectors of DEPTH rows at once.
+constexpr int DEPTH = sizeof(Element) < 4 ? 4 / sizeof(Element) : 1;
+using Piece = Pack<Element, DEPTH>;
+
+// Eight lanes read columns that are a vector apart, which this swizzle puts in different banks.
+DEVICE Vector& in_tile(Vector* tile, u32 row, u32 column) {
+  return tile[column * DOWN + (row / VECTOR ^ column / VECTOR % 8)];
 }
 
-extern "C" __global__ void __launch_bounds__(256) transpose(const Matrix<const Byte> source, const Matrix<Byte> target,
-                                                            const Sizes sizes, const Matrix<const int> offsets) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const i64 row = i64(blockIdx.x) * 128 + warp % 4 * 32 + lane % 8 * 4;
+extern "C" __global__ void __launch_bounds__(THREADS)
+    transpose(const Matrix<const Element> source, const Matrix<Element> target, const Sizes sizes,
+              const Matrix<const int> offsets) {
+  __shared__ Vector tile[COLUMNS * DOWN];
+  const u32 tiles_m = (sizes.m + ROWS - 1) / ROWS, tiles_n = (sizes.n + COLUMNS - 1) / COLUMNS;
+  const u32 index = blockIdx.x / tiles_m / tiles_n;
+  const i64 i = i64(blockIdx.x % tiles_m) * ROWS, j = i64(blockIdx.x / tiles_m % tiles_n) * COLUMNS;
+  const Batch batch = sizes.batch(index);
   wait_for_predecessor();
   admit_successor();
-  if (row >= sizes.m) return;
+  if (is_unused(offsets, index)) return;
 
-  for (u64 index = blockIdx.z; index < sizes.outer * sizes.inner; index += gridDim.z) {
-    if (is_unused(offsets, index)) continue;
-    const auto batch = sizes.batch(index);
-    for (i64 j = i64(blockIdx.y) * 128 + warp / 4 * 64 + lane / 8 * 16; j < sizes.n; j += i64(gridDim.y) * 128) {
-      const Byte* first = source.at(batch, row, j);
-      const int columns = min(i64(16), sizes.n - j);
-      u32 words[16];
+  const u32 own_row = threadIdx.x % DOWN * VECTOR;
+  const auto own_column = [](int u) -> u32 { return (u * THREADS + threadIdx.x) / DOWN; };
+  const i64 first = min(i + own_row, sizes.m - 1);
+  Vector vectors[UNROLL];
 #pragma unroll
-      for (int c = 0; c < 16; ++c) words[c] = load_word(first + min(c, columns - 1) * source.column, row, sizes.m);
+  for (int u = 0; u < UNROLL; ++u)
+    vectors[u] = load_unaligned(source.at(batch, first, min(j + own_column(u), sizes.n - 1)), sizes.m - first);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const u32 pick = i * 0x11 + 0x40;  // byte i of two words
-        Pack<u32, 4> line;
+  for (int u = 0; u < UNROLL; ++u) in_tile(tile, own_row, own_column(u)).words = vectors[u].words;
+  __syncthreads();
+
 #pragma unroll
-        for (int w = 0; w < 4; ++w)
-          line.at[w] = __byte_perm(__byte_perm(words[4 * w], words[4 * w + 1], pick),
-                                   __byte_perm(words[4 * w + 2], words[4 * w + 3], pick), 0x5410);
-        if (row + i < sizes.m) *reinterpret_cast<Pack<u32, 4>*>(target.at(batch, row + i, j)) = line;
-      }
+  for (int u = 0; u < UNROLL / DEPTH; ++u) {
+    const u32 warp = (u * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32;  // it takes 4 pieces by 8 vectors
+    const u32 row = (warp / (ACROSS / 8) * 4 + lane / 8) * DEPTH,
+              column = (warp % (ACROSS / 8) * 8 + lane % 8) * VECTOR;
+    Vector turned[DEPTH];
+#pragma unroll
+    for (int e = 0; e < VECTOR; ++e) {
+      const Piece piece = *reinterpret_cast<const Piece*>(in_tile(tile, row, column + e).elements + row % VECTOR);
+#pragma unroll
+      for (int d = 0; d < DEPTH; ++d) turned[d].elements[e] = piece.at[d];
     }
+#pragma unroll
+    for (int d = 0; d < DEPTH; ++d)
+      if (i + row + d < sizes.m && j + column < target.row) store(target.at(batch, i + row + d, j + column), turned[d]);
   }
 }

@@ -1,0 +1,40 @@
+// What the two copies share. Each fills whole rows of its target, which has `sizes.m` aligned and contiguous ones to a
+// matrix. What follows the `sizes.n` elements of a row is arbitrary. A thread moves UNROLL vectors of 16 bytes.
+//
+// Constants: the type Element, an unsigned integer.
+#pragma once
+#include "prelude.cuh"
+
+constexpr int VECTOR = 16 / sizeof(Element), UNROLL = 4, THREADS = 256;
+
+union Vector {
+  Pack<u32, 4> words;
+  Element elements[VECTOR];
+};
+
+// The vector at any address, of which `count` elements exist. It reads only aligned vectors that hold one of those, and
+// has no branch, so that the ends of a line do not make a warp diverge.
+DEVICE Vector load_unaligned(const Element* first, i64 count) {
+  const u32 offset = u64(first) % 16;
+  const auto* aligned = reinterpret_cast<const Pack<u32, 4>*>(reinterpret_cast<const char*>(first) - offset);
+  const bool straddles = offset + u32(min(count, i64(VECTOR))) * sizeof(Element) > 16;
+  const Pack<u32, 4> low = aligned[0], high = aligned[straddles];
+  u32 words[8];
+#pragma unroll
+  for (int w = 0; w < 4; ++w) words[w] = low.at[w], words[w + 4] = high.at[w];
+#pragma unroll
+  for (int w = 0; w < 6; ++w) words[w] = offset & 8 ? words[w + 2] : words[w];
+#pragma unroll
+  for (int w = 0; w < 5; ++w) words[w] = offset & 4 ? words[w + 1] : words[w];
+  Vector vector;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) vector.words.at[w] = __funnelshift_r(words[w], words[w + 1], offset % 4 * 8);
+  return vector;
+}
+
+// The compiler would split a plain assignment into narrower stores.
+DEVICE void store(Element* first, const Vector& vector) {
+  const u32* words = vector.words.at;
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(first), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3]));
+}
