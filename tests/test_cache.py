@@ -120,9 +120,18 @@ def test_the_files_used_longest_ago_go_when_the_cache_is_full(own_cache, monkeyp
     for path, pair in (times | dict.fromkeys([foreign, *_tuning.files()], (0, 0))).items():
         os.utime(path, pair)
     monkeypatch.setattr(_cache, "MOST_BYTES", 3500)
+    monkeypatch.setattr(_cache, "_trims", iter([True]))
     new = build("new")
     assert {*_cache.kernel_files(), *_cache.plan_files()} - {gone} == {new, used, plan_path("2")}
     assert foreign.exists() and _tuning.files()
+
+
+def test_many_new_kernels_share_one_trimming(own_cache, monkeypatch):
+    trimmed = []
+    monkeypatch.setattr(_cache, "trim", lambda: trimmed.append(True))
+    for number in range(128):
+        _cache.cached_binary("x", number, bytes)
+    assert len(trimmed) == 2
 
 
 def test_a_pipe_or_a_huge_file_in_a_kernels_place_is_replaced(own_cache):

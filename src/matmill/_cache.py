@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import tempfile
 import warnings
@@ -13,6 +14,7 @@ from matmill._files import read_at_most
 _KERNEL_MAGIC = b"matmill kernel 1\n"  # then the SHA-256 of the rest, then the binary
 MOST_BYTES = 512 << 20  # of kernels and plans; a kernel takes some 100 kB
 _LARGEST_KERNEL = 16 << 20
+_trims = itertools.cycle([True] + [False] * 63)  # it lists the whole cache, so it follows one new kernel in 64
 
 
 def folder() -> Path:
@@ -101,7 +103,8 @@ def cached_binary(name: str, inputs: object, build: Callable[[], bytes]) -> byte
     binary = build()
     try:
         write_atomically(path, _header(binary) + binary)
-        trim()
+        if next(_trims):
+            trim()
     except OSError as error:
         warnings.warn(
             f"matmill cannot write to {kernel_folder()} ({error.strerror}), so every process will compile its kernels "
