@@ -63,10 +63,12 @@ def test_an_operand_and_a_sum_past_2_to_the_31_elements_on_the_cpu():
 
 
 @pytest.mark.gpu
-def test_a_sum_past_2_to_the_31_elements():
-    a = torch.zeros(2**31 + 77, dtype=HALF, device="cuda")
-    a[0], a[2**31 - 1], a[-1] = 1, 2, 4
-    assert matmill.matmul(a, a).item() == 21
+@pytest.mark.parametrize("backend", ["hopper", "triton"], indirect=True)
+def test_a_sum_past_2_to_the_31_elements(backend):
+    """Triton takes it in 64 slices, of which the last starts past 2^31."""
+    a = torch.zeros(2**31 + 2**26 + 77, dtype=HALF, device="cuda")
+    a[0], a[2**31 - 1], a[2**31], a[-1] = 1, 2, 4, 8
+    assert matmill.matmul(a, a).item() == 85
 
 
 def test_a_batch_above_65535(device):

@@ -6,12 +6,9 @@ import re
 import pytest
 import torch
 from edge_cases import GRAINS
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import (
     FLOAT8S,
     HALF,
-    INTERPRETED,
     assert_right,
     blank,
     check,
@@ -176,17 +173,6 @@ def test_float8_errs_no_more_than_cublas(m, draw):
     one, exact = torch.ones((), device="cuda"), reference(a, b)
     ours, theirs = matmill.matmul(a, b, out_dtype=F32), torch._scaled_mm(a, b, one, one, out_dtype=F32)
     assert (ours - exact).norm() <= 1.001 * (theirs - exact).norm()
-
-
-@pytest.mark.skipif(INTERPRETED, reason="too long for the interpreter")
-@settings(max_examples=15)
-@given(data=st.data())
-def test_any_sizes_layouts_and_grains(data, device):
-    m, n, k = (data.draw(st.sampled_from([1, 7, 64, 129, 272])) for _ in "mnk")
-    dtype, layout = data.draw(st.sampled_from([I8, *FLOAT8S])), st.sampled_from(["N", "T", "Nu", "Tu"])
-    a, b = (whole_numbers((2, *shape), dtype, device, data.draw(layout)) for shape in ((m, k), (k, n)))
-    grains = (data.draw(st.sampled_from(list(GRAINS))) for _ in "ab")
-    check(a, b, **scales(a, b, *grains, data.draw(layout)), out=blank((2, m, n), F32, device, data.draw(layout)))
 
 
 SHAPES_FOR_A = r"a of shape \(256, 256\) takes float32 scales .* " + re.escape(

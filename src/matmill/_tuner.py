@@ -9,14 +9,14 @@ from matmill import _calls, _native, _planning, _timing, _tuning
 from matmill._backends.triton import UnknownConventionError
 from matmill._plan import Plan
 from matmill._problem import Problem
+from matmill._shapes.record import Stored
 
 _ENTRANTS = 32  # the cheapest by the cost model
 _FINALISTS = 5
 
 
 def _span(x: torch.Tensor) -> int:
-    """The elements from the first to the last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return Stored(str(x.dtype), x.shape, x.stride()).span if x.numel() else 0
 
 
 def _twin(x: torch.Tensor) -> torch.Tensor:
