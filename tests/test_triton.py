@@ -43,9 +43,10 @@ def problem(dtype, m=4096):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 @pytest.mark.parametrize("files", ["test_[a-k]*.py", "test_[l-q]*.py", "test_[r-z]*.py"])  # so that workers share them
 def test_the_shared_suite_in_the_interpreter(files):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *Path(__file__).parent.glob(files)]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
+    folder, environment = Path(__file__).parent, os.environ | {"TRITON_INTERPRET": "1"}
+    plugins = ["-p", "no:cacheprovider", "-p", "quick_interpreter"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *plugins, *folder.glob(files)]
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600, check=False)
     assert run.returncode == 0, run.stdout[-5000:]
     assert int(run.stdout.splitlines()[-1].split()[0]) > 80
 
