@@ -10,6 +10,13 @@ constexpr int TILE = 128;
 constexpr int OWN = BY_ROW || BY_COLUMN ? RUN : 1;  // the scales of a thread's elements
 enum Phase { ALL, CLEAR, MEASURE, CONVERT };
 
+// Measuring widens other words than converting does, or the compiler would keep the widened elements, and spill.
+DEVICE Run magnitudes_of(Run run) {
+#pragma unroll
+  for (u32& word : run.words) word &= sizeof(Held) == 2 ? 0x7fff7fff : ~0u;
+  return run;
+}
+
 extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
     quantize_tiles(const Matrix<const In> x, const Matrix<Out> q, const Matrix<float> scales, const Sizes sizes) {
   __shared__ u32 magnitudes[TILE];
@@ -54,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
 #pragma unroll
     for (int e = 0; e < RUN * RUN; ++e) {
       float& magnitude = own[BY_ROW ? e / RUN : BY_COLUMN ? e % RUN : 0];
-      magnitude = larger(magnitude, runs[e / RUN][e % RUN]);
+      magnitude = larger(magnitude, magnitudes_of(runs[e / RUN])[e % RUN]);
     }
     int count = OWN, first = first_scale;
 #pragma unroll
