@@ -58,6 +58,20 @@ def test_each_new_problem_is_appended_as_version_1_has_it(record):
     assert functions == ["matmul"] * 3 + ["quantize"] * 2 + ["matmul", "ragged_matmul", "grouped_matmul"]
 
 
+@pytest.mark.parametrize("shift", [0, 1, 200])  # 16 MB end after a line, before its line feed, and inside one
+def test_a_record_of_over_16_mb_is_read_whole(record, shift):
+    expected, (*others, last) = read_shapes(record), STORED.splitlines(keepends=True)
+    copies, spare = divmod(2**24 + shift - len(last) - 2, len(runs := "".join(others)))
+    late = last.replace('"sm_limit": 0', '"sm_limit": 9')
+    text = "#" + " " * spare + "\n" + runs * copies + last + runs + late
+    record.write_text(text)
+    assert read_shapes(record) == [*expected, replace(expected[-1], sm_limit=9)]
+    for damage, message in [("{\n", "Expecting"), (" " * 2**21, "it is longer than 1 MB")]:
+        record.write_text(text + damage + last)
+        with pytest.raises(ValueError, match=f"line {len(text.splitlines()) + 1} is not a recorded call: {message}"):
+            read_shapes(record)
+
+
 def test_a_record_gives_the_signatures_of_its_calls(record):
     first, _, limited, quantized, *_ = read_shapes(record)
     x, weight = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(18, 64), (48, 64)])
@@ -125,7 +139,7 @@ def test_fuzzed_records_are_refused_or_planned(data):
         part = part[key]
     part[key] = data.draw(JSON | st.integers(-3, 200))
     try:
-        records = parse_records(json.dumps(fields))
+        records = parse_records([json.dumps(fields)])
     except ValueError as error:
         assert str(error).startswith("line 1 is not a recorded call")
     else:

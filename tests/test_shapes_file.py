@@ -81,7 +81,8 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path):
 
 # The last two took minutes, in patterns that backtracked.
 BEYOND_THE_LIMITS = {
-    "larger than 16 MB": lambda: "{" + " " * 2**24,
+    "larger than 16 MB": lambda: PLAIN + " " * 2**24,
+    "line 1 is not a recorded call: it is longer than 1 MB": lambda: "{" + " " * 2**24,
     "more than 1000000 characters": lambda: "m,n,k\n" + "1,2,3\n" * 2_000_000,
     "line 29: the rows so far make over 50000 products": lambda: "m,n,k\n" + "1-1048576,2,3\n" * 50_000,
     "line 1 is not a recorded call: maximum recursion": lambda: '{"a":' * 100_000,

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from matmill._problem import BLOCK_EXTENTS, OPERANDS
 FORMAT, VERSION = "matmill-record", 1
 _FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
 MOST_ELEMENTS = 2**56  # as in the C library
+LONGEST_LINE = 1 << 20  # the recorder's stay under 30,000 characters
 
 
 def _one_of(fields: dict[str, Any], name: str, choices: Sequence[Any]) -> Any:
@@ -134,15 +135,18 @@ class Record:
         yield self
 
 
-def parse_records(text: str) -> list[Record]:
-    records = []
-    for number, line in enumerate(text.splitlines(), 1):
+def parse_records(lines: Iterable[str]) -> list[Record]:
+    """A line that is repeated, as by each process of a run, takes no more memory and counts once."""
+    records: dict[str, Record] = {}
+    for number, line in enumerate(lines, 1):
         try:
-            if (line := line.strip().lstrip("\ufeff")) and not line.startswith(("#", "```")):
-                records.append(Record.from_json(json.loads(line)))
+            if len(line) > LONGEST_LINE:
+                raise ValueError(f"it is longer than {LONGEST_LINE >> 20} MB")
+            if (line := line.strip().lstrip("\ufeff")) and not line.startswith(("#", "```")) and line not in records:
+                records[line] = Record.from_json(json.loads(line))
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise ValueError(f"line {number} is not a recorded call: {reason}") from None
     if not records:
         raise ValueError("it has only comments")
-    return records
+    return list(records.values())
