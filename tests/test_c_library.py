@@ -12,12 +12,15 @@ import torch
 from c_client import Library, Plan
 from edge_cases import E4M3, EDGES, F16, F32, I8, I32, Edge
 from native_builds import TESTS, needs, run
-from support import FLOATS, assert_right, blank, reference, surroundings_intact, whole_numbers
+from support import FLOATS, H100, as_if_on_gpu, assert_right, blank, reference, surroundings_intact, whole_numbers
 from typer.testing import CliRunner
 
 import matmill
-from matmill import _native
+from matmill import _native, _planning
+from matmill._backends.triton import UnknownConventionError, compiler
+from matmill._c_library.planner import plan_files
 from matmill._cli import app
+from matmill._plan import Binary
 from matmill._shapes.record import Record, Stored
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -199,6 +202,20 @@ def test_load_library_registers_the_tile(folder, device):
     """
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     assert run(sys.executable, "-c", code, cwd=folder, env=os.environ | {"PYTHONPATH": path}) == "[16.0]\n"
+
+
+def test_plans_do_without_a_triton_whose_kernels_cannot_be_launched(monkeypatch):
+    def binaries(kernels):
+        asked.append(kernels := list(kernels))
+        if any(isinstance(kernel, compiler.Kernel) for kernel in kernels):
+            raise UnknownConventionError
+        return [(kernel, Binary(kernel.name.encode(), 0)) for kernel in kernels]
+
+    asked, a = [], torch.empty(2048, 2048, device="meta")
+    monkeypatch.setattr(_planning, "compile_kernels", binaries)
+    requests = _native.requests(as_if_on_gpu(a, a))
+    files = plan_files(requests, H100)
+    assert len(asked) == 2 and len(files) == len(set(requests)) + len({kernel.name for kernel in asked[1]})
 
 
 def test_the_keys_and_the_slots_of_stored_plans_are_those_of_version_1():

@@ -30,7 +30,7 @@ def _is_hopper(machine: Machine, backend: str) -> bool:
     return machine.capability == hopper.CAPABILITY
 
 
-def _planners(problem: Problem, machine: Machine) -> list[Any]:
+def _planners(problem: Problem, machine: Machine, with_triton: bool = True) -> list[Any]:
     """The back ends that compete for a problem. Each has candidates(), microseconds() and build()."""
     is_hopper = _is_hopper(machine, problem.backend)
     if problem.backend == "triton":
@@ -38,7 +38,7 @@ def _planners(problem: Problem, machine: Machine) -> list[Any]:
     narrow = problem.a.itemsize <= 2
     if problem.form == "list":  # which of its problems the tile kernel takes depends on their strides
         narrow = not problem.batch_invariant and len(hopper.candidates(problem, machine)) > 1
-    if problem.backend in ("hopper", "cuda") or (is_hopper and narrow) or not triton.takes(machine):
+    if problem.backend == "hopper" or (is_hopper and narrow) or not (with_triton and triton.takes(machine)):
         return [hopper]  # whose plain kernel runs on any NVIDIA GPU
     return [hopper, triton] if is_hopper and not problem.batch_invariant else [triton]
 
@@ -53,19 +53,20 @@ def ranked(problem: Problem, machine: Machine, planners: Sequence[Any] = ()) -> 
     return {str(each): functools.partial(planner.build, each, problem, machine) for planner, each in found}
 
 
-def choose(problem: Problem, machine: Machine) -> Plan:
+def choose(problem: Problem, machine: Machine, with_triton: bool = True) -> Plan:
     """The tuned plan if one is stored and still exists, and otherwise the cheapest."""
-    builders = ranked(problem, machine)
+    builders = ranked(problem, machine, _planners(problem, machine, with_triton))
     if tuned := problem.form == "dense" and builders.get(_tuning.lookup(problem, machine) or ""):
         return replace(tuned(), _tuned=True)
     return next(iter(builders.values()))()
 
 
-def choose_without_workspace(problem: Problem, machine: Machine) -> Plan:
+def choose_without_workspace(problem: Problem, machine: Machine, with_triton: bool = True) -> Plan:
     """The cheapest plan that needs no workspace, of any back end. Batch invariance may leave none, and then wins."""
-    everyone = [hopper, triton] * (triton.takes(machine) and problem.backend == "any" and not problem.batch_invariant)
-    plans = (build() for build in ranked(problem, machine, everyone).values())
-    return next((plan for plan in plans if plan._workspace_bytes == 0), None) or choose(problem, machine)
+    anyone = with_triton and triton.takes(machine) and problem.backend == "any" and not problem.batch_invariant
+    planners = [hopper, triton] if anyone else _planners(problem, machine, with_triton)
+    plans = (build() for build in ranked(problem, machine, planners).values())
+    return next((plan for plan in plans if plan._workspace_bytes == 0), None) or choose(problem, machine, with_triton)
 
 
 def _plan_quantization(problem: Quantization, machine: Machine) -> Plan:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from matmill import _cache, _native, _planning
@@ -14,10 +13,8 @@ from matmill._slots import Encoder
 
 def _plan(request: bytes, machine: Machine, with_triton: bool) -> Plan:
     signature, is_fallback = _native.read_request(request)
-    problem = Problem.from_signature(signature)
-    if not with_triton:
-        problem = replace(problem, backend="cuda")
-    return (_planning.choose_without_workspace if is_fallback else _planning.choose)(problem, machine)
+    choose = _planning.choose_without_workspace if is_fallback else _planning.choose
+    return choose(Problem.from_signature(signature), machine, with_triton)
 
 
 def plan_files(requests: Sequence[bytes], machine: Machine, with_triton: bool = True) -> dict[str, bytes]:
