@@ -44,6 +44,7 @@ REFUSALS = [
     ),
     (TypeError, "a has dtype float16 and b has dtype float32", lambda t: {"b": t(4, 5, dtype=torch.float32)}),
     (TypeError, "a has dtype torch.int64, but must be one of float16, bf", lambda t: {"a": t(3, 4, dtype=torch.int64)}),
+    (TypeError, "a has dtype torch.int4, but must be", lambda t: {"a": t(3, 4, dtype=torch.int8).view(torch.int4)}),
     (TypeError, r"bias has dtype float64, .* \(float16\) or float32", lambda t: {"bias": t(5, dtype=torch.float64)}),
     (TypeError, "out has dtype float16, but out_dtype is float32", lambda t: {"out_dtype": torch.float32}),
     (TypeError, "out has dtype int32, but a product of float16", lambda t: {"out": t(3, 5, dtype=I32)}),

@@ -192,6 +192,7 @@ REFUSALS = [
     (TypeError, "problem 2: out has dtype float64, but has float32 in problem 0", lambda t: {"out": t(3, 5).double()}),
     (TypeError, "problem 2: a has dtype float16, but has", lambda t: {"a": t(3, 4).half(), "b": t(4, 5).half()}),
     (TypeError, r"b\[2\] has dtype torch.int64", lambda t: {"b": t(4, 5).long()}),
+    (TypeError, r"b\[2\] has dtype torch.int4", lambda t: {"b": t(4, 5).to(I8).view(torch.int4)}),
     (TypeError, r"b\[2\] is a NoneType", lambda t: {"b": None}),
     (TypeError, r"b\[2\] is a ndarray", lambda t: {"b": t(4, 5).cpu().numpy()}),
     (TypeError, r"a\[2\] has no strided data", lambda t: {"a": t(3, 4).to_sparse()}),

@@ -61,6 +61,23 @@ def test_operands_are_not_copied():
         tracemalloc.stop()
 
 
+def test_torch_compile_passes_every_argument_on():
+    x, weight, bias, offsets = numbers((4, 6)), numbers((5, 6)), numbers(5), np.array([3], np.int32)
+
+    def calls(x, weight, bias, offsets):
+        q, scale = matmill.quantize(x, np.int8, (None, None))
+        return [
+            matmill.matmul(q, q.T, c=scale, alpha=2, beta=3, a_scale=scale, b_scale=scale, out_dtype=np.float32),
+            matmill.linear(x, weight, bias, activation="relu"),
+            *matmill.grouped_matmul([x], [weight.T], bias=[bias], alpha=2),
+            matmill.ragged_matmul(x, weight.T[None], offsets, bias=bias[None], activation="relu"),
+        ]
+
+    arrays = x, weight, bias, offsets
+    for result, expected in zip(torch.compile(calls, backend="eager")(*arrays), calls(*arrays), strict=True):
+        assert type(result) is np.ndarray and np.array_equal(result, expected)
+
+
 def test_refusals():
     a = numbers((4, 4))
     for error, message, keywords in [

@@ -61,14 +61,20 @@ def test_a_device_that_is_not_there_is_named():
 def launched(monkeypatch):
     """The back end, batch_invariant and sm_limit of each product, as the runtime gets them."""
     seen = []
-    for name in ("multiply", "multiply_list"):
+    product, multiply_list = _native.product, _native.multiply_list
 
-        def spy(call, *rest, original=getattr(_native, name)):  # noqa: B008
-            backend, _, batch_invariant, sm_limit = call[-1]
-            seen.append((_native.BACKENDS[backend], batch_invariant, sm_limit))
-            return original(call, *rest)
+    def spy_on_product(arguments):
+        backend, _, batch_invariant, sm_limit = arguments[-1]
+        seen.append((backend or "any", batch_invariant, sm_limit or 0))
+        return product(arguments)
 
-        monkeypatch.setattr(_native, name, spy)
+    def spy_on_list(call, *rest):
+        backend, _, batch_invariant, sm_limit = call[-1]
+        seen.append((_native.BACKENDS[backend], batch_invariant, sm_limit))
+        return multiply_list(call, *rest)
+
+    monkeypatch.setattr(_native, "product", spy_on_product)
+    monkeypatch.setattr(_native, "multiply_list", spy_on_list)
     return seen
 
 

@@ -3,13 +3,14 @@
 #include <nanobind/stl/string.h>
 
 #include "runtime/error.h"
+#include "runtime/ragged.h"
 
 namespace nb = nanobind;
 
 namespace matmill::python {
 
 ProgramCache programs;
-nb::handle torch_dtypes, find_program, cpu_threads;
+nb::handle torch_dtypes, empty_on_cpu, find_program, cpu_threads;
 thread_local cpu::Forced forced_on_cpu;
 
 Options options_of(nb::handle object) {
@@ -57,11 +58,13 @@ nb::tuple to_python(const Signature& signature) {
                         options.batch_invariant, options.sm_limit);
 }
 
-nb::object shape_of(const Array& array) {
-  nb::object shape = nb::steal(PyTuple_New(array.rank));
-  for (int d = 0; d < array.rank; ++d) PyTuple_SET_ITEM(shape.ptr(), d, PyLong_FromLongLong(array.shape[d]));
-  return shape;
+static nb::object tuple_of(const i64* values, int count) {
+  nb::object tuple = nb::steal(PyTuple_New(count));
+  for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(values[i]));
+  return tuple;
 }
+
+nb::object shape_of(const Array& array) { return tuple_of(array.shape, array.rank); }
 
 ProgramCache::Entry program_for(const Signature& signature) {
   ProgramCache::Entry program = programs.find(signature);
@@ -79,6 +82,11 @@ nb::object Allocator::operator()(Array& array) const {
     read_array(made[1], "the result", array);
     return made[0];
   }
+  if (array.device == CPU && !empty_on_cpu.is_none() && !array.empty()) {  // torch gives an empty one other strides
+    const nb::object made = empty_on_cpu(shape, tuple_of(array.strides, array.rank), torch_dtypes[int(array.dtype)]);
+    read_array(made, "the result", array);
+    return made;
+  }
   // torch parses separate sizes and no keyword fastest, by a third of a small call's time.
   static const nb::handle name = PyUnicode_InternFromString("new_empty");
   const nb::object new_empty = nb::getattr(like, name);
@@ -94,6 +102,7 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
   Array workspace;
   workspace.data = nullptr;
   workspace.dtype = allocate.like_dtype;  // which is the quickest to ask for
+  workspace.device = problem.device;
   workspace.rank = 1;
   workspace.shape[0] = ceil_div(program.workspace_bytes(problem), bytes_of(workspace.dtype));
   // Released on return: torch's allocator hands it out again only to later work on the same stream.
@@ -101,6 +110,18 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
   const driver::Stream stream = current_stream(problem.device);
   const nb::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
   program.launch(problem, workspace.data, stream, table);
+}
+
+void run_on_cpu(const Problem& problem) {
+  constexpr double TINY = 1 << 13;  // too little work to ask for threads, or to release the GIL
+  const bool is_product = problem.matrices[B].present, is_dense = problem.form == Form::dense;
+  if (is_dense && problem.empty()) return;
+  if (is_dense && is_product && !problem.outer.axes && cpu::work_of(problem) < TINY)
+    return cpu::multiply(problem, 1, forced_on_cpu);
+  const int threads = nb::cast<int>(cpu_threads());
+  const nb::gil_scoped_release unlocked;
+  if (!is_dense) return cpu::multiply_all(groups_of(problem), threads, forced_on_cpu);
+  (is_product ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
 }
 
 }  // namespace matmill::python

@@ -8,7 +8,7 @@
 namespace matmill::python {
 
 extern ProgramCache programs;
-extern nanobind::handle torch_dtypes, find_program, cpu_threads;  // held for the life of the process
+extern nanobind::handle torch_dtypes, empty_on_cpu, find_program, cpu_threads;  // held for the life of the process
 extern thread_local cpu::Forced forced_on_cpu;
 
 struct ProgramHandle {
@@ -46,8 +46,15 @@ struct Allocator {
 void launch(const Program& program, const Problem& problem, const Allocator& allocate,
             const std::vector<i64>& table = {});
 
+void run_on_cpu(const Problem& problem);
+
+// shortcut.cpp
+void connect_shortcut(nanobind::object unset, nanobind::object options, nanobind::object written,
+                      nanobind::object otherwise);
+nanobind::object product(nanobind::tuple fields);
+
 // lists.cpp
-nanobind::list multiply_list(nanobind::tuple fields, nanobind::handle plain_types, nanobind::handle view,
-                             nanobind::handle allocator, nanobind::handle hand_over);
+nanobind::list multiply_list(nanobind::tuple fields, nanobind::handle view, nanobind::handle allocator, bool gradients,
+                             nanobind::handle hand_over);
 
 }  // namespace matmill::python

@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/bindings.h"
+#include "python/plain.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
 #include "runtime/record.h"
@@ -12,53 +13,21 @@ namespace nb = nanobind;
 namespace matmill::python {
 namespace {
 
-// DLPack gives a view of freed storage its bare offset as an address, and few real tensors lie so low.
-constexpr std::uintptr_t LOWEST_CERTAIN_ADDRESS = std::uintptr_t(1) << 40;
-
 class Reader {
  public:
-  Reader(nb::handle plain_types, nb::handle view) : view_(view) {
-    if (plain_types.is_none()) return;
-    for (int i = 0; i < 2; ++i) types_[i] = plain_types[i];
-    is_neg_ = types_[0].attr("is_neg");
-    if (nb::cast<bool>(plain_types[2])) requires_grad_ = types_[0].attr("requires_grad");
-  }
+  Reader(nb::handle view, bool views_all, bool gradients) : view_(view), views_all_(views_all), gradients_(gradients) {}
 
   const Array* read(nb::handle object, int operand, std::size_t index, Array& array) {
-    if (is_plain(object) && try_read_tensor(object, array) &&
-        reinterpret_cast<std::uintptr_t>(array.data) >= LOWEST_CERTAIN_ADDRESS &&
-        (operand < A_SCALE || array.dtype == DType::float32))
-      return &array;
+    if (!views_all_ && read_plain(object, operand, array) && !(gradients_ && requires_grad(object))) return &array;
     const nb::object viewed = view_(operand, index);  // raises the error, if there is one
     held_.append(viewed);
     return read_array(viewed, (OPERAND_NAMES[operand] + ("[" + std::to_string(index) + "]")).c_str(), array);
   }
 
-  // A tensor's metadata is seldom in the cache. Its address is the first member of the object: a wrong guess is
-  // harmless.
-  void prefetch(nb::handle x) const {
-    if (!has_plain_type(x)) return;
-    const char* metadata = *reinterpret_cast<const char* const*>(x.ptr() + 1);
-    for (int line = 0; line < 4; ++line) __builtin_prefetch(metadata + 64 * line);
-  }
-
  private:
-  bool has_plain_type(nb::handle x) const { return x.type().is(types_[0]) || x.type().is(types_[1]); }
-
-  bool is_plain(nb::handle x) const {
-    if (!has_plain_type(x)) return false;
-    const auto is_false = [](PyObject* answer) {
-      if (!answer) throw nb::python_error();
-      return nb::steal(answer).is(Py_False);
-    };
-    PyObject *self = x.ptr(), *getter = requires_grad_.ptr();
-    return (!getter || is_false(Py_TYPE(getter)->tp_descr_get(getter, self, x.type().ptr()))) &&
-           is_false(PyObject_Vectorcall(is_neg_.ptr(), &self, 1, nullptr));
-  }
-
   nb::handle view_;
-  nb::list held_;                                 // copies that `view_` made
-  nb::object types_[2], is_neg_, requires_grad_;  // the last is null where gradients are off
+  bool views_all_, gradients_;
+  nb::list held_;  // copies that `view_` made
 };
 
 List read_list(const nb::tuple& fields, Reader& reader) {
@@ -70,7 +39,7 @@ List read_list(const nb::tuple& fields, Reader& reader) {
   for (std::size_t index = 0; index < count; ++index) {
     for (int x = A; x < OFFSETS; ++x)
       if (PyObject* items = PyTuple_GET_ITEM(fields.ptr(), x); items != Py_None) {
-        reader.prefetch(PyTuple_GET_ITEM(items, std::min(index + 2, count - 1)));
+        prefetch(PyTuple_GET_ITEM(items, std::min(index + 2, count - 1)));
         *places[x] = reader.read(PyTuple_GET_ITEM(items, index), x, index, arrays[x]);
       }
     const auto located = [&](const std::exception& error) {
@@ -106,9 +75,8 @@ void run_on_gpu(const std::vector<Table>& tables, const Allocator& allocate, nb:
 
 }  // namespace
 
-nb::list multiply_list(nb::tuple fields, nb::handle plain_types, nb::handle view, nb::handle allocator,
-                       nb::handle hand_over) {
-  Reader reader(plain_types, view);
+nb::list multiply_list(nb::tuple fields, nb::handle view, nb::handle allocator, bool gradients, nb::handle hand_over) {
+  Reader reader(view, !allocator.is_none(), gradients);
   List list = read_list(fields, reader);
   const Problem& first = list.problems.front();
   const nb::handle like = PyTuple_GET_ITEM(PyTuple_GET_ITEM(fields.ptr(), A), 0);

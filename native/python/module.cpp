@@ -8,9 +8,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/bindings.h"
+#include "python/plain.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
-#include "runtime/ragged.h"
 #include "runtime/record.h"
 #include "runtime/stored_plan.h"
 
@@ -65,13 +65,8 @@ Problem read_problem(const nb::tuple& fields, bool runs) {
 }
 
 void run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
-  if (problem.device != CPU)
-    return launch(*(forced ? forced->program : program_for(signature_of(problem))), problem, allocate);
-  const int threads = nb::cast<int>(cpu_threads());
-  const nb::gil_scoped_release unlocked;
-  if (problem.form != Form::dense) return cpu::multiply_all(groups_of(problem), threads, forced_on_cpu);
-  if (problem.empty()) return;
-  (problem.matrices[B].present ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
+  if (problem.device == CPU) return run_on_cpu(problem);
+  launch(*(forced ? forced->program : program_for(signature_of(problem))), problem, allocate);
 }
 
 nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
@@ -142,6 +137,16 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
+void connect(nb::capsule exchange_api, nb::tuple dtypes, nb::tuple plain_types, nb::object empty, nb::object planner,
+             nb::object threads) {
+  use_exchange_api(exchange_api);
+  use_plain_types(plain_types, dtypes[int(DType::int8)]);
+  torch_dtypes = dtypes.release();
+  empty_on_cpu = empty.release();
+  find_program = planner.release();
+  cpu_threads = threads.release();
+}
+
 void define_cpu(nb::module_& module) {
   nb::list isas;
   for (const cpu::Isa& isa : cpu::usable_isas()) isas.append(isa.name);
@@ -182,15 +187,12 @@ void define(nb::module_& module) {
         return std::pair(launches, problem.transposed);
       });
 
-  module.def("connect", [](nb::capsule exchange_api, nb::object dtypes, nb::object planner, nb::object threads) {
-    use_exchange_api(exchange_api);
-    torch_dtypes = dtypes.release();
-    find_program = planner.release();
-    cpu_threads = threads.release();
-  });
+  module.def("connect", connect, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  module.def("connect_shortcut", connect_shortcut);
+  module.def("product", product);
   module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
-  module.def("multiply_list", multiply_list, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
-             nb::arg().none());
+  module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+             nb::arg("hand_over") = nb::none());
   module.def("quantize", quantize);
   module.def("signature", [](nb::tuple fields) {
     const Problem problem = read_problem(fields, false);

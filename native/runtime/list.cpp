@@ -85,8 +85,10 @@ std::vector<std::size_t> List::without_a_place() const {
 void List::describe_result(std::size_t index, Array& result) const {
   const Problem& problem = problems[index];
   result.dtype = problem.matrices[OUT].dtype;
+  result.device = problem.device;
   result.rank = 2;
   result.shape[0] = problem.m, result.shape[1] = problem.n;
+  result.make_contiguous();
 }
 
 void List::place(std::size_t index, const Array& result) {

@@ -71,6 +71,7 @@ std::vector<std::size_t> in_the_way(Outs outs, const std::vector<Span>& inputs) 
     bool safe;
   };
   std::vector<Run> runs;
+  runs.reserve(outs.size());
   for (auto x = outs.cbegin(); x != outs.cend(); ++x) {
     if (runs.empty() || runs.back().span.end <= x->span.begin) runs.push_back({x->span, x, x, true});
     if (runs.back().end != runs.back().begin && x[-1].matrix.data == x->matrix.data) refuse(x[-1].index, x->index);

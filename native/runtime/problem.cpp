@@ -16,18 +16,18 @@ i64 stride_from_end(const Array* x, int back) {
   return x && x->rank >= back && x->shape[x->rank - back] != 1 ? x->strides[x->rank - back] : 0;
 }
 
-Matrix matrix_of(const Array* x, i64 row, i64 column) {
-  return x ? Matrix{x->data, {0, 0}, row, column, x->dtype, true, {}} : Matrix{};
+// Fills in a Matrix of zeros. Assigning a whole new one stalls on its small fields, for a third of the time of a check.
+void describe(Matrix& matrix, const Array* x, i64 row, i64 column) {
+  if (x)
+    matrix.data = x->data, matrix.row = row, matrix.column = column, matrix.dtype = x->dtype, matrix.present = true;
 }
 
 // With K as its columns.
-Matrix scale_of(const Scaled& side, const Array* scale) {
-  if (!scale) return {};
-  const Scaled::Axis lines = side.across_lines(*scale);
-  Matrix x = matrix_of(scale, lines.stride, side.along_k(*scale).stride);
+void describe_scale(Matrix& x, const Scaled& side, const Array& scale) {
+  const Scaled::Axis lines = side.across_lines(scale);
+  describe(x, &scale, lines.stride, side.along_k(scale).stride);
   x.grain[0] = lines.size == side.across_lines(side.operand).size || !x.row ? Grain::element : Grain::block;
   x.grain[1] = Grain::block;
-  return x;
 }
 
 void transpose(Problem& problem, Axes& axes) {
@@ -126,14 +126,15 @@ Problem as_written(const Call& call, const Array& out) {
   problem.activation = call.activation;
   problem.options = call.options;
   problem.device = a->device;
-  problem.matrices[A] = matrix_of(a, stride_from_end(a, 2), stride_from_end(a, 1));
-  problem.matrices[B] = matrix_of(b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);
+  Matrices& matrices = problem.matrices;
+  describe(matrices[A], a, stride_from_end(a, 2), stride_from_end(a, 1));
+  describe(matrices[B], b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);
   for (int x : {C, BIAS, OUT})
-    problem.matrices[x] = matrix_of(arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
-                                    has_n ? stride_from_end(arrays[x], 1) : 0);
-  problem.matrices[A_SCALE] = scale_of(call.scaled_a(), arrays[A_SCALE]);
-  problem.matrices[B_SCALE] = scale_of(call.scaled_b(), arrays[B_SCALE]);
-  problem.matrices[B_SCALE].transpose();
+    describe(matrices[x], arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
+             has_n ? stride_from_end(arrays[x], 1) : 0);
+  if (arrays[A_SCALE]) describe_scale(matrices[A_SCALE], call.scaled_a(), *arrays[A_SCALE]);
+  if (arrays[B_SCALE]) describe_scale(matrices[B_SCALE], call.scaled_b(), *arrays[B_SCALE]);
+  matrices[B_SCALE].transpose();
   return problem;
 }
 
@@ -154,7 +155,7 @@ Problem ragged(const Call& call, const Array& out) {
   Axes axes = {{call.offsets->shape[0], {}}};
   for (int x = 0; x < OPERANDS; ++x) axes[0].strides[x] = stride_from_end(arrays[x], x == BIAS ? 2 : 3);
   axes[0].strides[OFFSETS] = call.offsets->strides[0];
-  problem.matrices[OFFSETS] = matrix_of(call.offsets, 0, 0);
+  describe(problem.matrices[OFFSETS], call.offsets, 0, 0);
   problem.matrices[BIAS].row = 0;
   problem.form = out.rank == 3 ? Form::ragged_sum : Form::ragged_rows;
   const Matrix& result = problem.matrices[OUT];
@@ -200,7 +201,7 @@ Problem canonical(const Call& call, const Array& out) {
   Problem problem = as_written(call, out);
   const int rank = (call.a->rank > 1) + (call.b->rank > 1);
   Axes axes = batch_axes(arrays_of(call, out), {2, 2, rank, rank, rank, 2, 2});
-  for (int side = 0; side < 2; ++side) {
+  for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
     fold_into_rows(problem, axes);
     transpose(problem, axes);
   }
@@ -235,8 +236,8 @@ Problem quantization(const Array& x, const Array& q, const Array& scale, std::ar
   problem.device = x.device;
   const Arrays arrays = {&x, nullptr, nullptr, nullptr, &q, &scale};
   for (int operand : {A, OUT, A_SCALE})
-    problem.matrices[operand] =
-        matrix_of(arrays[operand], stride_from_end(arrays[operand], 2), stride_from_end(arrays[operand], 1));
+    describe(problem.matrices[operand], arrays[operand], stride_from_end(arrays[operand], 2),
+             stride_from_end(arrays[operand], 1));
   std::copy(grain.begin(), grain.end(), problem.matrices[A_SCALE].grain);
 
   Axes axes = batch_axes(arrays, {2, 2, 2, 2, 2, 2, 2});

@@ -1,5 +1,6 @@
 """The public functions."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,8 +8,8 @@ import torch
 from numpy import ndarray
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _lists, _offload, _ops, _quantize
-from matmill._calls import Array, parse, run
+from matmill import _lists, _native, _offload, _ops, _quantize
+from matmill._calls import Array, parse
 from matmill._ops import Product
 from matmill._options import passed
 from matmill._watch import AUTOCAST, watcher
@@ -17,9 +18,13 @@ if TYPE_CHECKING:
     from matmill._plan import Plan
 
 
-def _outside_the_graph(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """For NumPy arrays under torch.compile, which breaks its graph here."""
-    return torch.compiler.disable(lambda: function(*arguments, **keywords))()
+def _outside_the_graph(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
+    """Calls the function again, from its `locals()`. For NumPy arrays under torch.compile, whose graph breaks here."""
+
+    def call() -> Any:
+        return function(**{name: variables[name] for name in inspect.signature(function).parameters})
+
+    return torch.compiler.disable(call)()
 
 
 def matmul(
@@ -63,24 +68,12 @@ def matmul(
         return _ops.multiply(p, out, level)
     if isinstance(a, ndarray):
         if is_dynamo_compiling():
-            return _outside_the_graph(
-                matmul,
-                a,
-                b,
-                c=c,
-                alpha=alpha,
-                beta=beta,
-                bias=bias,
-                activation=activation,
-                a_scale=a_scale,
-                b_scale=b_scale,
-                out=out,
-                out_dtype=out_dtype,
-            )
+            return _outside_the_graph(matmul, locals())
         if _offload.device():
             return _offload.run(matmul, locals())
-    kind, call = parse(a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype)
-    return run(kind, call, out)
+    return _native.product(
+        (a, b, c, bias, out, a_scale, b_scale, None, out_dtype, alpha, beta, activation, False, passed())
+    )
 
 
 def linear(
@@ -105,21 +98,12 @@ def linear(
         return _ops.multiply(p, out, level)
     if isinstance(x, ndarray):
         if is_dynamo_compiling():
-            return _outside_the_graph(
-                linear,
-                x,
-                weight,
-                bias,
-                activation=activation,
-                x_scale=x_scale,
-                weight_scale=weight_scale,
-                out=out,
-                out_dtype=out_dtype,
-            )
+            return _outside_the_graph(linear, locals())
         if _offload.device():
             return _offload.run(linear, locals())
-    kind, call = parse(x, weight, None, 1.0, 1.0, bias, activation, x_scale, weight_scale, out, out_dtype, True)
-    return run(kind, call, out)
+    return _native.product(
+        (x, weight, None, bias, out, x_scale, weight_scale, None, out_dtype, 1.0, 1.0, activation, True, passed())
+    )
 
 
 def grouped_matmul(
@@ -147,20 +131,7 @@ def grouped_matmul(
         return _ops.multiply_lists((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
     if isinstance(first, ndarray):
         if is_dynamo_compiling():
-            return _outside_the_graph(
-                grouped_matmul,
-                a,
-                b,
-                c=c,
-                alpha=alpha,
-                beta=beta,
-                bias=bias,
-                activation=activation,
-                a_scale=a_scale,
-                b_scale=b_scale,
-                out=out,
-                out_dtype=out_dtype,
-            )
+            return _outside_the_graph(grouped_matmul, locals())
         if _offload.device():
             return _offload.run(grouped_matmul, locals())
     lists = (a, b, c, bias, out, a_scale, b_scale)
@@ -210,22 +181,12 @@ def ragged_matmul(
         return _ops.multiply(p, out, level)
     if isinstance(a, ndarray):
         if is_dynamo_compiling():
-            return _outside_the_graph(
-                ragged_matmul,
-                a,
-                b,
-                offsets,
-                bias=bias,
-                activation=activation,
-                a_scale=a_scale,
-                b_scale=b_scale,
-                out=out,
-                out_dtype=out_dtype,
-            )
+            return _outside_the_graph(ragged_matmul, locals())
         if _offload.device():
             return _offload.run(ragged_matmul, locals())
-    kind, call = parse(a, b, None, 1.0, 1.0, bias, activation, a_scale, b_scale, out, out_dtype, False, offsets)
-    return run(kind, call, out)
+    return _native.product(
+        (a, b, None, bias, out, a_scale, b_scale, offsets, out_dtype, 1.0, 1.0, activation, False, passed())
+    )
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
@@ -243,7 +204,7 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         return _ops.quantize(x, dtype, block)
     if isinstance(x, ndarray):
         if is_dynamo_compiling():
-            return _outside_the_graph(quantize, x, dtype, block)
+            return _outside_the_graph(quantize, locals())
         if _offload.device():
             return _offload.run(quantize, locals())
     return _quantize.quantize(x, dtype, block)

@@ -1,6 +1,7 @@
 """From the arguments of a public function to a call of the native runtime, which checks shapes and devices."""
 
 import os
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -8,16 +9,20 @@ import numpy as np
 import torch
 
 from matmill import _native, _options
-from matmill._arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors
+from matmill._arrays import EMPTY_ON_CPU, PLAIN_TENSORS, TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 from matmill._options import Passed
+from matmill._problem import OPERANDS
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
-Call = tuple[Any, ...]  # the arrays of OPERANDS, and then what settings() lists, which ends with the options
-LINEAR = -2
+# Both have the arrays of OPERANDS, and then out_dtype, alpha, beta, activation, linear and the options. They are plain
+# tuples, as a named one is slow to make.
+Arguments = tuple[Any, ...]  # as the user gave them
+Call = tuple[Any, ...]  # as the runtime reads them
 NO_OPTIONS = (0, False, False, 0)
 
-_NDARRAY = np.ndarray
+_LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale", "offsets")
+_OUT, _A_SCALE = OPERANDS.index("out"), OPERANDS.index("a_scale")
 _NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
 _TRITON = _native.BACKENDS.index("triton")
 _ACTIVATION_CODES = {name if code else None: code for code, name in enumerate(_native.ACTIVATIONS)}
@@ -71,7 +76,7 @@ def scale_rule(name: str, operand: Any, k_is_last: bool) -> str:
     return _native.scale_rule(name, (0, 0, _native.CPU, shape, shape), k_is_last)
 
 
-def scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any, suffix: str = "") -> Any:
+def _scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any, suffix: str) -> Any:
     """The runtime checks the rest, but cannot read what is no array of a type that it knows."""
     own_name = f"{name}_scale{suffix}"
     is_array = isinstance(scale, kind.ARRAY)
@@ -85,6 +90,18 @@ def scale_view(kind: Kind, name: str, operand: Any, k_is_last: bool, scale: Any,
         raise TypeError(f"{own_name} is a NumPy scalar, not an array; pass np.asarray({own_name}, np.float32)")
     what = f"has dtype {scale.dtype}" if is_array else f"is a {type(scale).__name__}, not a {kind.ARRAY.__name__}"
     raise TypeError(f"{own_name} {what}; {scale_rule(name + suffix, operand, k_is_last)}")
+
+
+def names(linear: bool) -> tuple[str, ...]:
+    """What the caller calls each of OPERANDS."""
+    return _LINEAR_NAMES if linear else OPERANDS
+
+
+def view(kind: Kind, arrays: Sequence[Any], operand: int, linear: bool, suffix: str = "") -> Any:
+    """What the runtime is to read for one of `arrays`, which are in the order of OPERANDS."""
+    if (side := operand - _A_SCALE) in (0, 1):
+        return _scale_view(kind, names(linear)[side], arrays[side], side == 0 or linear, arrays[operand], suffix)
+    return kind.view(names(linear)[operand] + suffix, arrays[operand])
 
 
 def settings(
@@ -108,6 +125,13 @@ def settings(
     )
 
 
+def _convert(arguments: Arguments) -> tuple[Kind, Call]:
+    *arrays, out_dtype, alpha, beta, activation, linear, options = arguments
+    kind: Kind = NumpyArrays if isinstance(arrays[0], np.ndarray) else Tensors
+    views = [None if x is None and at >= 2 else view(kind, arrays, at, linear) for at, x in enumerate(arrays)]
+    return kind, (*views, *settings(kind, arrays[0], alpha, beta, activation, out_dtype, linear, options))
+
+
 def parse(
     a: Any,
     b: Any,
@@ -120,49 +144,41 @@ def parse(
     b_scale: Any = None,
     out: Any = None,
     out_dtype: Any = None,
-    linear: bool = False,
     offsets: Any = None,
-    options: Passed | None = None,
 ) -> tuple[Kind, Call]:
-    """The kind of the arrays, and the tuple that `_native` takes. With `linear`, b is stored as (N, K)."""
-    kind: Kind = NumpyArrays if isinstance(a, _NDARRAY) else Tensors
-    view = kind.view
-    arrays = (
-        view("x" if linear else "a", a),
-        view("weight" if linear else "b", b),
-        None if c is None else view("c", c),
-        None if bias is None else view("bias", bias),
-        None if out is None else view("out", out),
-        None if a_scale is None else scale_view(kind, "x" if linear else "a", a, True, a_scale),
-        None if b_scale is None else scale_view(kind, "weight" if linear else "b", b, linear, b_scale),
-        None if offsets is None else view("offsets", offsets),
-    )
-    return kind, arrays + settings(kind, a, alpha, beta, activation, out_dtype, linear, options)
+    """For the arguments of `matmul` or `ragged_matmul`: the kind of the arrays, and the tuple that `_native` takes."""
+    return _convert((a, b, c, bias, out, a_scale, b_scale, offsets, out_dtype, alpha, beta, activation, False, None))
 
 
-def is_native(call: Call) -> bool:
-    """Whether the native runtime can run it. Otherwise it is for Triton's own launcher."""
-    a = call[0]
-    return type(a) is tuple or (call[-1][0] != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
+def is_native(call: Call, first: Any = None) -> bool:
+    """Whether the native runtime can run it. That goes by its first array, which a call with lists must name."""
+    a, (backend, *_) = call[0] if first is None else first, call[-1]
+    return type(a) is tuple or (backend != _TRITON if a.is_cpu else a.is_cuda and _NVIDIA)
+
+
+def launch(function: str, call: Call, *arguments: Any, first: Any = None) -> Any:
+    """Calls this function of the native runtime if that can run the call, or else its namesake in Triton's launcher."""
+    try:
+        if is_native(call, first):
+            return getattr(_native, function)(call, *arguments)
+    except UnknownConventionError:
+        pass
+    from matmill._backends.triton import launcher
+
+    return getattr(launcher, function)(call, *arguments)
 
 
 def run(kind: Any, call: Call, out: Array | None, program: _native.Program | None = None) -> Array:
     """Runs a parsed call, with its cached plan unless `program` is given."""
-    result: Any
-    try:
-        result = _native.multiply(call, kind.allocate, program) if is_native(call) else _run_by_triton(call)
-    except UnknownConventionError:
-        result = _run_by_triton(call)
+    result = launch("multiply", call, kind.allocate, program)
     if out is None:
         return result  # type: ignore[no-any-return]
     kind.deliver(out, result)  # `result` is None, unless writing to `out` directly would have changed an input
     return out
 
 
-def _run_by_triton(call: Call) -> torch.Tensor | None:
-    from matmill._backends.triton import launcher
-
-    return launcher.multiply(call)
+def _convert_and_run(arguments: Arguments) -> Any:
+    return run(*_convert(arguments), arguments[_OUT])
 
 
 def _find_program(signature: tuple[Any, ...]) -> _native.Program:
@@ -171,4 +187,12 @@ def _find_program(signature: tuple[Any, ...]) -> _native.Program:
     return _planning.find_program(signature)
 
 
-_native.connect(torch.Tensor.__dlpack_c_exchange_api__, TORCH_DTYPES, _find_program, torch.get_num_threads)
+_native.connect(
+    torch.Tensor.__dlpack_c_exchange_api__,
+    TORCH_DTYPES,
+    PLAIN_TENSORS,
+    EMPTY_ON_CPU,
+    _find_program,
+    torch.get_num_threads,
+)
+_native.connect_shortcut(_options.UNSET, options_for, torch.autograd.graph.increment_version, _convert_and_run)

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from matmill import _calls, _native
+from matmill import _calls
 from matmill._arrays import PLAIN_TENSORS, Kind, NumpyArrays, Tensors
-from matmill._backends.triton import UnknownConventionError
 from matmill._options import Passed
 from matmill._problem import OPERANDS
 from matmill._watch import watcher
 
 _NAMES = OPERANDS[:-1]  # a list has no offsets
-OUT, _A_SCALE = _NAMES.index("out"), _NAMES.index("a_scale")
+OUT = _NAMES.index("out")
 
 
 class WatchedError(Exception):
@@ -52,27 +51,15 @@ def multiply(
     kind: Kind = NumpyArrays if isinstance(first, np.ndarray) else Tensors
 
     def view(operand: int, index: int) -> Any:
-        x = tuples[operand][index]
-        if options is None and watcher(first, x):
+        arrays = [items and items[index] for items in tuples]
+        if options is None and watcher(first, arrays[operand]):
             raise WatchedError
-        if operand < _A_SCALE:
-            return kind.view(f"{_NAMES[operand]}[{index}]", x)
-        side = operand - _A_SCALE
-        return _calls.scale_view(kind, _NAMES[side], tuples[side][index], side == 0, x, f"[{index}]")
+        return _calls.view(kind, arrays, operand, False, f"[{index}]")
 
     leader = first if type(first) in PLAIN_TENSORS else view(0, 0)
     call = (*tuples, None, *_calls.settings(kind, first, alpha, beta, activation, out_dtype, False, options))
-    plain = (*PLAIN_TENSORS, options is None and torch.is_grad_enabled()) if kind is Tensors else None
-    try:
-        native = _calls.is_native((leader, call[-1]))
-        made: Any = _native.multiply_list(call, plain, view, kind.allocate, None) if native else None
-    except UnknownConventionError:
-        made = None
-    if made is None:
-        from matmill._backends.triton import launcher
-
-        made = launcher.multiply_list(call, view)
-
+    gradients = options is None and torch.is_grad_enabled()
+    made = _calls.launch("multiply_list", call, view, kind.allocate, gradients, first=leader)
     if out is None:
         return [result for _, result in made]
     for index, result in made:  # those that could not be written in place

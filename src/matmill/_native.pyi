@@ -22,11 +22,29 @@ class Program:
 def connect(
     exchange_api: object,
     dtypes: tuple[Any, ...],
+    plain_types: tuple[type, type],
+    empty_on_cpu: Callable[..., Any] | None,
     find_program: Callable[[tuple[Any, ...]], Program],
     cpu_threads: Callable[[], int],
     /,
 ) -> None:
-    """Gives the runtime torch's DLPack functions and dtypes, the planner for a cache miss, and the thread count."""
+    """Gives the runtime torch's DLPack functions, types and allocator, the planner, and the thread count."""
+
+def connect_shortcut(
+    unset: tuple[Any, ...],
+    options_for: Callable[[str, Any, tuple[Any, ...]], tuple[Any, ...]],
+    mark_written: Callable[[Any], None],
+    long_way: Callable[[tuple[Any, ...]], Any],
+    /,
+) -> None:
+    """Gives `product` the options that ask for nothing, what converts any others, and what it does with an `out`."""
+
+def product(arguments: tuple[Any, ...], /) -> Any:
+    """Checks and runs a call whose fields are still as the user gave them. Returns `out` or the new result.
+
+    It leaves the call to `long_way(arguments)` unless every argument is plainly in order (native/python/plain.h), the
+    result can be written in place, and a GPU's plan is in the cache.
+    """
 
 def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | None, forced: Program | None, /) -> Any:
     """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it.
@@ -36,17 +54,18 @@ def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | N
 
 def multiply_list(
     call: tuple[Any, ...],
-    plain: tuple[type, type, bool] | None,
     view: Callable[[int, int], Any],
     allocate: Callable[..., tuple[Any, Any]] | None,
-    hand_over: tuple[Callable[..., Program], Callable[..., None]] | None,
+    gradients: bool,
     /,
+    hand_over: tuple[Callable[..., Program], Callable[..., None]] | None = None,
 ) -> list[tuple[int, Any]]:
     """As `multiply`, for a call with a tuple of arrays for each. Returns the index and the array of each new result.
 
-    `plain` has the two types of tensor that are read directly, and whether they must not need gradients. For any other
-    array, `view(operand, index)` gives what to read, or raises. With `hand_over` nothing is launched: for each table,
-    its first function gets the signature, and its second that, the program's values and the table's words.
+    It reads a tensor that is plainly in order by itself, unless that needs a gradient under `gradients`, or there is an
+    `allocate`. For any other array, `view(operand, index)` gives what to read, or raises. With `hand_over` nothing is
+    launched: for each table, its first function gets the signature, and its second that, the program's values and the
+    table's words.
     """
 
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from matmill import _calls, _lists, _options, _quantize
+from matmill import _lists, _native, _options, _quantize
 from matmill._ops.schemas import OPTIONS, Product, is_grouped
 
 
@@ -11,10 +11,9 @@ def multiply(p: Product, out: Any = None) -> Any:
     if is_grouped(p):
         lists = (a, b, c, bias, out, a_scale, b_scale)
         return _lists.multiply(lists, alpha, beta, activation, out_dtype, p[OPTIONS:])
-    kind, call = _calls.parse(
-        a, b, c, alpha, beta, bias, activation, a_scale, b_scale, out, out_dtype, linear, offsets, p[OPTIONS:]
+    return _native.product(
+        (a, b, c, bias, out, a_scale, b_scale, offsets, out_dtype, alpha, beta, activation, linear, p[OPTIONS:])
     )
-    return _calls.run(kind, call, out)
 
 
 def quantize(x: Any, dtype: Any, rows: int | None = 1, columns: int | None = None, *options: Any) -> tuple[Any, Any]:

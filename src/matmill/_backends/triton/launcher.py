@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from matmill import _native
-from matmill._arrays import TORCH_DTYPES
+from matmill._arrays import TORCH_DTYPES, Tensors
 from matmill._backends.triton import compiler, planner
-from matmill._calls import LINEAR, Call, scale_rule
+from matmill._calls import Call, names, scale_rule
 from matmill._plan import Loaded, Plan, program_of
 from matmill._problem import OPERANDS, Machine, Problem, Quantization
 from matmill._slots import Encoder
 
-_LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale", "offsets")
 _OUT = OPERANDS.index("out")
 _TILES = compiler.PARAMETERS - 2  # among the slots of a launch: the last of the extents
 
@@ -37,22 +36,17 @@ def _machine(device: torch.device) -> Machine:
     return Machine(device.type, 0, multiprocessors, shared_bytes, l2_bytes=0, bandwidth=multiprocessors * 2e10)
 
 
-def _check_dense(name: str, x: torch.Tensor) -> None:
-    if x.layout != torch.strided or x.is_nested:
-        raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
-
-
-def _check_device(call: Call) -> torch.device:
-    names = _LINEAR_NAMES if call[1] is None or call[LINEAR] else OPERANDS
-    tensors = {name: x for name, x in zip(names, call, strict=False) if x is not None}
-    first, device = names[0], call[0].device
+def _check_device(tensors: dict[str, Any]) -> torch.device:
+    """Returns that of the first."""
+    first = next(iter(tensors))
+    device = tensors[first].device
     for name, x in tensors.items():
         if x.device != device:
             remedy = "move all the tensors to one device"
             if operand := name.endswith("_scale") and name.removesuffix("_scale"):
                 remedy = scale_rule(operand, tensors[operand], k_is_last=operand != "b")
             raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
-        _check_dense(name, x)
+        Tensors.check_dense(name, x)
     try:
         compiler.triton_version()
         import triton
@@ -68,6 +62,11 @@ def _check_device(call: Call) -> torch.device:
             "and on any other device whose port of Triton is installed"
         ) from None
     return cast(torch.device, device)
+
+
+def _device_of_product(call: Call) -> torch.device:
+    *_, linear, _ = call
+    return _check_device({name: x for name, x in zip(names(linear), call, strict=False) if x is not None})
 
 
 def _description(x: torch.Tensor) -> tuple[Any, ...]:
@@ -107,7 +106,7 @@ def _prepared(problem: Problem | Quantization, device: torch.device) -> _Prepare
 
 
 def explain(call: Call) -> Plan:
-    device = _check_device(call)
+    device = _device_of_product(call)
     signature, empty = _native.signature(_described(call))
     return Plan.of_nothing("triton") if empty else _prepared(Problem.from_signature(signature), device).plan
 
@@ -150,17 +149,17 @@ def _launch(call: Call, kind: type[Problem] | type[Quantization], device: torch.
         _start(prepared, values, lambda x, at: _pointer(tensors[x], at, prepared.kernel.dtypes[x], device), device)
 
 
-def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor]) -> list[tuple[int, torch.Tensor]]:
+def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor], *_: Any) -> list[tuple[int, torch.Tensor]]:
     """As `_native.multiply_list`. The table goes in a tensor, so this cannot be captured in a graph."""
     first, held = call[0][0], []
-    device = _check_device((first, first, *[None] * (len(call) - 2)))
+    device = _check_device({"a[0]": first})
 
     def described(operand: int, index: int) -> tuple[Any, ...]:
         held.append(x := view(operand, index))
         name = f"{OPERANDS[operand]}[{index}]"
         if x.device != device:
             raise ValueError(f"{name} is on {x.device} and a[0] is on {device}; move all the tensors to one device")
-        _check_dense(name, x)
+        Tensors.check_dense(name, x)
         return _description(x)
 
     def allocate(shape: tuple[int, ...], code: int) -> tuple[torch.Tensor, tuple[Any, ...]]:
@@ -186,12 +185,12 @@ def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor]) -> list[
     def program(signature: tuple[Any, ...]) -> _native.Program:
         return _prepared(Problem.from_signature(signature), device).program
 
-    return _native.multiply_list(call, None, described, allocate, (program, start))
+    return _native.multiply_list(call, described, allocate, False, (program, start))
 
 
-def multiply(call: Call) -> torch.Tensor | None:
+def multiply(call: Call, *_: Any) -> torch.Tensor | None:
     """As `_native.multiply`: None if the result went to `out`, and otherwise the tensor that holds it."""
-    device = _check_device(call)
+    device = _device_of_product(call)
     shape, code, in_place = _native.result(_described(call))
     made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
     _launch(call if in_place else (*call[:_OUT], made, *call[_OUT + 1 :]), Problem, device)
@@ -199,4 +198,4 @@ def multiply(call: Call) -> torch.Tensor | None:
 
 
 def quantize(call: Call) -> None:
-    _launch(call, Quantization, _check_device(call))
+    _launch(call, Quantization, _check_device({"x": call[0]}))
