@@ -101,6 +101,8 @@ EDGES = [
     ),
     # Rows of whole 16 bytes, which the copy engine stores and brings c from.
     Edge(2177, 4296, 130),
+    # Swapped tiles of those: narrower than any instruction, and with a tile that only fills a pair.
+    *(Edge(m, 1288, 600, layouts) for m, layouts in [(133, "N N N"), (393, "N T N"), (264, "T T N")]),
     *(
         Edge(1301, 3464, 70, **options)
         for options in [

@@ -10,7 +10,7 @@ from support import H100, as_if_on_gpu, problem_of
 
 from matmill import _native, _planning, _slots
 from matmill._backends.hopper import planner
-from matmill._backends.hopper.tile import OVERRUN
+from matmill._backends.hopper.tile_ring import OVERRUN
 from matmill._plan import Loaded, Plan, Step, program_of, words32
 from matmill._slots import Encoder
 
@@ -81,7 +81,7 @@ def test_every_candidate_keeps_to_the_limits_of_the_hardware(edge):
                 length = sizes[0] - OVERRUN * (argument in step.arguments[:4:2] and box_rows in (32, 64))
                 assert address % 16 == pitch % 16 == inner % 16 == outer % 16 == 0, plan
                 assert min(sizes) > 0 and pitch >= length * itemsize and min(inner, outer) > 0, plan
-                assert box_width * itemsize == 128 and 0 < box_rows <= 256, plan
+                assert box_width * itemsize in (32, 64, 128) and 0 < box_rows <= 256, plan
                 if address >= WORKSPACE:
                     end = address + pitch * sizes[1] + inner * (sizes[2] - 1) + outer * (sizes[3] - 1)
                     assert end <= WORKSPACE + value(plan._workspace_bytes), plan

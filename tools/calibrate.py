@@ -84,7 +84,7 @@ def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Pla
     signature = _native.signature(_calls.parse(a, b, **keywords)[1])[0]
     problem = Problem.from_signature(signature)
     guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
-    ranked = sorted(guesses, key=guesses.__getitem__)[:24]
+    ranked = sorted(guesses, key=guesses.__getitem__)[:28]
     return signature, [
         planner.build(each, problem, machine) for each in ranked if guesses[each] < 2 * guesses[ranked[0]]
     ]

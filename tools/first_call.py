@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 
-CASES = [(16, 4096, 4096, None), (4096, 4096, 4096, None), (4095, 4095, 4095, "gelu_tanh")]
+CASES = [(16, 4096, 4096, None), (4096, 4096, 4096, None), (3000, 3072, 3072, None), (4095, 4095, 4095, "gelu_tanh")]
 
 
 def time_first_call(m: int, n: int, k: int, activation: str | None) -> float:

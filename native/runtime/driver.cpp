@@ -33,6 +33,8 @@ enum MapOption {
   UINT16 = 1,
   UINT32 = 2,
   NO_INTERLEAVE = 0,
+  SWIZZLE_32B = 1,
+  SWIZZLE_64B = 2,
   SWIZZLE_128B = 3,
   PROMOTE_128B = 2,
   FILL_ZEROS = 0
@@ -158,12 +160,14 @@ Properties properties(Device device) { return gpu(device).properties; }
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]) {
   const unsigned box_sizes[4] = {unsigned(box[0]), unsigned(box[1]), 1, 1}, element_steps[4] = {1, 1, 1, 1};
+  const i64 line_bytes = box[0] * element_bytes;
+  const MapOption swizzle = line_bytes == 32 ? SWIZZLE_32B : line_bytes == 64 ? SWIZZLE_64B : SWIZZLE_128B;
   api().encode_tiled(&map,
                      element_bytes == 1   ? UINT8
                      : element_bytes == 2 ? UINT16
                                           : UINT32,
-                     4, address, sizes, byte_strides, box_sizes, element_steps, NO_INTERLEAVE, SWIZZLE_128B,
-                     PROMOTE_128B, FILL_ZEROS);
+                     4, address, sizes, byte_strides, box_sizes, element_steps, NO_INTERLEAVE, swizzle, PROMOTE_128B,
+                     FILL_ZEROS);
 }
 
 DeviceScope::DeviceScope(Device device) : gpu_(gpu(device)) {

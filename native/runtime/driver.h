@@ -28,7 +28,7 @@ struct Properties {
 int gpu_count();
 Properties properties(Device device);
 
-// Describes a tensor of four dimensions that is copied in two-dimensional boxes, with the 128-byte swizzle.
+// Describes a tensor of four dimensions that is copied in two-dimensional boxes, swizzled as wide as they are.
 // Loads beyond its sizes give zeros, and stores there are dropped.
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]);

@@ -75,7 +75,7 @@ class Problem:
     activation: str
     sum_dtype: str
     epilogue_dtype: str
-    backend: str  # the one asked for, or "any"; "cuda" is any but Triton
+    backend: str  # the one asked for, or "any"
     allow_tf32: bool
     batch_invariant: bool
     sm_limit: int  # or 0

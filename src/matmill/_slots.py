@@ -28,6 +28,9 @@ class Live:
     def __floordiv__(self, other: Value) -> Live:
         return self if other == 1 else Live("divide", self, other)
 
+    def __rfloordiv__(self, other: int) -> Live:
+        return Live("divide", other, self)
+
     def __sub__(self, other: Value) -> Live:
         return self + other * -1
 
@@ -48,7 +51,7 @@ def divisor(x: Value) -> tuple[Value, Value, Value]:
     return x, reciprocal, reciprocal // 2**32
 
 
-def count_of(total: Value, each: int) -> Value:
+def count_of(total: Value, each: Value) -> Value:
     """How many parts of `each` cover `total`."""
     return (total + (each - 1)) // each
 

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from matmill import _calls, _native, _planning
 from matmill._arrays import Tensors
 from matmill._backends.hopper import compiler
+from matmill._backends.hopper.instructions import Wgmma
 from matmill._backends.hopper.planner import CAPABILITY
 from matmill._plan import Plan, Step, words64
 from matmill._slots import MATRICES
@@ -71,7 +72,7 @@ def unpack_result(result: torch.Tensor) -> torch.Tensor:
 
 
 def _plan() -> Plan:
-    headers = (compiler.constants(Dot="float32"), compiler.wgmma("bfloat16", "bfloat16", _B.shape[1:], True, True))
+    headers = (compiler.constants(Dot="float32"), Wgmma("bfloat16", "bfloat16").single(_B.shape[1]))
     addresses = tuple(words64(MATRICES[name][0]) for name in ("a", "b", "out"))
     step = Step("multiply", compiler.Kernel("single_tile", CAPABILITY, headers), (1, 1, 1), 128, addresses)
     return Plan("hopper", "one tile", "single tile", (step,))

@@ -2,23 +2,14 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matmill import _cache, _native
+from matmill import _cache
 from matmill._plan import Binary
 
 _SOURCES = Path(__file__).parent / "kernels"
-_WGMMA_TYPES = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "int8": "s8",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-    "float32": "tf32",
-}
 
 
 @functools.cache
@@ -102,28 +93,3 @@ def constants(**values: int | str) -> tuple[str, str]:
         for name, value in values.items()
     ]
     return "constants.h", "\n".join(lines) + "\n"
-
-
-def wgmma(a_dtype: str, b_dtype: str, widths: Sequence[int], a_k_major: bool, b_k_major: bool) -> tuple[str, str]:
-    """The header wgmma.h: sums += a @ b, or sums = a @ b, for 64 x WIDTH x 32 bytes, from shared-memory descriptors.
-
-    `widths` begins with the largest, which is the default. A narrower product takes the first of its registers.
-    """
-    a_kind, b_kind = (_WGMMA_TYPES[dtype] for dtype in (a_dtype, b_dtype))
-    depth, sums, constraint = 32 // _native.DTYPES[a_dtype], *(("s32", "r") if a_dtype == "int8" else ("f32", "f"))
-    signs = ", 1, 1" * (a_dtype != "int8")
-    transpositions = f", {int(not a_k_major)}, {int(not b_k_major)}" * (depth == 16)
-
-    def instruction(width: int) -> str:
-        count = width // 2
-        registers = ", ".join(f"%{i}" for i in range(count))
-        outputs = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
-        return f"""  if constexpr (WIDTH == {width})
-    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n{width}k{depth}.{sums}.{a_kind}.{b_kind} {{{registers}}},"
-                 "%{count}, %{count + 1}, p{signs}{transpositions}; }}"
-                 : {outputs} : "l"(a), "l"(b), "r"(accumulate));
-"""
-
-    head = f"DEVICE void wgmma(Dot (&sums)[{widths[0] // 2}], u64 a, u64 b, int accumulate)"
-    return "wgmma.h", f"template <int WIDTH = {widths[0]}>\n{head} {{\n{''.join(map(instruction, widths))}}}\n"

@@ -6,91 +6,107 @@ order of the candidates matters. tools/calibrate.py fits `FITTED` to measurement
 
 from dataclasses import dataclass
 
-from matmill._backends.hopper import plain, stream, tile
-from matmill._backends.hopper.steps import transposes_bytes
+from matmill._backends.hopper import packed, plain, stream, tile_ring
+from matmill._backends.hopper.tile_persistent import Persistent
+from matmill._backends.hopper.tile_split import Split
+from matmill._backends.hopper.tile_store import Store
 from matmill._problem import Layout, Machine, Problem, ceil_div
 
-Configuration = plain.Plain | stream.Stream | tile.Persistent | tile.Split
+Configuration = plain.Plain | stream.Stream | Persistent | Split | packed.Packed
 
 
 @dataclass(frozen=True)
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 0.948  # the share of the nominal bandwidth that can be had
-    sharpness: float = 3.31  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 2.33  # in a step of the tile kernel
-    stream_sharpness: float = 0.741  # in the stream kernel
-    idle_memory: float = 0.256  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 3.35
-    copy_strided: float = 25.2  # how many times slower a copy is without contiguous lines
-    copy_bytes: float = 1.44  # and where it transposes 8-bit elements
-    copy_words: float = 2.66  # and 32-bit ones
-    reduce_launch: float = 2.01
-    reduce_each: float = 0.0101
+    efficiency: float = 0.973  # the share of the nominal bandwidth that can be had
+    sharpness: float = 3.52  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 4.92  # in a step of the tile kernel
+    stream_sharpness: float = 0.877  # in the stream kernel
+    idle_memory: float = 0.151  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 1.13
+    copy_strided: float = 4.0  # how many times slower a copy is without contiguous lines
+    reduce_launch: float = 2.03
+    reduce_each: float = 0.00458
 
-    mma: float = 0.536  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.0752  # how much longer that takes at the power limit
-    feed: float = 0.000542  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.556  # what a multicast line counts for
-    l2_feed: float = 0.00105  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 1.68  # what a line counts for if it lies across two of the cache's
-    overhang: float = 2.45  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
-    short_line: float = 1.5  # how many times more that is in every step, where a line is shorter than a box
-    mma_int8: float = 0.982  # how much longer `mma` takes in int8
-    mma_parts: float = 1.17  # and where the sums leave the tensor cores after each step
-    mma_blocks: float = 0.0767  # and what block scales add to that
-    mma_columns: float = 1.05  # and those for each column
-    part_latency: float = 0.13  # the least time of such a step, beside its products
-    least_step: float = 0.0807
-    lone_slab: float = 0.137  # the least time of a step in which one warpgroup multiplies one slab
-    narrowed: float = 1.02  # how much longer a step takes for its area in a tile that is narrower than its kernel
-    reread: float = 1.25  # the share of a wave's operands that is read again from memory
+    mma: float = 0.607  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.155  # how much longer that takes at the power limit
+    feed: float = 0.000422  # bringing one line of a stage into a multiprocessor
+    shared_feed: float = 0.626  # what a multicast line counts for
+    l2_feed: float = 0.00114  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 2.17  # what a line counts for if it lies across two of the cache's
+    overhang: float = 5.32  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
+    short_line: float = 1.68  # how many times more that is in every step, where a line is shorter than a box
+    narrow_box: float = 89.7  # the lines that a box of 16 or 32 columns counts for, beyond those
+    mma_int8: float = 1.06  # how much longer `mma` takes in int8
+    mma_parts: float = 1.07  # and where the sums leave the tensor cores after each step
+    mma_blocks: float = 0.0327  # and what block scales add to that
+    mma_columns: float = 1.1  # and those for each column
+    part_latency: float = 0.149  # the least time of such a step, beside its products
+    least_step: float = 0.13
+    lone_slab: float = 0.181  # the least time of a step in which one warpgroup multiplies one slab
+    narrowed: float = 0.976  # how much longer a step takes for its area in a tile that is narrower than its kernel
+    shared_reads: float = 0.157  # what a byte costs more if several clusters wait for it
+    straddled_reads: float = 0.05  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
+    straddled_writes: float = 0.0741  # and one of the result, if a cache line has several writers
+    reread: float = 1.81  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.39
-    pair_launch: float = 0.25
-    pair_tile: float = 0.196
-    pair_pingpong: float = 1.03  # how much slower a step is where both blocks of a pair take turns
-    pair_pingpong_int8: float = 1.07
-    short_tile: float = 0.0714  # the share of a tile's time that is saved without its second slab
-    persistent_tile: float = 0.277
-    store: float = 0.194  # the epilogue of one warpgroup, for 64x128 results
-    store_direct: float = 0.332  # and what each of these adds to it
+    persistent_launch: float = 1.43
+    pair_launch: float = 0.326
+    pair_tile: float = 0.0737
+    pingpong: float = 0.993  # how much longer a step takes where the consumers take turns
+    pair_pingpong: float = 0.991  # and in both blocks of a pair
+    swapped: float = 0.961
+    tall: float = 1.05  # with 256 rows
+    shallow: float = 1.06  # and with only three stages of those
+    least_persistent_step: float = 0.219
+    short_tile: float = 0.0163  # the share of a tile's time that is saved without its second slab
+    persistent_tile: float = 0.319
+    store: float = 0.147  # the epilogue of one warpgroup, for 64x128 results
+    store_turned: float = 0.404  # the same where it transposes
+    store_cut: float = 0.129  # for a tile that ends inside a piece
+    store_direct: float = 0.195  # and what each of these adds to it
     store_addend: float = 0.5
-    store_scales: float = 0.189
-    store_activation: float = 0.796
-    store_exposed: float = 1.82  # what `store` counts for where the consumers share a tile
-    finish_exposed: float = 3.5  # what the addends and the activation count for where the consumers share a tile
-    last_writes: float = 0.111  # the share of the last wave's writes that nothing overlaps
-    last_writes_shared: float = 0.513  # and where the consumers share a tile
+    store_scales: float = 0.179
+    store_activation: float = 0.476
+    store_exposed: float = 2.35  # what `store` counts for where the consumers share a tile
+    store_in_turn: float = 2.36  # and where they take turns
+    finish_exposed: float = 3.47  # what the addends and the activation count for where the consumers share a tile
+    pingpong_writes: float = 0.0445  # what the result's bytes cost more if only four warps at a time send them
+    last_writes: float = 0.0768  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.0789  # and where the consumers share a tile
 
-    split_launch: float = 1.36
-    split_wave: float = 0.927
-    split_cluster: float = 0.0156
-    split_feed: float = 1.64  # how much slower `feed` is, as neighbours in a cluster read nothing in common
-    split_peer: float = 0.11
-    split_chunk: float = 0.0548
-    split_scattered: float = 0.779  # 1 MB of results, stored from registers
-    split_finish: float = 0.0803  # a chunk's addends and activation
-    split_crowding: float = 0.812  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.33
+    split_wave: float = 0.632
+    split_cluster: float = 0.0256
+    split_feed: float = 1.14  # how much slower `l2_feed` is, as the blocks of a cluster read nothing in common
+    split_peer: float = 0.0969
+    split_member: float = 0.00242
+    split_tall: float = 1.94  # how much longer two warpgroups take to add up and finish
+    split_crowded: float = 0.221  # for larger clusters that share their multiprocessors
+    split_part: float = 0.0916  # for using only some rows of a tile
+    split_chunk: float = 0.0705
+    split_scattered: float = 0.555  # 1 MB of results, stored from registers
+    split_finish: float = 0.0265  # a chunk's addends and activation
+    split_crowding: float = 1.07  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.16
-    stream_trip: float = 0.173  # to memory and back
-    stream_block: float = 0.222
-    stream_tail: float = 1.13  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.0696  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.574  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.694
-    stream_issue: float = 1.33e-06  # one instruction of one thread
-    stream_chain: float = 0.000983  # one instruction, as the last thread waits for it
-    stream_setup: float = 98.0  # instructions
-    stream_narrow: float = 1.34  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.769  # and with threads along N
-    stream_single: float = 0.992  # and for one row along K, whose blocks are the shortest
-    stream_row: float = 0.00301  # and for each row of a
+    stream_launch: float = 1.15
+    stream_trip: float = 0.267  # to memory and back
+    stream_block: float = 0.0857
+    stream_tail: float = 0.895  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0504  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.685  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.665
+    stream_issue: float = 1.92e-06  # one instruction of one thread
+    stream_chain: float = 0.000748  # one instruction, as the last thread waits for it
+    stream_setup: float = 98.8  # instructions
+    stream_narrow: float = 1.37  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.781  # and with threads along N
+    stream_single: float = 0.978  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.00206  # and for each row of a
 
-    plain_launch: float = 1.24
-    plain_trip: float = 0.971
+    plain_launch: float = 1.41
+    plain_trip: float = 1.14
     plain_step: float = 0.926
 
 
@@ -119,19 +135,16 @@ def _traffic(problem: Problem) -> int:
     return _bytes_of(problem, problem.a, problem.m) + _bytes_of(problem, problem.b, problem.n) + results
 
 
-def _copy(problem: Problem, x: Layout, length: int, contiguous: bool, machine: Machine, fit: Constants) -> float:
-    slowness = 1 if contiguous else fit.copy_bytes if transposes_bytes(x) else fit.copy_strided
-    if x.itemsize == 4 and x.order == "column_major":
-        slowness = fit.copy_words
-    size = 2 * _bytes_of(problem, x, length) * slowness
+def _copy(problem: Problem, x: Layout, length: int, machine: Machine, fit: Constants) -> float:
+    size = 2 * _bytes_of(problem, x, length) * (fit.copy_strided if x.order == "strided" else 1)
     return fit.copy_launch + _moving(size, machine, fit)
 
 
-def _tile_copies(problem: Problem, tile_m: int, tile_n: int, machine: Machine, fit: Constants) -> float:
+def _tile_copies(problem: Problem, machine: Machine, fit: Constants) -> float:
     return sum(
-        _copy(problem, x, length, (x.order == "row_major") == tile.is_k_major(x, size), machine, fit)
-        for x, length, size in ((problem.a, problem.m, tile_m), (problem.b.transposed(), problem.n, tile_n))
-        if tile.needs_copy(x, size)
+        _copy(problem, x, length, machine, fit)
+        for x, length in ((problem.a, problem.m), (problem.b.transposed(), problem.n))
+        if tile_ring.needs_copy(x)
     )
 
 
@@ -145,22 +158,26 @@ def adding_up(problem: Problem, partials: int, machine: Machine, fit: Constants 
 def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Constants) -> float:
     """What one step of an operand, given with K as its columns, counts for in lines, on average."""
     tiles = ceil_div(length, used)
-    on_lines = x.on_cache_lines or tile.needs_copy(x, tile_size)
-    if tile.is_k_major(x, tile_size):
+    on_lines = x.on_cache_lines or tile_ring.needs_copy(x)
+    if tile_ring.is_k_major(x):
         return length / tiles * (1 if on_lines else fit.straddling)
     last = length - (tiles - 1) * used
-    lines = ((tiles - 1) * tile_size + ceil_div(last, 64) * 64) * (1 if on_lines and used % 64 == 0 else fit.straddling)
-    return (lines + fit.overhang * (-last % 64) * (fit.short_line if length < 64 else min(1, 128 / k))) / tiles
+    box = min(64, tile_size)
+    lines = ((tiles - 1) * tile_size + ceil_div(last, box) * box) * (
+        1 if on_lines and used % box == 0 else fit.straddling
+    )
+    lines += tiles * fit.narrow_box * (box < 64)
+    return (lines + fit.overhang * (-last % box) * (fit.short_line if length < 64 else min(1, 128 / k))) / tiles
 
 
 def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
     """One step along K of a tile, when a share `fill` of the multiprocessors is at work."""
     mma = fit.mma * area / (128 * 256) * (1 + fit.throttle * fill)
-    if tile.in_parts(problem):
+    if tile_ring.in_parts(problem):
         mma *= (
             fit.mma_parts
             + fit.mma_blocks * any(problem.scales_blocks)
-            + fit.mma_columns * tile.scales_each_column(problem)
+            + fit.mma_columns * tile_ring.scales_each_column(problem)
         )
         mma = _longer(fit.step_sharpness, mma, fit.part_latency)
     elif problem.a.dtype == "int8":
@@ -168,55 +185,80 @@ def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: floa
     return _longer(fit.step_sharpness, mma, fit.feed * lines, fit.l2_feed * l2_lines * fill)
 
 
-def _tile_memory(problem: Problem, tile_m: int, tile_n: int, fill: float, machine: Machine, fit: Constants) -> float:
+def _tile_memory(
+    problem: Problem, tile: tuple[int, int], cluster: tuple[int, int], fill: float, machine: Machine, fit: Constants
+) -> float:
     """Each wave covers a square of the result, and reads its operands again unless the L2 cache holds them."""
-    side = (machine.multiprocessors * tile_m * tile_n) ** 0.5
+    side = (machine.multiprocessors * tile[0] * tile[1]) ** 0.5
     waves = problem.m * problem.n / side**2
     operand_bytes = (problem.m + problem.n) * problem.k * problem.a.itemsize
     again = 0.0
     if min(problem.m, problem.n) > side and operand_bytes > machine.l2_bytes / 2:
         again = problem.batches * max(0, waves * 2 * side * problem.k * problem.a.itemsize - operand_bytes)
-    return _moving(_traffic(problem) + fit.reread * again, machine, fit) * (1 + fit.idle_memory * (1 - fill))
+    sides = (problem.a, problem.m, problem.n > cluster[1]), (problem.b, problem.n, problem.m > cluster[0])
+    shared = sum(_bytes_of(problem, x, length) for x, length, has_readers in sides if has_readers)
+    by_columns = problem.out.order == "column_major"
+    straddled = _result_bytes(problem) * (not problem.out.on_cache_lines or tile[not by_columns] % 64 > 0)
+    extra = fit.reread * again + fit.shared_reads * shared + fit.straddled_writes * straddled
+    for (x, length, _), lines in zip(sides, tile, strict=True):
+        extra += (
+            fit.straddled_reads
+            * _bytes_of(problem, x, length)
+            * (lines / 128) ** 2
+            * (x.aligned and not x.on_cache_lines)
+        )
+    return _moving(_traffic(problem) + extra, machine, fit) * (1 + fit.idle_memory * (1 - fill))
 
 
-def _persistent(plan: tile.Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
-    tiles, area = plan.tiles(problem), plan.tile_m * plan.tile_n
-    waves = ceil_div(tiles, plan.blocks(problem, machine))
+def _persistent_step(plan: Persistent, problem: Problem, fill: float, fit: Constants) -> float:
+    tile_m, loaded_n = plan.shape.tile_m, ceil_div(plan.tile_n, 64) * 64
+    rows = _lines(problem.a, problem.m, problem.k, tile_m, tile_m, fit)
+    columns = _lines(problem.b.transposed(), problem.n, problem.k, loaded_n, plan.tile_n, fit)
+    l2_lines = rows + columns - (plan.sharers > 1) * (1 - fit.shared_feed) * (rows if plan.swap else columns)
+    step = _step(problem, tile_m * plan.tile_n, rows + columns, l2_lines, fill, fit)
+    step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.least_persistent_step)
+    step *= fit.swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
+    step *= 1 if tile_m < 256 else fit.tall if plan.tile_n <= 160 else fit.shallow
+    if plan.shape.pingpong:
+        step *= fit.pair_pingpong if plan.sharers > 1 else fit.pingpong
+    return step
+
+
+def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
+    pingpong, by_tma = plan.shape.pingpong, Store.of(problem, plan.swap).by_tma
+    tiles, waves = plan.tiles(problem), plan.waves(problem, machine)
     fill = tiles / (waves * machine.multiprocessors)
-    rows = _lines(problem.a, problem.m, problem.k, plan.tile_m, plan.tile_m, fit)
-    columns = _lines(problem.b.transposed(), problem.n, problem.k, plan.kernel_n, plan.tile_n, fit)
-    l2_lines = rows + columns * (1 if plan.sharers == 1 else fit.shared_feed)
-    step = _step(problem, area, rows + columns, l2_lines, fill, fit)
-    if plan.tile_m == 64:
-        step = _longer(fit.step_sharpness, step, fit.lone_slab)
-    if plan.tile_n < plan.kernel_n:
-        step *= fit.narrowed
-    if plan.pingpong and plan.sharers > 1:
-        step *= fit.pair_pingpong_int8 if problem.a.dtype == "int8" else fit.pair_pingpong
+    step = _persistent_step(plan, problem, fill, fit)
     if waves > 1 or problem.m <= 64:
         step *= 1 - fit.short_tile * plan.short_share(problem)
-    loop = ceil_div(problem.k, tile.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)
+    loop = (
+        ceil_div(problem.k, tile_ring.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)
+    )
 
-    share = plan.tile_m * plan.kernel_n / (64 * 128) / (1 if plan.pingpong else 2)
-    store = share * (fit.store + fit.store_direct * (not tile.stores_by_tma(problem))) * problem.out.itemsize / 2
+    share = plan.shape.tile_m * ceil_div(plan.tile_n, 64) / 128 / (1 if pingpong else 2)
+    cut = fit.store_cut * (plan.tile_n % 64 > 0 and not plan.swap)
+    store = share * (fit.store_turned if plan.swap else fit.store + fit.store_direct * (not by_tma)) + cut
+    store *= problem.out.itemsize / 2
     store += share * fit.store_scales * (problem.a_scale is not None and not problem.scales_blocks[0])
     finish = share * fit.store_addend * (problem.c is not None)
     finish += share * fit.store_activation * (problem.activation not in ("none", "relu"))
     each = (
-        max(loop, (loop + store + finish) / 2)
-        if plan.pingpong
+        _longer(fit.step_sharpness, loop, (loop + fit.store_in_turn * store + finish) / 2)
+        if pingpong
         else loop + fit.store_exposed * store + fit.finish_exposed * finish
     )
-    busy = (waves - 1) * each + loop
+    memory = _tile_memory(problem, (plan.shape.tile_m, plan.tile_n), plan.cluster_tile, fill, machine, fit)
+    if pingpong and not plan.swap:
+        memory += fit.pingpong_writes * _moving(_result_bytes(problem), machine, fit)
     return (
-        _longer(fit.sharpness, busy, _tile_memory(problem, plan.tile_m, plan.tile_n, fill, machine, fit))
+        _longer(fit.sharpness, (waves - 1) * each + loop, memory)
         + fit.persistent_launch
-        + (fit.last_writes if plan.pingpong else fit.last_writes_shared)
+        + (fit.last_writes if pingpong else fit.last_writes_shared)
         * _moving(_result_bytes(problem) / waves, machine, fit)
         + fit.pair_launch * (plan.sharers > 1)
         + store
         + finish
-        + _tile_copies(problem, plan.tile_m, plan.kernel_n, machine, fit)
+        + _tile_copies(problem, machine, fit)
     )
 
 
@@ -225,27 +267,37 @@ def _usable(machine: Machine, cluster: int) -> float:
     return machine.multiprocessors * {3: 117, 4: 120, 6: 102, 8: 120}.get(cluster, 132) / 132
 
 
-def _split(plan: tile.Split, problem: Problem, machine: Machine, fit: Constants) -> float:
+def _split(plan: Split, problem: Problem, machine: Machine, fit: Constants) -> float:
     blocks, resident, cluster = plan.blocks(problem), plan.resident(problem, machine), plan.slices.cluster
     usable = _usable(machine, cluster)
     each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
     fill = blocks / (each * machine.multiprocessors)
     lines = _lines(problem.a, problem.m, problem.k, plan.tile_m, plan.used_m, fit)
     lines += _lines(problem.b.transposed(), problem.n, problem.k, plan.tile_n, plan.tile_n, fit)
-    step = _step(problem, plan.tile_m * plan.tile_n, lines * (fit.split_feed if cluster > 1 else 1), lines, fill, fit)
-    steps = ceil_div(ceil_div(problem.k, tile.tile_k(problem)), plan.slices.count)
+    step = _step(
+        problem,
+        plan.tile_m * plan.tile_n,
+        lines,
+        lines * (fit.split_feed if cluster > 1 else 1),
+        fill,
+        fit,
+    )
+    steps = ceil_div(ceil_div(problem.k, tile_ring.tile_k(problem)), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
     epilogue = bool(problem.c) + bool(problem.bias) + (problem.activation != "none")
     finish = chunks * (fit.split_chunk + fit.split_finish * epilogue)
-    finish += (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
+    finish += (fit.split_cluster + fit.split_member * cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
+    finish *= fit.split_tall if plan.tile_m > 64 else 1
+    finish += fit.split_crowded * (resident > 1 and cluster > 2) + fit.split_part * (plan.used_m < plan.tile_m)
     latency = fit.least_step * (waves + fit.split_crowding * (each - waves))
     busy = steps * _longer(fit.step_sharpness, each * step, latency) + (waves - 1) * (fit.split_wave + finish)
+    memory = _tile_memory(problem, (plan.used_m, plan.tile_n), (plan.used_m, plan.tile_n), fill, machine, fit)
     return (
-        _longer(fit.sharpness, busy, _tile_memory(problem, plan.used_m, plan.tile_n, fill, machine, fit))
+        _longer(fit.sharpness, busy, memory)
         + fit.split_launch
         + finish
         + fit.split_scattered * problem.batches * problem.m * problem.n * 2 / 2**20
-        + _tile_copies(problem, plan.tile_m, plan.tile_n, machine, fit)
+        + _tile_copies(problem, machine, fit)
         + adding_up(problem, plan.slices.clusters, machine, fit)
     )
 
@@ -274,7 +326,7 @@ def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Consta
         + fit.stream_drain * memory / max(1, waves)
         + fit.stream_chain * instructions_of_thread
         + fit.stream_cluster * clustered
-        + (_copy(problem, problem.a, problem.m, False, machine, fit) if plan.copies_a(problem) else 0)
+        + (_copy(problem, problem.a, problem.m, machine, fit) if plan.copies_a(problem) else 0)
         + adding_up(problem, plan.slices.clusters, machine, fit)
     )
 
@@ -287,9 +339,12 @@ def _plain(problem: Problem, machine: Machine, fit: Constants) -> float:
 
 def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: Constants = FITTED) -> float:
     """`problem` is already transposed, if the plan swaps."""
-    if isinstance(plan, tile.Persistent):
+    if isinstance(plan, packed.Packed):
+        copy = _copy(problem, *packed.smaller_operand(problem), machine, fit)
+        return copy + microseconds(plan.rest, packed.after_copy(problem), machine, fit)
+    if isinstance(plan, Persistent):
         return _persistent(plan, problem, machine, fit)
-    if isinstance(plan, tile.Split):
+    if isinstance(plan, Split):
         return _split(plan, problem, machine, fit)
     if isinstance(plan, stream.Stream):
         return _stream(plan, problem, machine, fit)

@@ -1,6 +1,6 @@
 """Lists the legal plans of a problem, prices them, and picks. All of it is arithmetic that needs no GPU."""
 
-from matmill._backends.hopper import costs, stream, tile
+from matmill._backends.hopper import costs, packed, stream, tile_persistent, tile_split
 from matmill._backends.hopper.costs import Configuration
 from matmill._backends.hopper.plain import Plain
 from matmill._backends.hopper.steps import Builder
@@ -15,23 +15,25 @@ def _all_candidates(problem: Problem, machine: Machine) -> list[Configuration]:
     if machine.capability != CAPABILITY or not problem.typical().k:
         return found
     if problem.form != "dense":
-        return found + list(tile.grouped_candidates(problem))
+        return found + list(tile_persistent.grouped_candidates(problem, machine))
     for swap, oriented in ((False, problem), (True, problem.transposed())):
-        found += stream.candidates(oriented, machine, swap)
-        found += tile.candidates(oriented, machine, swap)
+        for family in (stream, tile_split, tile_persistent):
+            found += family.candidates(oriented, machine, swap)
     return found
 
 
 def _keeps_to_limit(each: Configuration, problem: Problem) -> bool:
     """The other two kernels loop over their tiles, in as many blocks as they are given."""
-    if isinstance(each, tile.Split | stream.Stream):
+    if isinstance(each, tile_split.Split | stream.Stream):
         return each.blocks(problem.transposed() if each.swap else problem) <= problem.sm_limit
-    return isinstance(each, Plain) or each.sharers <= problem.sm_limit
+    return not isinstance(each, tile_persistent.Persistent) or each.sharers <= problem.sm_limit
 
 
 def _sums_in_one_run(each: Configuration) -> bool:
     """The tensor cores give such a sum the same bits in every shape of tile, swapped or not."""
-    return isinstance(each, tile.Persistent) or (isinstance(each, tile.Split) and each.slices.count == 1)
+    return isinstance(each, tile_persistent.Persistent) or (
+        isinstance(each, tile_split.Split) and each.slices.count == 1
+    )
 
 
 def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
@@ -43,6 +45,8 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
         # Whether the tile kernels take these depends on their sizes or their strides.
         on_tiles = problem.form != "list" and (problem.out.itemsize <= 4 or not problem.sm_limit)
         found = [each for each in found if on_tiles and _sums_in_one_run(each)] or [Plain()]
+    if packed.may_pay(problem):
+        found += packed.candidates(candidates(packed.after_copy(problem), machine))
     return found
 
 

@@ -78,10 +78,6 @@ def _shift(scale: Scale | None) -> int:
     return SCALE_BLOCK.bit_length() - 1 if scale and scale.rows == "block" else 0
 
 
-def transposes_bytes(x: Layout) -> bool:
-    return x.itemsize == 1 and x.order == "column_major"
-
-
 class Builder:
     """Collects the steps of one plan, and the workspace that they need. With `swap`, all is transposed."""
 

@@ -32,6 +32,28 @@ DEVICE Vector load_unaligned(const Element* first, i64 count) {
   return vector;
 }
 
+DEVICE Vector load_strided(const Element* first, i64 stride, i64 count) {
+  Vector vector = {};
+#pragma unroll
+  for (int e = 0; e < VECTOR; ++e)
+    if (e < count) vector.elements[e] = first[e * stride];
+  return vector;
+}
+
+// Vector u starts at first(u), which rises with u. At the two ends of `source`, no byte outside it is read.
+template <class First>
+DEVICE void load_vectors(Vector (&vectors)[UNROLL], const Matrix<const Element>& source, const Sizes& sizes,
+                         First&& first, i64 stride, i64 count) {
+  const Element* last = source.at(BatchOf<u64>{u64(sizes.outer - 1), u64(sizes.inner - 1)}, sizes.m - 1, sizes.n - 1);
+  if (stride == 1 && first(0) >= source.data + VECTOR && first(UNROLL - 1) + 2 * VECTOR <= last) {
+#pragma unroll
+    for (int u = 0; u < UNROLL; ++u) vectors[u] = load_unaligned(first(u), count);
+  } else {
+#pragma unroll
+    for (int u = 0; u < UNROLL; ++u) vectors[u] = load_strided(first(u), stride, count);
+  }
+}
+
 // The compiler would split a plain assignment into narrower stores.
 DEVICE void store(Element* first, const Vector& vector) {
   const u32* words = vector.words.at;

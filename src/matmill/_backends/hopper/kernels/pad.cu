@@ -4,14 +4,6 @@
 // to the next matrix, so that none is idle, whatever the sizes.
 #include "copy.cuh"
 
-DEVICE Vector load_strided(const Element* first, i64 stride, i64 count) {
-  Vector vector = {};
-#pragma unroll
-  for (int e = 0; e < VECTOR; ++e)
-    if (e < count) vector.elements[e] = first[e * stride];
-  return vector;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     pad(const Matrix<const Element> source, const Matrix<Element> target, const Sizes sizes,
         const Matrix<const int> offsets) {
@@ -27,13 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const i64 column = min(j, sizes.n - 1);
   const auto first = [&](int u) { return source.at(batch, min(i + u, sizes.m - 1), column); };
   Vector vectors[UNROLL];
-  if (source.column == 1) {
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) vectors[u] = load_unaligned(first(u), sizes.n - column);
-  } else {
-#pragma unroll
-    for (int u = 0; u < UNROLL; ++u) vectors[u] = load_strided(first(u), source.column, sizes.n - column);
-  }
+  load_vectors(vectors, source, sizes, first, source.column, sizes.n - column);
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u)
     if (i + u < sizes.m) store(target.at(batch, i + u, j), vectors[u]);

@@ -36,9 +36,10 @@ enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
 // How the persistent tile kernel reads c or bias.
 enum Read {
   READ_NOTHING,
-  READ_SAME_ROWS,  // one contiguous row serves all
-  READ_STAGED,     // aligned rows, with elements as wide as the result's
-  READ_STRIDED,    // anything else
+  READ_SAME_ROWS,     // one contiguous row serves all
+  READ_SAME_COLUMNS,  // one column serves all
+  READ_STAGED,        // aligned rows, with elements as wide as the result's
+  READ_STRIDED,       // anything else
 };
 
 // What an operand's scale is applied to.

@@ -80,8 +80,18 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
-  DEVICE void arrive_in_block(u32 rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(address, rank)) : "memory");
+  // These two take no branch, which would hold up a loop of small products. The second's address is from in_block().
+  DEVICE void arrive_if(bool condition) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                 :
+                 : "r"(address), "r"(int(condition))
+                 : "memory");
+  }
+  DEVICE void arrive_in_cluster_if(bool condition) const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                 :
+                 : "r"(address), "r"(int(condition))
+                 : "memory");
   }
   // One of the expected arrivals, made once this thread's copy_async() calls so far have landed.
   DEVICE void arrive_after_copies() const {
@@ -105,7 +115,7 @@ struct Barrier {
   }
 };
 
-// The copy engine. A box has lines of 128 bytes, in which 16-byte chunks are swizzled by the line's number.
+// The copy engine. A box has lines of up to 128 bytes, in which 16-byte chunks are swizzled by the line's number.
 
 struct Box {
   int along, line;  // the first element and the first line
@@ -163,12 +173,10 @@ struct alignas(64) TensorMap {
         : "memory");
   }
   DEVICE void store(u32 source, Box box) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; "
-        "cp.async.bulk.commit_group;"
-        :
-        : "l"(this), "r"(source), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer)
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+                 :
+                 : "l"(this), "r"(source), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer)
+                 : "memory");
   }
 };
 
@@ -182,7 +190,9 @@ constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F000000000000
 
 DEVICE u32 swizzled(u32 box, u32 line, u32 byte) { return box + line * 128 + (byte ^ (line % 8 * 16)); }
 
-// Waits until at most PENDING of this thread's stores still have to read their source.
+// Makes one group of this thread's stores since the last.
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until at most PENDING groups still have to read their source.
 template <int PENDING>
 DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
@@ -209,6 +219,12 @@ DEVICE void store_matrices(u32 row, const u32* words) {
                : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
+DEVICE void store_matrices_transposed(u32 row, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
 DEVICE void load_matrices(u32 row, u32* words) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -222,11 +238,11 @@ DEVICE T& shared_at(u32 address) {
 
 // The tensor cores. wgmma() itself is generated, as it names every register of its accumulator.
 
-enum Swizzle : u64 { NO_SWIZZLE, SWIZZLE_128 };
+enum Swizzle : u64 { NO_SWIZZLE, SWIZZLE_128, SWIZZLE_64, SWIZZLE_32 };
 
 // Where an operand lies in shared memory (docs/wgmma.md). Its groups of 8 lines are `stride_bytes` apart.
 // `leading_bytes` lead to the next core matrix along K, or with the swizzle to the next box.
-DEVICE u64 descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, Swizzle swizzle) {
+DEVICE constexpr u64 descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, Swizzle swizzle) {
   return (address & 0x3FFFF) >> 4 | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | swizzle << 62;
 }
 DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

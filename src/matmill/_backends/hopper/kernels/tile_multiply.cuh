@@ -1,4 +1,6 @@
 // The tile kernel's consumers: warpgroups that multiply the stages of the ring with wgmma, 32 bytes of K at a time.
+//
+// Constants: SKIPS_SLAB, whether a warpgroup's last slab is left out where it lies below the matrix.
 #pragma once
 #include "tile_scales.cuh"
 #include "wgmma.h"
@@ -8,62 +10,60 @@ struct Accumulators {
   Sum at[SLABS][TILE_N / 2];
 };
 
+// How much of a tile lies in the matrix.
+struct Extent {
+  int rows, columns;
+};
+
+// The descriptor of an operand in the ring's current stage. Its address counts 16 bytes, and never carries out of
+// `low`.
+template <bool K_MAJOR, int SIZE>
+struct Operand {
+  static constexpr int LINE = K_MAJOR || SIZE >= 64 ? 128 : 2 * SIZE;
+  static constexpr Swizzle SWIZZLE = LINE == 128 ? SWIZZLE_128 : LINE == 64 ? SWIZZLE_64 : SWIZZLE_32;
+  static constexpr u32 HIGH = descriptor(0, 0, 8 * LINE, SWIZZLE) >> 32;
+  static constexpr u32 QUARTER = K_MAJOR ? 2 : LINE, SLAB = SQUARE_BYTES / 16;  // to the next of each
+  u32 low;
+
+  DEVICE Operand(const Ring& ring, u32 in_first_stage)
+      : low(u32(descriptor(in_first_stage, K_MAJOR ? 16 : SQUARE_BYTES, 0, SWIZZLE)) +
+            ring.stage * (ring.stage_bytes() >> 4)) {}
+};
+
 struct Consumer {
   Ring& ring;
   int first_row, sharers;  // `first_row` is the warpgroup's, within the tile
 
-  // Only the last addition depends on the stage, and it never carries out of the descriptor's low word.
-  DEVICE u64 operand(bool k_major, u32 in_first_stage, int offset, int quarter) const {
-    const u64 first = descriptor(in_first_stage, k_major ? 16 : SQUARE_BYTES, 8 * 128, SWIZZLE_128);
-    const u32 ahead = ring.stage * (ring.stage_bytes() >> 4) + (offset + quarter * (k_major ? 32 : 16 * 128) >> 4);
-    return first >> 32 << 32 | u32(first) + ahead;
-  }
-  DEVICE u64 a(int slab, int quarter) const {
-    return operand(A_K_MAJOR, ring.base + first_row * 128, slab * SQUARE_BYTES, quarter);
-  }
-  DEVICE u64 b(int column, int quarter) const { return operand(B_K_MAJOR, ring.base + A_BYTES, column * 128, quarter); }
+  DEVICE Operand<A_K_MAJOR, TILE_M> a() const { return {ring, ring.base + first_row * 128}; }
+  DEVICE Operand<B_K_MAJOR, TILE_N> b(int column) const { return {ring, ring.base + A_BYTES + column * 128}; }
 
-  DEVICE void release(int stage) const {
-    if (sharers == 1) {
-      if (lane() == 0) ring.empty(stage).arrive();
-    } else if (lane() < sharers) {
-      ring.empty(stage).arrive_in_block(lane());
-    }
+  // One lane tells each block that shares the stage. If all lanes read scales from it, each tells its own block.
+  DEVICE void release(int stage, bool condition = true) const {
+    ring.empty(stage).arrive_if(condition && (B_SCALE_BY_COLUMN || lane() == 0));
+    if (MAY_PAIR)
+      Barrier{in_block(ring.empty(0).address, cluster_rank() ^ sharers - 1) + 8 * stage}.arrive_in_cluster_if(
+          condition && lane() == 0 && sharers > 1);
   }
 
-  // An instruction has one width, so each has its own loop. Returns the last stage, whose products are under way.
-  template <int WIDTH, class Sums, class Meanwhile>
-  DEVICE int issue_stages(Sums& sums, bool has_last, int steps, Meanwhile&& meanwhile) const {
-    if constexpr (WIDTH > LEAST_N)
-      if (ring.schedule.width() < WIDTH) return issue_stages<WIDTH - 16>(sums, has_last, steps, meanwhile);
+  // The tensor cores keep the sums from the first stage to the last.
+  template <class Sums, class Meanwhile, class LastIssued>
+  DEVICE void multiply_whole(Sums& sums, Extent extent, int steps, Meanwhile&& meanwhile,
+                             LastIssued&& last_issued) const {
+    const bool skips = SKIPS_SLAB && extent.rows <= first_row + 64 * (SLABS - 1);
+    const int octets = (NARROWS ? max(0, extent.columns + 7) / 8 : 0) + skips * (TILE_N / 8 + 1);
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.full(ring.stage).wait(ring.lap);
-      const auto issue = [&](int slabs) {
-        begin_wgmmas();
-#pragma unroll
-        for (int k = 0; k < 4; ++k)
-#pragma unroll
-          for (int slab = 0; slab < slabs; ++slab) wgmma<WIDTH>(sums.at[slab], a(slab, k), b(0, k), step > 0 || k > 0);
-        commit_wgmmas();
-      };
-      has_last ? issue(SLABS) : issue(SLABS - 1);
+      start_stage(sums.at, a(), b(0), step > 0, octets);
       wait_for_wgmmas<1>();
-      if (step > 0) release(previous);
+      release(previous, step > 0);
       previous = ring.stage;
       meanwhile();
     }
-    return previous;
-  }
-
-  // The tensor cores keep the sums from the first stage to the last. A last slab below the matrix is left out.
-  template <class Sums, class Meanwhile, class LastIssued>
-  DEVICE void multiply_whole(Sums& sums, int rows, int steps, Meanwhile&& meanwhile, LastIssued&& last_issued) const {
-    const int last = issue_stages<TILE_N>(sums, TILE_M == 64 || rows > first_row + 64 * (SLABS - 1), steps, meanwhile);
     last_issued();
     wait_for_wgmmas<0>();
-    release(last);
+    release(previous);
 #pragma unroll
     for (int i = 0; i < SLABS * TILE_N / 2; ++i) pin(sums.at[i / (TILE_N / 2)][i % (TILE_N / 2)]);
   }
@@ -77,12 +77,9 @@ struct Consumer {
 #pragma unroll
     for (int column = 0; column < TILE_N; column += PART_N) {
       const Pack<float, 2> of_rows = scales.factors(step, column / PART_N);
-      Dot part[PART_N / 2];
-      begin_wgmmas();
-#pragma unroll
-      for (int k = 0; k < 4; ++k) wgmma(part, a(0, k), b(column, k), k > 0);
-      commit_wgmmas();
-      if (column == 0 && step > 0) release(previous);
+      Dot part[1][PART_N / 2];
+      start_stage(part, a(), b(column), false);
+      if (column == 0) release(previous, step > 0);
       meanwhile();
       if (column + PART_N == TILE_N) {
         previous = ring.stage;
@@ -96,13 +93,12 @@ struct Consumer {
         if (B_SCALE_BY_COLUMN) of_columns = shared_at<Pack<float, 2>>(column_scales + 4 * (column + 8 * j));
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          pin(part[4 * j + e]);
+          pin(part[0][4 * j + e]);
           sums.at[0][column / 2 + 4 * j + e] +=
-              float(signed_value(part[4 * j + e])) * (of_rows.at[e / 2] * of_columns.at[e % 2]);
+              float(signed_value(part[0][4 * j + e])) * (of_rows.at[e / 2] * of_columns.at[e % 2]);
         }
       }
     }
-    if (B_SCALE_BY_COLUMN) __syncwarp();  // one lane releases the scales that all have read
   }
 
   template <class Sums, class Meanwhile, class LastIssued>
@@ -119,20 +115,19 @@ struct Consumer {
       do add_stage(sums, scales, step, steps, previous, meanwhile);
       while (++step < end);
     }
-    __syncwarp();
     release(previous);
     last_issued();
   }
 
-  // Multiplies `steps` stages into `sums`, for a tile that starts `rows` before the matrix ends. While the tensor cores
-  // work on a stage, meanwhile() runs; once the last is under way, last_issued() does.
+  // Multiplies `steps` stages into `sums`. While the tensor cores work on a stage, meanwhile() runs; once the last is
+  // under way, last_issued() does.
   template <class Meanwhile, class LastIssued>
-  DEVICE void multiply(Accumulators& sums, BlockScales scales, int rows, int steps, Meanwhile&& meanwhile,
+  DEVICE void multiply(Accumulators& sums, BlockScales scales, Extent extent, int steps, Meanwhile&& meanwhile,
                        LastIssued&& last_issued) const {
     if constexpr (IN_PARTS) {
       multiply_in_parts(sums, scales, steps, meanwhile, last_issued);
     } else {
-      multiply_whole(sums, rows, steps, meanwhile, last_issued);
+      multiply_whole(sums, extent, steps, meanwhile, last_issued);
     }
   }
 };

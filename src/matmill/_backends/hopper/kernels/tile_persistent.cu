@@ -3,19 +3,13 @@
 // The tensor cores stay busy during the epilogue in one of two ways. Ping-pong consumers take turns, ordered by a named
 // barrier each. Consumers that share a tile keep the finished result in registers, if it fits, and send it out while
 // they multiply the next one.
+//
+// Constants: DEFER, whether they do that; ROLLED, whether the epilogue loops over its pieces.
 #include "tile_cut.cuh"
 #include "tile_store.cuh"
 
 constexpr int TURN = 1, CONSUMER_THREADS = 256;  // barrier TURN + g completes when it is the turn of warpgroup g
-// A long epilogue loops over the pieces. Unrolled it would be 8% faster on short sums, but spill, and take twice as
-// long to compile.
-constexpr bool ROLLED =
-    ACTIVATION == GELU || C_READ == READ_STRIDED || BIAS_READ == READ_STRIDED || (HAS_C && ACTIVATION > RELU);
-// Holding the result back is 6% faster at 8192x8192x1024 in bfloat16 on an H100. A longer epilogue would spill.
-constexpr bool LONG = ROLLED || (HAS_C && HAS_BIAS) || (SCALED_SUM && HAS_BIAS && (!TMA_STORE || FORM != DENSE)) ||
-                      (B_SCALE_BY_COLUMN && HAS_BIAS) || FORM == LIST || OUT_BY_COLUMNS;
-constexpr bool DEFER = !PINGPONG && !LONG && SLABS * TILE_N / 2 + IN_PARTS * PART_N / 2 + 16 * PIECES <= 192;
-static_assert(CONSUMERS == 2);
+static_assert(CONSUMERS == 2 && TURN + CONSUMERS <= TURNED);
 
 // A block's tasks are those from `first` on, `stride` apart.
 struct Tasks {
@@ -71,20 +65,21 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const Consumer consumer{ring, PINGPONG ? 0 : group * GROUP_M, tasks.sharers};
   const int own_row = consumer.first_row + warp % 4 * 16;
   const u32 count = tasks.count();
-  Writer writer{tasks.common, out, tasks.schedule, buffers + 2 * warp * PIECE_BYTES,
-                buffers + (2 * warp + 1) * PIECE_BYTES};
+  // Each shuffle of lane 0 tells the compiler that a value is the same in all lanes, which spares registers.
+  const u32 buffer = buffers + (TURNS ? 4 * group : warp) * BUFFERS * PIECE_BYTES;
+  Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TURNS ? 4 : 1) * PIECE_BYTES};
   Accumulators sums;
+  constexpr int FIRST_HELD = NARROWS;  // a kernel of several widths has no room to hold the first piece back
   Piece held[DEFER ? PIECES : 1];
-  int sent = PIECES;
+  int sent = 0, to_send = 0;
   const auto send_held = [&] {
-    if (!DEFER || sent == PIECES) return;
+    if (!DEFER || sent >= to_send) return;
     writer.wait_for_buffer();
 #pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
+    for (int piece = FIRST_HELD; piece < PIECES; ++piece)
       if (piece == sent) writer.put(held[DEFER ? piece : 0]);
     writer.send(sent++);
   };
-  // The shuffle tells the compiler that the ring's position is the same in all lanes.
   const auto steps_of = [&](u32 index) {
     if (FORM == DENSE || FORM == RAGGED_ROWS) return tasks.schedule.k_steps;
     return __shfl_sync(WHOLE_WARP, index < count ? Terms(tasks.schedule, tasks[index]).steps : 0, 0);
@@ -97,7 +92,9 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
 
   for (u32 index = tasks.first + (PINGPONG ? group * tasks.stride : 0); index < count;
        index += (PINGPONG ? 2 : 1) * tasks.stride) {
-    const Task task = tasks[index];
+    Task task = tasks[index];
+    if (FORM == RAGGED_ROWS)
+      task.tile.m = __shfl_sync(WHOLE_WARP, task.tile.m, 0), task.tile.n = __shfl_sync(WHOLE_WARP, task.tile.n, 0);
     const Tile tile = task.tile;
     const Result& result = tasks.result_of(task);
     const int steps = steps_of(index), steps_of_other = PINGPONG ? steps_of(index + tasks.stride) : 0;
@@ -105,26 +102,28 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     prefetch_addend<BIAS_READ>(result.bias, result.sizes, tile, own_row);
     const SumScales scales(result, tile, own_row);
     if (PINGPONG) sync_threads(TURN + group, CONSUMER_THREADS);
-    RowAddends row_addends;
+    LineAddends line_addends;
     const int rows = FORM == DENSE ? int(result.sizes.m) - tile.m : __shfl_sync(WHOLE_WARP, task.end_row - tile.m, 0);
-    consumer.multiply(sums, {result, tile, own_row, 0, steps}, rows, steps, send_held, [&] {
+    const int columns =
+        FORM == DENSE ? min(tasks.schedule.width(), int(result.sizes.n) - tile.n) : tasks.schedule.width();
+    consumer.multiply(sums, {result, tile, own_row, 0, steps}, {rows, columns}, steps, send_held, [&] {
       if (PINGPONG) pass_turn(steps_of_other);
-      row_addends.load(result, tile);
+      line_addends.load(result, tile, own_row);
     });
-    while (sent < PIECES) send_held();
+    while (sent < to_send) send_held();
 
     writer.begin(result, task, own_row);
-    writer.scale_first(sums, scales, row_addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
+    writer.scale_first(sums, scales, line_addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
     const bool hold = DEFER && index + tasks.stride < count;
+    const int used = NARROWS && FORM == DENSE ? (columns + PIECE_N - 1) / PIECE_N * SLABS : PIECES;
 #pragma unroll(ROLLED ? 1 : PIECES)
     for (int piece = 0; piece < PIECES; ++piece) {
-      Piece& words = held[DEFER ? piece : 0] = writer.finish(sums, row_addends, piece);
-      if (hold) continue;
-      writer.wait_for_buffer();
-      writer.put(words);
-      writer.send(piece);
+      Piece& words = held[DEFER ? piece : 0] = {};
+      if (piece >= used) continue;
+      words = writer.finish(sums, line_addends, piece);
+      if (!hold || piece < FIRST_HELD) writer.send(words, piece);
     }
-    if (hold) sent = 0;
+    if (hold) sent = FIRST_HELD, to_send = used;
   }
   if (TMA_STORE && lane() == 0) wait_for_stores<0>();
 }
@@ -137,8 +136,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
                     const TensorMap* maps_of_list) {
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the ring's head, the ring
   const u32 buffers = shared_address(shared);
-  Ring ring{buffers + PRODUCER_WARP * 2 * PIECE_BYTES + schedule.head_bytes, schedule};
-  constexpr bool MAY_PAIR = TILE_N > 64 && FORM == DENSE;
+  Ring ring{buffers + PRODUCER_WARP * BUFFERS * PIECE_BYTES + schedule.head_bytes, schedule};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = MAY_PAIR ? cluster_size() : 1;
   const Tasks tasks{result,           schedule, tables, sharers, MAY_PAIR ? int(cluster_rank()) : 0, cluster_index_x(),
                     cluster_count_x()};

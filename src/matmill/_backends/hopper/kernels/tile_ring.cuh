@@ -9,7 +9,9 @@
 // Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
 // tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; IN_PARTS, whether
 // the sums leave the tensor cores after each stage, and PART_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a
-// stage comes with a scale for each column; WIDTHS, how many widths a tile may have: TILE_N, and each 16 less.
+// stage comes with a scale for each column; LEAST_N, the narrowest wgmma; SHORT_LINES, see Maps; MAY_PAIR, whether two
+// blocks may share b; SWAPPED, whether tiles are walked and paired as those of the transposed product, so that a pair
+// shares a.
 #pragma once
 #include "ptx.cuh"
 #include "tables.cuh"
@@ -18,10 +20,11 @@ constexpr int TILE_K = 128 / sizeof(In);
 constexpr int GROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
 constexpr int SLABS = GROUP_M / 64;                              // one wgmma covers a slab of 64 rows
 constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
-constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64
+constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64, or one narrower
 constexpr int PRODUCER_WARP = 4 * CONSUMERS, ASSISTING_WARP = PRODUCER_WARP + 1;
-constexpr int LEAST_N = TILE_N - 16 * (WIDTHS - 1), MOST_STAGES = 227 * 1024 / (A_BYTES + LEAST_N * 128);
-static_assert(GROUP_M % 64 == 0 && TILE_N % (B_K_MAJOR ? 8 : 64) == 0 && TILE_N % PART_N == 0);
+constexpr bool NARROWS = LEAST_N < TILE_N;
+constexpr int MOST_STAGES = 227 * 1024 / (A_BYTES + LEAST_N * 128);
+static_assert(GROUP_M % 64 == 0 && (TILE_N % 64 == 0 || TILE_N == 16 || TILE_N == 32) && TILE_N % PART_N == 0);
 static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) &&
               MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
 
@@ -55,7 +58,7 @@ struct Schedule {
   int burst;                 // the producer waits for room for this many steps, so that memory sees longer runs
   Batch last_a, last_b;      // 0 where the operand is broadcast
 
-  DEVICE int width() const { return WIDTHS > 1 ? used_n : TILE_N; }
+  DEVICE int width() const { return NARROWS ? used_n : TILE_N; }
 
   DEVICE Tile locate(u32 index, u32 sharers, u32 rank) const {
     Tile tile;
@@ -63,8 +66,10 @@ struct Schedule {
     tile.batch.outer = inner.divide(tile.batch.inner);
     const u32 band = per_band.divide(index);
     const u32 column = band == last_band ? last_band_rows.divide(index) : band_rows.divide(index);
-    tile.m = ((band * band_rows.value + index) * sharers + rank) * used_m;
-    tile.n = (band % 2 ? last_column - column : column) * used_n;
+    const u32 down = (band * band_rows.value + index) * sharers + rank,
+              across = band % 2 ? last_column - column : column;
+    tile.m = (SWAPPED ? across : down) * used_m;
+    tile.n = (SWAPPED ? down : across) * used_n;
     return tile;
   }
 };
@@ -95,7 +100,7 @@ struct Ring {
   int stages = schedule.stages, stage = 0;
   u32 lap = 0;
 
-  DEVICE u32 stage_bytes() const { return WIDTHS > 1 ? schedule.stage_bytes : STAGE_BYTES; }
+  DEVICE u32 stage_bytes() const { return NARROWS ? schedule.stage_bytes : STAGE_BYTES; }
   DEVICE u32 a() const { return base + stage * stage_bytes(); }
   DEVICE u32 b() const { return a() + A_BYTES; }
   DEVICE u32 scales() const { return base - 512 - (stage + 1) * 4 * TILE_N; }
@@ -110,7 +115,7 @@ struct Ring {
     for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
       full(s + warp).init(B_SCALE_BY_COLUMN ? 33 : 1);
       if (FORM == RAGGED_SUM) uncut(s + warp).init(1);
-      empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * sharers);
+      empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * (sharers + 31 * B_SCALE_BY_COLUMN));
     }
     Barrier::publish_inits();
   }
@@ -137,7 +142,6 @@ struct Maps {
 // dropped.
 template <int SIZE, bool K_MAJOR, bool RAGGED>
 struct Source {
-  static constexpr int SHORT_LINES = SIZE == 64 ? 16 : 64;
   const TensorMap *map, *last_map;
   Batch batch;
   int first, lines, sharers, part;
@@ -151,13 +155,13 @@ struct Source {
         sharers(sharers),
         part(rank * (K_MAJOR ? used : TILE_K) / 2) {
     if (!K_MAJOR) {
-      lines = (lines + 63) / 64 * 64;
+      lines = SIZE < 64 ? SIZE : (lines + 63) / 64 * 64;
       if (first + lines > total) last_map = &maps.edge;
-    } else if (sharers > 1 || FORM == LIST || (RAGGED && lines > SHORT_LINES)) {
+    } else if (FORM == LIST || (RAGGED && lines > SHORT_LINES)) {
       lines = used;
     } else if (RAGGED) {
       lines = SHORT_LINES, map = &maps.edge;
-    } else if (lines < used) {
+    } else if (lines < part + used / sharers) {
       map = &maps.edge;
     }
   }
@@ -166,7 +170,7 @@ struct Source {
   template <class Visit>
   DEVICE void for_each_box(int k, Visit&& visit) const {
     if constexpr (K_MAJOR) {
-      if (lines > 0) visit(part * 128, Box{k, first + part, batch});
+      if (lines > part) visit(part * 128, Box{k, first + part, batch});
     } else {
 #pragma unroll
       for (int i = 0; i < SIZE; i += 64)
@@ -187,7 +191,7 @@ struct Source {
   }
 };
 
-// The producer's work on one tile. A cluster has one block, or two along M that share b.
+// The producer's work on one tile. A cluster has one block, or two that share an operand.
 struct Producer {
   const Schedule& schedule;
   Source<TILE_M, A_K_MAJOR, FORM == RAGGED_ROWS> a;
@@ -196,8 +200,9 @@ struct Producer {
   DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int sharers,
                   int rank)
       : schedule(schedule),
-        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, 1, 0),
-        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, sharers, rank) {}
+        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, SWAPPED ? sharers : 1, SWAPPED ? rank : 0),
+        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, SWAPPED ? 1 : sharers, SWAPPED ? 0 : rank) {
+  }
 
   // Keeps the memory busy while the predecessor drains. Many blocks that asked for the same lines would only queue.
   DEVICE void prefetch(int begin, int end) const {

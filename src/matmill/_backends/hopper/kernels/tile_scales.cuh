@@ -38,10 +38,12 @@ struct SameRows {
   }
 };
 
-// The scale of row h of this thread's accumulators, where `warp_row` is its warp's first. Rows past the last repeat it.
+// Row h of this thread's accumulators, where `warp_row` is its warp's first in the tile. Rows past the last repeat it.
+DEVICE int row_of_thread(const Result& result, Tile tile, int warp_row, int h) {
+  return min(tile.m + warp_row + h / 2 * 64 + h % 2 * 8 + lane() / 4, int(result.sizes.m) - 1);
+}
 DEVICE const float* scale_of_row(const Result& result, Tile tile, int warp_row, int h) {
-  const int row = tile.m + warp_row + h / 2 * 64 + h % 2 * 8 + lane() / 4;
-  return result.a_scale.at(tile.batch, min(row, int(result.sizes.m) - 1));
+  return result.a_scale.at(tile.batch, row_of_thread(result, tile, warp_row, h));
 }
 
 // Loads, not prefetches: those are not merged, and queue up for the few lines that every block wants.

@@ -1,31 +1,43 @@
 // The persistent tile kernel's epilogue. Each warp finishes its own rows in registers and sends them out in pieces of
-// 16 rows by 128 bytes, through two buffers of its own, so that no warp waits for another.
+// 16 rows by 128 bytes, through buffers of its own, so that no warp waits for another. Only where the copy engine
+// stores a transposed tile do the four warps of a group fill one buffer together, as each has 32 bytes of every line.
+//
+//   barrier      completes when                        arrivals and waited on by
+//   TURNED + g   such a buffer is free, and is full    warpgroup g
 //
 // Constants: TMA_STORE, whether the copy engine can address `out`; OUT_BY_COLUMNS, whether its columns are contiguous;
-// C_READ and BIAS_READ, how each addend is read.
+// BUFFERS, how many each warp has; C_READ and BIAS_READ, how each addend is read.
 #pragma once
 #include "tile_multiply.cuh"
 
 constexpr int PIECE_N = 128 / sizeof(Out), PIECE_BYTES = 16 * 128;
 constexpr int PIECES = SLABS * TILE_N / PIECE_N;
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
-static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0);
+constexpr bool TURNS = TMA_STORE && OUT_BY_COLUMNS;
+constexpr int TURNED = 3;
+static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0 && (!TURNS || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
-constexpr bool BIAS_FIRST = BIAS_READ == READ_SAME_ROWS && !HAS_C && same_type<Real, float>;
+constexpr bool BIAS_FIRST =
+    (BIAS_READ == READ_SAME_ROWS || BIAS_READ == READ_SAME_COLUMNS) && !HAS_C && same_type<Real, float>;
+static_assert(BIAS_FIRST || BIAS_READ != READ_SAME_COLUMNS);
 constexpr bool SCALE_FIRST = SCALED_SUM || BIAS_FIRST;
 
 using Piece = Pack<u32, 16>;
 
 DEVICE constexpr int first_column_of(int piece) { return piece / SLABS * PIECE_N; }
 
-// The addends whose rows are all the same.
-struct RowAddends {
+// The addends whose rows, or columns, are all the same.
+struct LineAddends {
   SameRows<C_READ == READ_SAME_ROWS, CElement> c;
   SameRows<BIAS_READ == READ_SAME_ROWS, BiasElement> bias;
+  BiasElement bias_of_rows[2 * SLABS];
 
-  DEVICE void load(const Result& result, Tile tile) {
+  DEVICE void load(const Result& result, Tile tile, int own_row) {
+#pragma unroll
+    for (int h = 0; BIAS_READ == READ_SAME_COLUMNS && h < 2 * SLABS; ++h)
+      bias_of_rows[h] = *result.bias.at(tile.batch, row_of_thread(result, tile, own_row, h), 0);
     c.load(result.sizes, tile, [row = result.c.at(tile.batch, 0, 0)](int j) { return row[j]; });
     bias.load(result.sizes, tile, [row = result.bias.at(tile.batch, 0, 0)](int j) { return row[j]; });
   }
@@ -56,6 +68,9 @@ struct Writer {
     first_row = task.first_row;
   }
 
+  DEVICE static int warp_in_group() { return threadIdx.x / 32 % 4; }
+  DEVICE static void sync_writers() { TURNS ? sync_threads(TURNED + threadIdx.x / 128, 128) : __syncwarp(); }
+
   DEVICE int row_of(int piece) const { return warp_row + piece % SLABS * 64; }
   DEVICE int column_of(int piece) const { return tile_column + first_column_of(piece); }
 
@@ -66,8 +81,8 @@ struct Writer {
   }
 
   DEVICE void wait_for_buffer() const {
-    if (TMA_STORE && lane() == 0) wait_for_stores<1>();
-    __syncwarp();
+    if (TMA_STORE && lane() == 0) wait_for_stores<BUFFERS - 1>();
+    sync_writers();
   }
 
   // An addend laid out like `out` comes through the buffer, 16 bytes at a time.
@@ -137,25 +152,28 @@ struct Writer {
   };
 
   // Leaves the bits of float32 values, whatever the type of the sums.
-  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const RowAddends& row_addends, i64 terms) const {
+  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const LineAddends& line_addends,
+                          i64 terms) const {
     // An empty group stays zero, whatever its scale. In any form, the test also keeps ptxas from putting some of this
     // off, and spilling the factors until then.
     if (SCALED_SUM && terms == 0) return;
 #pragma unroll
     for (int j = 0; SCALE_FIRST && j < TILE_N / 8; ++j) {
       const auto of_columns = scales.columns.pair(0, j);
-      const auto bias = row_addends.bias.pair(0, j);
+      const auto bias = line_addends.bias.pair(0, j);
 #pragma unroll
       for (int e = 0; e < 4 * SLABS; ++e) {
         Sum& sum = sums.at[e / 4][4 * j + e % 4];
         const float x = result.scaled(sum, scales.rows[e / 2], of_columns.at[e % 2]);
-        sum = bit_cast<Sum>(BIAS_FIRST ? x + float(real(bias.at[e % 2])) : x);
+        const float addend =
+            BIAS_READ == READ_SAME_COLUMNS ? real(line_addends.bias_of_rows[e / 2]) : real(bias.at[e % 2]);
+        sum = bit_cast<Sum>(BIAS_FIRST ? x + addend : x);
         pin(sum);
       }
     }
   }
 
-  DEVICE Piece finish(const Accumulators& sums, const RowAddends& row_addends, int piece) const {
+  DEVICE Piece finish(const Accumulators& sums, const LineAddends& line_addends, int piece) const {
     Sum own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
 #pragma unroll
     for (int p = 0; p < PIECES; ++p) {
@@ -163,8 +181,8 @@ struct Writer {
 #pragma unroll
       for (int e = 0; e < PER_THREAD; ++e) own[e] = sums.at[p % SLABS][first_column_of(p) / 2 + e];
     }
-    const Addend<C_READ, CElement> c(*this, result.c, row_addends.c, piece);
-    const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, row_addends.bias, piece);
+    const Addend<C_READ, CElement> c(*this, result.c, line_addends.c, piece);
+    const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, line_addends.bias, piece);
     Piece words;
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
@@ -189,7 +207,11 @@ struct Writer {
   }
 
   DEVICE void put(const Piece& words) const {
-    if constexpr (sizeof(Out) == 1) {
+    if constexpr (TURNS) {
+      const u32 first = swizzled(buffer, lane() / 16 * 8 + lane() % 8, 32 * warp_in_group() + lane() / 8 % 2 * 16);
+#pragma unroll
+      for (int q = 0; q < 4; ++q) store_matrices_transposed(first + q * PIECE_BYTES, words.at + 4 * q);
+    } else if constexpr (sizeof(Out) == 1) {
 #pragma unroll
       for (int p = 0; p < 32; ++p)
         shared_at<u16>(swizzled(buffer, p % 2 * 8 + lane() / 4, p / 2 * 8 + lane() % 4 * 2)) =
@@ -241,13 +263,33 @@ struct Writer {
     }
   }
 
+  // Each warp sends a quarter of its group's lines, in boxes of 8, as a tile may end after any of those.
+  DEVICE void send_turned(int row, int column, int columns) {
+    fence_for_copy_engine();
+    sync_writers();
+    if (lane() == 0) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        if (const int line = 16 * warp_in_group() + 8 * half; line < columns && row < result.sizes.m)
+          map.store(buffer + line * 128, {row, column + line, batch});
+      commit_stores();
+    }
+    take_other_buffer();
+  }
+
+  DEVICE void take_other_buffer() {
+    const u32 used = buffer;
+    if (BUFFERS > 1) buffer = other_buffer, other_buffer = used;
+  }
+
   // Sends the piece that put() left in the buffer. The copy engine would not stop where a group or a narrow tile does.
   DEVICE void send(int piece) {
     const int row = row_of(piece), column = column_of(piece);
     const int begin = FORM == RAGGED_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
-    const bool may_be_cut = first_column_of(piece) + PIECE_N > LEAST_N;
+    const bool may_be_cut = TURNS || first_column_of(piece) + PIECE_N > LEAST_N;
     const int in_tile = may_be_cut ? schedule.width() - first_column_of(piece) : PIECE_N;
     const int columns = min(in_tile, int(result.sizes.n) - column);
+    if constexpr (TURNS) return send_turned(row - 16 * warp_in_group(), column, columns);
     if (end <= 0) return;
     if (!TMA_STORE || in_tile < PIECE_N || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
       __syncwarp();
@@ -256,8 +298,9 @@ struct Writer {
     }
     fence_for_copy_engine();
     __syncwarp();
-    if (lane() == 0) map.store(buffer, {column, row, FORM == RAGGED_ROWS ? Batch{} : batch});
-    const u32 used = buffer;
-    buffer = other_buffer, other_buffer = used;
+    if (lane() == 0) map.store(buffer, {column, row, FORM == RAGGED_ROWS ? Batch{} : batch}), commit_stores();
+    take_other_buffer();
   }
+
+  DEVICE void send(const Piece& words, int piece) { wait_for_buffer(), put(words), send(piece); }
 };

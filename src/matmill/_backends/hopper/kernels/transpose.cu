@@ -32,9 +32,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto own_column = [](int u) -> u32 { return (u * THREADS + threadIdx.x) / DOWN; };
   const i64 first = min(i + own_row, sizes.m - 1);
   Vector vectors[UNROLL];
-#pragma unroll
-  for (int u = 0; u < UNROLL; ++u)
-    vectors[u] = load_unaligned(source.at(batch, first, min(j + own_column(u), sizes.n - 1)), sizes.m - first);
+  const auto start = [&](int u) { return source.at(batch, first, min(j + own_column(u), sizes.n - 1)); };
+  load_vectors(vectors, source, sizes, start, 1, sizes.m - first);
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) in_tile(tile, own_row, own_column(u)).words = vectors[u].words;
   __syncthreads();

@@ -1,0 +1,88 @@
+"""Generates wgmma.h. The tensor cores' instruction names every register of its sums, which no template can do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matmill import _native
+
+_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "int8": "s8",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float32": "tf32",
+}
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """sums += a @ b, or sums = a @ b, for 64 rows and 32 bytes of K, from shared-memory descriptors."""
+
+    a_dtype: str
+    b_dtype: str
+    a_k_major: bool = True
+    b_k_major: bool = True
+
+    def _instruction(self, sums: range, a: str, b: str, accumulate: str) -> str:
+        """`sums` are numbers of the statement's operands."""
+        depth, whole = 32 // _native.DTYPES[self.a_dtype], self.a_dtype == "int8"
+        types = f"{'s32' if whole else 'f32'}.{_TYPES[self.a_dtype]}.{_TYPES[self.b_dtype]}"
+        signs = ", 1, 1" * (not whole)
+        transpositions = f", {int(not self.a_k_major)}, {int(not self.b_k_major)}" * (depth == 16)
+        operands = f"{{{', '.join(f'%{i}' for i in sums)}}}, {a}, {b}, {accumulate}{signs}{transpositions}"
+        return f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k{depth}.{types} {operands};"
+
+    def _header(self, head: str, lines: Sequence[str], sums: Sequence[str], inputs: Sequence[str]) -> tuple[str, str]:
+        """The operands are `sums`, `accumulate`, which `lines` know as p, and `inputs`."""
+        opening = f"{{ .reg .pred p; setp.ne.b32 p, %{len(sums)}, 0;"
+        text = "\n".join(f'    "{line}"' for line in (opening, *lines, "}"))
+        outputs = ", ".join(f'"+{"r" if self.a_dtype == "int8" else "f"}"({each})' for each in sums)
+        statement = f'asm volatile(\n{text}\n    : {outputs}\n    : "r"(accumulate), {", ".join(inputs)} : "memory");'
+        return "wgmma.h", f"{head} {{\n  {statement}\n}}\n"
+
+    def single(self, width: int) -> tuple[str, str]:
+        """wgmma(), which is one instruction."""
+        count = width // 2
+        return self._header(
+            f"DEVICE void wgmma(Dot (&sums)[{count}], u64 a, u64 b, int accumulate)",
+            [self._instruction(range(count), f"%{count + 1}", f"%{count + 2}", "p")],
+            [f"sums[{i}]" for i in range(count)],
+            ['"l"(a)', '"l"(b)'],
+        )
+
+    def stage(self, widths: Sequence[int], slabs: int, skips: bool) -> tuple[str, str]:
+        """start_stage(), which starts one group: the four quarters of a stage, for `slabs` of 64 rows.
+
+        Its operands are each an `Operand` of tile_multiply.cuh. It jumps to the narrowest of `widths` that covers `octets` of 8 columns. If it `skips`, a second table of as
+        many entries leaves out the last slab. The jump is here as the same choice in C++ doubles the time to compile.
+        """
+        count = widths[-1] // 2
+        a, a_high, a_quarter, b, b_high, b_quarter, slab_apart, octets = (f"%{slabs * count + i}" for i in range(1, 9))
+        table = [
+            (used, min(width for width in widths if width >= columns) if used else 0)
+            for used in (slabs, slabs - 1)[: 1 + skips]
+            for columns in range(0, widths[-1] + 1, 8)
+        ]
+        labels = {case: f"CASE_{case[0]}_{case[1]}" for case in table}
+        jump = f"TABLE: .branchtargets {', '.join(map(labels.__getitem__, table))}; brx.idx.uni {octets}, TABLE;"
+        lines = [".reg .b32 low; .reg .b64 a, b;", jump * (len(labels) > 1)]
+        for (used, width), label in labels.items():
+            lines.append(f"{label}: wgmma.fence.sync.aligned;")
+            for k in range(4):
+                lines.append(f"add.u32 low, {b}, {k} * {b_quarter}; mov.b64 b, {{low, {b_high}}};")
+                for slab in range(used):
+                    lines.append(
+                        f"add.u32 low, {a}, {k} * {a_quarter} + {slab} * {slab_apart}; mov.b64 a, {{low, {a_high}}};"
+                    )
+                    sums = range(slab * count, slab * count + width // 2)
+                    lines.append(self._instruction(sums, "a", "b", "1" if k else "p"))
+            lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
+        operands = [f'"r"({x}.low), "n"({x.upper()}::HIGH), "n"({x.upper()}::QUARTER)' for x in "ab"]
+        return self._header(
+            "template <class A, class B>\n"
+            f"DEVICE void start_stage(Dot (&sums)[{slabs}][{count}], A a, B b, int accumulate, int octets = 0)",
+            [*lines, "DONE:"],
+            [f"sums[{slab}][{i}]" for slab in range(slabs) for i in range(count)],
+            [*operands, '"n"(A::SLAB)', '"r"(octets)'],
+        )
