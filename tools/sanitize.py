@@ -172,7 +172,6 @@ CASES: list[Case] = [
     Product("tile_split", "tile-128x64", (131, 67, 203), "T N Nu", addends=BOTH),
     Product("tile_split cluster", "tile-64x16-swap-split3", (13, 131, 459)),
     Product("tile_split workspace reduce", "tile-64x16-swap-split2x4", (13, 67, 1091)),
-    Product("tile_split inbox in ring", "tile-128x128-split2", (131, 136, 2051)),
     Product("tile_split narrow boxes", "tile-64x32-swap", (24, 131, 203), "T T N"),
     Product("tile_split block scales", "tile-64x64-split2", (67, 67, 523), dtype=I8, blocks=RUNS),
     Product("persistent", "persistent-128x256", (259, 264, 331), addends=BOTH, sm_limit=2),

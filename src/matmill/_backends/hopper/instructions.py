@@ -54,8 +54,9 @@ class Wgmma:
     def stage(self, widths: Sequence[int], slabs: int, skips: bool) -> tuple[str, str]:
         """start_stage(), which starts one group: the four quarters of a stage, for `slabs` of 64 rows.
 
-        Its operands are each an `Operand` of tile_multiply.cuh. It jumps to the narrowest of `widths` that covers `octets` of 8 columns. If it `skips`, a second table of as
-        many entries leaves out the last slab. The jump is here as the same choice in C++ doubles the time to compile.
+        Its operands are each an `Operand` of tile_multiply.cuh. It jumps to the narrowest of `widths` that covers
+        `octets` of 8 columns. If it `skips`, a second table of as many entries leaves out the last slab. The jump is
+        here because the same choice in C++ doubles the time to compile.
         """
         count = widths[-1] // 2
         a, a_high, a_quarter, b, b_high, b_quarter, slab_apart, octets = (f"%{slabs * count + i}" for i in range(1, 9))

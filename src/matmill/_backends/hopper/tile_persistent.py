@@ -151,9 +151,8 @@ def _shapes(problem: Problem) -> list[Shape]:
     least = 128 if problem.form == "ragged_sum" else 80
     roomy = short and (dense or (problem.form == "ragged_rows" and is_k_major(problem.a)))
     shapes = [Shape(128, _widths(least, 192 if roomy else 128), True), Shape(64, _widths(least, 128), True)]
-    if dense and short:
-        return [*shapes, Shape(128, _widths(32, 256))]
-    return [*shapes, Shape(128, _widths(64)), Shape(128, _widths(256))]
+    has_narrow = dense and _swapped_shapes(problem.transposed())  # one more kernel would add nothing
+    return [*shapes, Shape(128, _widths(256))] + [Shape(128, _widths(64))] * (not has_narrow)
 
 
 def _of_shape(shape: Shape, problem: Problem, machine: Machine, sharers: int, swap: bool) -> Iterator[Persistent]:

@@ -40,10 +40,8 @@ class Split:
         inbox_bytes = ceil_div(self.tile_n, 8 * cluster) * 8 * cluster * self.tile_m * 4
         room = tile_ring.SHARED_BYTES // resident - tile_ring.BLOCK_OVERHEAD_BYTES
         steps = ceil_div(ceil_div(problem.k, tile_k(problem)), self.slices.count)
-        # An inbox in the ring leaves room for more stages, but a cluster must then meet once more.
-        apart = cluster > 1 and (inbox_bytes < 2 * ring.stage_bytes or steps < 16)
-        stages = max(2, min(steps, ring.stages_within(room - inbox_bytes * apart)))
-        inbox_offset = stages * ring.stage_bytes * apart
+        stages = max(2, min(steps, ring.stages_within(room - inbox_bytes * (cluster > 1))))
+        inbox_offset = stages * ring.stage_bytes * (cluster > 1)
         used_bytes = ring.head_bytes(stages) + max(stages * ring.stage_bytes, inbox_offset + inbox_bytes)
         schedule = mainloop.schedule(stages, min(self.blocks(problem), resident * machine.multiprocessors))
         slicing = words32(*self.slices.of(mainloop.k_steps))
@@ -71,11 +69,7 @@ def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Split
     for tile_m, tile_n in sorted(shapes):
         across = problem.batches * ceil_div(problem.n, tile_n)
         tiles = across * ceil_div(problem.m, tile_m)
-        most_slices = ceil_div(problem.k, tile_k(problem)) // 2
-        ways = dict.fromkeys(ways_to_slice(tiles, most_slices, 3 * machine.multiprocessors))
-        if 2 <= (pairs := min(most_slices, machine.multiprocessors // tiles) // 2):  # as many as fill one wave
-            ways[Slices(2, pairs)] = None
-        for slices in ways:
+        for slices in ways_to_slice(tiles, ceil_div(problem.k, tile_k(problem)) // 2, 3 * machine.multiprocessors):
             yield Split(tile_m, tile_n, tile_m, swap, slices)
             # As many tiles as fit the same number of waves.
             waves = ceil_div(tiles * slices.count, machine.multiprocessors)

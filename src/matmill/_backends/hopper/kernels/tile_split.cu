@@ -5,8 +5,6 @@
 //
 //   barrier     completes when                      arrivals                           waited on by
 //   cluster     every block's barriers are set up   all threads                        all threads
-//   cluster     again, if the inbox lies in the    consumers                          consumers
-//               ring: every ring has been read
 //   delivered   this block's inbox is full          one thread, and the chunks' bytes  consumers
 #include "split.cuh"
 #include "tile_multiply.cuh"
@@ -34,7 +32,7 @@ struct Inbox {
 
   DEVICE void deal(const Accumulators& sums) const {
     if (peers == 1) {
-      sync_threads(1, CONSUMER_THREADS);  // its inbox lies in its ring
+      sync_threads(1, CONSUMER_THREADS);  // the inbox of a lone block lies in its ring
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
         const Sum* x = sums.at[0] + 4 * c;
@@ -126,7 +124,6 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
     Consumer{ring, warp / 4 * 64, 1}.multiply(
         sums, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, {TILE_M, TILE_N}, slice.end - slice.begin,
         [] {}, [] {});
-    if (peers > 1 && inbox_offset == 0) arrive_at_cluster(), wait_for_cluster();
     inbox.deal(sums);
     inbox.finish(destination, scales, rows, columns);
   }
