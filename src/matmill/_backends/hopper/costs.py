@@ -4,6 +4,7 @@ Each formula is the time of the busiest multiprocessor or of the memory, whichev
 order of the candidates matters. tools/calibrate.py fits `FITTED` to measurements on random problems.
 """
 
+import math
 from dataclasses import dataclass
 
 from matmill._backends.hopper import packed, plain, stream, tile_ring
@@ -19,94 +20,98 @@ Configuration = plain.Plain | stream.Stream | Persistent | Split | packed.Packed
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 0.965  # the share of the nominal bandwidth that can be had
-    sharpness: float = 3.7  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 5.05  # in a step of the tile kernel
-    stream_sharpness: float = 0.889  # in the stream kernel
-    idle_memory: float = 0.158  # how much slower memory is when no multiprocessor is at work, against all
+    efficiency: float = 0.962  # the share of the nominal bandwidth that can be had
+    sharpness: float = 3.64  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 6.86  # in a step of the tile kernel
+    stream_sharpness: float = 0.883  # in the stream kernel
+    idle_memory: float = 0.163  # how much slower memory is when no multiprocessor is at work, against all
     copy_launch: float = 1.26
     copy_strided: float = 4.0  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 2.04
-    reduce_each: float = 0.00394
+    reduce_launch: float = 2.14
+    reduce_each: float = 0.00384
 
-    mma: float = 0.631  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.137  # how much longer that takes at the power limit
-    feed: float = 0.000444  # bringing one line of a stage into a multiprocessor
-    shared_feed: float = 0.632  # what a multicast line counts for
-    l2_feed: float = 0.00119  # the same as `feed`, where all the multiprocessors compete for the L2 cache
-    straddling: float = 2.12  # what a line counts for if it lies across two of the cache's
-    overhang: float = 6.64  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
-    short_line: float = 1.28  # how many times more that is in every step, where a line is shorter than a box
-    narrow_box: float = 87.8  # the lines that a box of 16 or 32 columns counts for, beyond those
-    mma_int8: float = 1.05  # how much longer `mma` takes in int8
+    mma: float = 0.65  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.109  # how much longer that takes at the power limit
+    feed: float = 0.000911  # bringing one line of a stage into a multiprocessor
+    request: float = 0.00069  # asking for one
+    l2_fill: float = 0.623  # the power of the share of busy multiprocessors that `l2_feed` grows with
+    shared_feed: float = 0.774  # what a multicast line counts for
+    l2_feed: float = 0.00136  # the same as `feed`, where all the multiprocessors compete for the L2 cache
+    straddling: float = 1.61  # what a line counts for if it lies across two of the cache's
+    across: float = 1.02  # and if it runs across K
+    straddling_across: float = 1.87  # both
+    straddling_tiles: float = 1.71  # and if only the tiles' width makes it straddle
+    overhang: float = 5.57  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
+    short_line: float = 0.969  # how many times more that is in every step, where a line is shorter than a box
+    narrow_box: float = 69.7  # the lines that a box of 16 or 32 columns counts for, beyond those
+    mma_int8: float = 0.993  # how much longer `mma` takes in int8
     mma_parts: float = 1.04  # and where the sums leave the tensor cores after each step
-    mma_blocks: float = 0.0271  # and what block scales add to that
+    mma_blocks: float = 0.026  # and what block scales add to that
     mma_columns: float = 1.1  # and those for each column
-    part_latency: float = 0.148  # the least time of such a step, beside its products
-    least_step: float = 0.135
-    lone_slab: float = 0.187  # the least time of a step in which one warpgroup multiplies one slab
-    narrowed: float = 0.973  # how much longer a step takes for its area in a tile that is narrower than its kernel
-    shared_reads: float = 0.148  # what a byte costs more if several clusters wait for it
-    straddled_reads: float = 0.037  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
-    straddled_writes: float = 0.0569  # and one of the result, if a cache line has several writers
-    reread: float = 1.96  # the share of a wave's operands that is read again from memory
+    part_latency: float = 0.14  # the least time of such a step, beside its products
+    least_step: float = 0.129
+    lone_slab: float = 0.199  # the least time of a step in which one warpgroup multiplies one slab
+    narrowed: float = 0.99  # how much longer a step takes for its area in a tile that is narrower than its kernel
+    shared_reads: float = 0.157  # what a byte costs more if several clusters wait for it
+    straddled_reads: float = 0.0303  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
+    straddled_writes: float = 0.066  # and one of the result, if a cache line has several writers
+    reread: float = 1.98  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.39
-    pair_launch: float = 0.384
-    pair_tile: float = 0.0547
-    pingpong: float = 0.994  # how much longer a step takes where the consumers take turns
-    pair_pingpong: float = 0.99  # and in both blocks of a pair
-    swapped: float = 0.966
-    tall: float = 1.05  # with 256 rows
-    shallow: float = 1.06  # and with only three stages of those
+    persistent_launch: float = 1.32
+    pair_launch: float = 0.475
+    pair_tile: float = 0.0473
+    pingpong: float = 1.0  # how much longer a step takes where the consumers take turns
+    pair_pingpong: float = 0.994  # and in both blocks of a pair
+    swapped: float = 0.979
+    tall: float = 1.03  # with 256 rows
+    shallow: float = 1.07  # and with only three stages of those
     least_persistent_step: float = 0.225
-    short_tile: float = 0.0147  # the share of a tile's time that is saved without its second slab
-    persistent_tile: float = 0.304
-    store: float = 0.178  # the epilogue of one warpgroup, for 64x128 results
-    store_turned: float = 0.417  # the same where it transposes
-    store_cut: float = 0.124  # for a tile that ends inside a piece
-    store_direct: float = 0.19  # and what each of these adds to it
+    short_tile: float = 0.0151  # the share of a tile's time that is saved without its second slab
+    persistent_tile: float = 0.214
+    store: float = 0.132  # the epilogue of one warpgroup, for 64x128 results
+    store_turned: float = 0.555  # the same where it transposes
+    store_cut: float = 0.131  # for a tile that ends inside a piece
+    store_direct: float = 0.169  # and what each of these adds to it
     store_addend: float = 0.5
-    store_scales: float = 0.166
-    store_activation: float = 0.474
-    store_exposed: float = 2.29  # what `store` counts for where the consumers share a tile
-    store_in_turn: float = 2.45  # and where they take turns
-    finish_exposed: float = 3.52  # what the addends and the activation count for where the consumers share a tile
-    pingpong_writes: float = 0.108  # what the result's bytes cost more if only four warps at a time send them
-    last_writes: float = 0.0686  # the share of the last wave's writes that nothing overlaps
-    last_writes_shared: float = 0.0644  # and where the consumers share a tile
+    store_scales: float = 0.157
+    store_activation: float = 0.448
+    store_exposed: float = 1.68  # what `store` counts for where the consumers share a tile
+    store_in_turn: float = 2.09  # and where they take turns
+    finish_exposed: float = 3.3  # what the addends and the activation count for where the consumers share a tile
+    pingpong_writes: float = 0.278  # what the result's bytes cost more if only four warps at a time send them
+    last_writes: float = 0.0756  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.0604  # and where the consumers share a tile
 
-    split_launch: float = 1.33
-    split_wave: float = 0.676
-    split_cluster: float = 0.0258
-    split_feed: float = 1.13  # how much slower `l2_feed` is, as the blocks of a cluster read nothing in common
-    split_peer: float = 0.0981
-    split_member: float = 0.00192
-    split_tall: float = 2.03  # how much longer two warpgroups take to add up and finish
-    split_crowded: float = 0.23  # for larger clusters that share their multiprocessors
-    split_part: float = 0.093  # for using only some rows of a tile
-    split_chunk: float = 0.0673
-    split_scattered: float = 0.581  # 1 MB of results, stored from registers
-    split_finish: float = 0.0239  # a chunk's addends and activation
-    split_crowding: float = 1.04  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.3
+    split_wave: float = 0.771
+    split_cluster: float = 0.0307
+    split_feed: float = 1.1  # how much slower `l2_feed` is as a cluster doubles: its blocks share no line
+    split_peer: float = 0.0927
+    split_tall: float = 1.94  # how much longer two warpgroups take to add up and finish
+    split_crowded: float = 0.226  # for larger clusters that share their multiprocessors
+    split_part: float = 0.109  # for using only some rows of a tile
+    split_chunk: float = 0.0608
+    split_scattered: float = 0.58  # 1 MB of results, stored from registers
+    split_finish: float = 0.0272  # a chunk's addends and activation
+    split_crowding: float = 0.522  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.13
-    stream_trip: float = 0.266  # to memory and back
-    stream_block: float = 0.0738
-    stream_tail: float = 0.934  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.044  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.684  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.685
-    stream_issue: float = 2.05e-06  # one instruction of one thread
-    stream_chain: float = 0.000794  # one instruction, as the last thread waits for it
-    stream_setup: float = 114.0  # instructions
-    stream_narrow: float = 1.41  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.788  # and with threads along N
-    stream_single: float = 0.977  # and for one row along K, whose blocks are the shortest
-    stream_row: float = 0.00181  # and for each row of a
+    stream_launch: float = 1.08
+    stream_trip: float = 0.26  # to memory and back
+    stream_block: float = 0.0723
+    stream_tail: float = 0.922  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0429  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.675  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.681
+    stream_issue: float = 2.06e-06  # one instruction of one thread
+    stream_chain: float = 0.000781  # one instruction, as the last thread waits for it
+    stream_setup: float = 118.0  # instructions
+    stream_narrow: float = 1.46  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.795  # and with threads along N
+    stream_single: float = 0.975  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.00177  # and for each row of a
 
-    plain_launch: float = 1.41
-    plain_trip: float = 1.14
+    plain_launch: float = 1.4
+    plain_trip: float = 1.13
     plain_step: float = 0.926
 
 
@@ -163,16 +168,15 @@ def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Const
         return length / tiles * (1 if on_lines else fit.straddling)
     last = length - (tiles - 1) * used
     box = min(64, tile_size)
-    lines = ((tiles - 1) * tile_size + ceil_div(last, box) * box) * (
-        1 if on_lines and used % box == 0 else fit.straddling
-    )
+    lines: float = (tiles - 1) * tile_size + ceil_div(last, box) * box
+    lines *= fit.straddling_across if not on_lines else fit.straddling_tiles if used % box else fit.across
     lines += tiles * fit.narrow_box * (box < 64)
     return (lines + fit.overhang * (-last % box) * (fit.short_line if length < 64 else min(1, 128 / k))) / tiles
 
 
-def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
-    """One step along K of a tile, when a share `fill` of the multiprocessors is at work."""
-    mma = fit.mma * area / (128 * 256) * (1 + fit.throttle * fill)
+def _step(problem: Problem, tile: tuple[int, int], lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
+    """One step of a tile whose block asks for `lines`, when a share `fill` of the multiprocessors is at work."""
+    mma = fit.mma * tile[0] * tile[1] / (128 * 256) * (1 + fit.throttle * fill)
     if tile_ring.in_parts(problem):
         mma *= (
             fit.mma_parts
@@ -182,7 +186,9 @@ def _step(problem: Problem, area: int, lines: float, l2_lines: float, fill: floa
         mma = _longer(fit.step_sharpness, mma, fit.part_latency)
     elif problem.a.dtype == "int8":
         mma *= fit.mma_int8
-    return _longer(fit.step_sharpness, mma, fit.feed * lines, fit.l2_feed * l2_lines * fill)
+    return _longer(
+        fit.step_sharpness, mma, fit.feed * sum(tile), fit.request * lines, fit.l2_feed * l2_lines * fill**fit.l2_fill
+    )
 
 
 def _tile_memory(
@@ -214,8 +220,9 @@ def _persistent_step(plan: Persistent, problem: Problem, fill: float, fit: Const
     tile_m, loaded_n = plan.shape.tile_m, ceil_div(plan.tile_n, 64) * 64
     rows = _lines(problem.a, problem.m, problem.k, tile_m, tile_m, fit)
     columns = _lines(problem.b.transposed(), problem.n, problem.k, loaded_n, plan.tile_n, fit)
-    l2_lines = rows + columns - (plan.sharers > 1) * (1 - fit.shared_feed) * (rows if plan.swap else columns)
-    step = _step(problem, tile_m * plan.tile_n, rows + columns, l2_lines, fill, fit)
+    shared = (plan.sharers > 1) * (rows if plan.swap else columns)
+    lines, l2_lines = (rows + columns - (1 - share) * shared for share in (0.5, fit.shared_feed))
+    step = _step(problem, (tile_m, plan.tile_n), lines, l2_lines, fill, fit)
     step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.least_persistent_step)
     step *= fit.swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
     step *= 1 if tile_m < 256 else fit.tall if plan.tile_n <= 160 else fit.shallow
@@ -274,19 +281,12 @@ def _split(plan: Split, problem: Problem, machine: Machine, fit: Constants) -> f
     fill = blocks / (each * machine.multiprocessors)
     lines = _lines(problem.a, problem.m, problem.k, plan.tile_m, plan.used_m, fit)
     lines += _lines(problem.b.transposed(), problem.n, problem.k, plan.tile_n, plan.tile_n, fit)
-    step = _step(
-        problem,
-        plan.tile_m * plan.tile_n,
-        lines,
-        lines * (fit.split_feed if cluster > 1 else 1),
-        fill,
-        fit,
-    )
+    step = _step(problem, (plan.tile_m, plan.tile_n), lines, lines * fit.split_feed ** math.log2(cluster), fill, fit)
     steps = ceil_div(ceil_div(problem.k, tile_ring.tile_k(problem)), plan.slices.count)
     chunks = ceil_div(plan.tile_n, 8 * cluster)
     epilogue = bool(problem.c) + bool(problem.bias) + (problem.activation != "none")
     finish = chunks * (fit.split_chunk + fit.split_finish * epilogue)
-    finish += (fit.split_cluster + fit.split_member * cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
+    finish += (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
     finish *= fit.split_tall if plan.tile_m > 64 else 1
     finish += fit.split_crowded * (resident > 1 and cluster > 2) + fit.split_part * (plan.used_m < plan.tile_m)
     latency = fit.least_step * (waves + fit.split_crowding * (each - waves))

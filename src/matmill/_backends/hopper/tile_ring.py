@@ -166,6 +166,10 @@ class Mainloop:
             **choices,
         )
 
+    @staticmethod
+    def _readers(problem: Problem, x: Layout, count: int) -> int:
+        return count * (problem.distinct(x) == problem.batches)
+
     def schedule(self, stages: int, running_blocks: int) -> Argument:
         """A `Schedule`."""
         problem, (used_m, used_n), (a_sharers, b_sharers) = self._builder.problem.typical(), self._used, self._sharers
@@ -175,10 +179,17 @@ class Mainloop:
         result_bytes = problem.batches * problem.m * problem.n * problem.out.itemsize
         last_band = (down - 1) // band
         divisors = (INNER, down * across, across * band, band, down - last_band * band)
-        streams_a = problem.n <= cluster_n and problem.distinct(problem.a) == problem.batches
-        streams_b = problem.m <= cluster_m and problem.distinct(problem.b) == problem.batches
-        streamed_lines = streams_a * used_m // a_sharers + streams_b * used_n // b_sharers
-        streamed_bytes = running_blocks * streamed_lines * LINE_BYTES
+        readers = (
+            self._readers(problem, problem.a, ceil_div(problem.n, cluster_n)),
+            self._readers(problem, problem.b, ceil_div(problem.m, cluster_m)),
+        )
+        own_lines = (used_m / a_sharers, used_n / b_sharers)
+        step_bytes = (
+            running_blocks
+            * LINE_BYTES
+            * sum(lines / count for lines, count in zip(own_lines, readers, strict=True) if count)
+        )
+        evicts = 2 * result_bytes <= self._builder.machine.l2_bytes  # else 10% slower, at 16 of 128x8192x1024 in int8
         return words32(
             self.tiles,
             *(word for value in divisors for word in divisor(value)),
@@ -191,10 +202,9 @@ class Mainloop:
             self.ring.stage_bytes,
             K - (tile_k(problem) - 1 + OVERRUN_LINES),
             self.ring.head_bytes(stages),
-            int(streams_a),
-            int(streams_b),
-            int(2 * result_bytes <= self._builder.machine.l2_bytes),  # else 10% slower, at 16 of 128x8192x1024 in int8
-            min(8, stages, PREFETCH_BYTES // streamed_bytes) if streamed_bytes else 0,
-            4 if streamed_bytes and stages > 10 else 1,  # 1% faster at 16x28672x4096; it starves a shorter ring
+            *readers,
+            *(int(evicts and count == 1) for count in readers),
+            min(8, stages, int(PREFETCH_BYTES / step_bytes)) if step_bytes else 0,
+            4 if 1 in readers and stages > 10 else 1,  # 1% faster at 16x28672x4096; it starves a shorter ring
             *(size - 1 for x in self._operands for size in x.batch),
         )

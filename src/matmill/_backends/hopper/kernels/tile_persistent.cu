@@ -30,6 +30,9 @@ struct Tasks {
 DEVICE void produce(const Tasks& tasks, int sharers, int rank, Ring& ring, const Maps& a, const Maps& b,
                     const TensorMap* of_list) {
   if (FORM != DENSE) wait_for_predecessor();
+  if (FORM == DENSE)
+    Producer(a, b, tasks.schedule, tasks.common.sizes, tasks[tasks.first].tile, sharers, rank)
+        .prefetch(0, tasks.schedule.k_steps);
 #pragma unroll 1
   for (u32 index = tasks.first, count = tasks.count(); index < count; index += tasks.stride) {
     const Task task = tasks[index];
@@ -38,7 +41,7 @@ DEVICE void produce(const Tasks& tasks, int sharers, int rank, Ring& ring, const
     if (FORM == LIST) own_a->acquire(), own_b->acquire();
     const Producer producer(FORM == LIST ? Maps{*own_a, *own_a} : a, FORM == LIST ? Maps{*own_b, *own_b} : b,
                             tasks.schedule, tasks.result_of(task).sizes, task.tile, sharers, rank);
-    if (FORM == DENSE && index == tasks.first) producer.prefetch(0, terms.steps), wait_for_predecessor();
+    if (FORM == DENSE && index == tasks.first) wait_for_predecessor();
     producer.load(ring, 0, terms.steps, terms);
   }
   admit_successor();
@@ -69,7 +72,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const u32 buffer = buffers + (TURNS ? 4 * group : warp) * BUFFERS * PIECE_BYTES;
   Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TURNS ? 4 : 1) * PIECE_BYTES};
   Accumulators sums;
-  constexpr int FIRST_HELD = NARROWS;  // a kernel of several widths has no room to hold the first piece back
+  constexpr int FIRST_HELD = NARROWS || (SCALED_SUM && HAS_BIAS);  // these have no room to hold the first piece back
   Piece held[DEFER ? PIECES : 1];
   int sent = 0, to_send = 0;
   const auto send_held = [&] {

@@ -52,11 +52,11 @@ struct Schedule {
   int k_steps, stages, stage_bytes;
   int exact_from;            // see Maps
   int head_bytes;            // before the ring, for its barriers and scales
-  int streams_a, streams_b;  // whether each element is read just once
-  int evicts_streamed;       // whether such an operand is the first to leave L2
-  int prefetch_steps;        // of a streamed operand
-  int burst;                 // the producer waits for room for this many steps, so that memory sees longer runs
-  Batch last_a, last_b;      // 0 where the operand is broadcast
+  int readers_a, readers_b;  // the clusters that read each element, or 0 if it is not to be prefetched
+  int evicts_a, evicts_b;    // whether it is the first to leave L2
+  int prefetch_steps;
+  int burst;             // the producer waits for room for this many steps, so that memory sees longer runs
+  Batch last_a, last_b;  // 0 where the operand is broadcast
 
   DEVICE int width() const { return NARROWS ? used_n : TILE_N; }
 
@@ -178,8 +178,11 @@ struct Source {
     }
   }
 
-  DEVICE void prefetch(int step) const {
-    for_each_box(step * TILE_K, [&](u32, Box box) { (K_MAJOR ? map : last_map)->prefetch_to_l2(box, EVICT_FIRST); });
+  DEVICE void prefetch(int step, int end, int readers) const {
+    const u64 policy = readers == 1 ? EVICT_FIRST : EVICT_NORMAL;
+#pragma unroll 1
+    for (; readers > 0 && step < end; step += readers)
+      for_each_box(step * TILE_K, [&](u32, Box box) { (K_MAJOR ? map : last_map)->prefetch_to_l2(box, policy); });
   }
 
   DEVICE void load(int k, bool exact, u32 target, Barrier landed, u64 policy) const {
@@ -204,15 +207,13 @@ struct Producer {
         b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, SWAPPED ? 1 : sharers, SWAPPED ? 0 : rank) {
   }
 
-  // Keeps the memory busy while the predecessor drains. Many blocks that asked for the same lines would only queue.
+  // Keeps the memory busy while the predecessor drains. The clusters that read the same lines take turns on the steps.
   DEVICE void prefetch(int begin, int end) const {
     a.map->prefetch_descriptor();
     b.map->prefetch_descriptor();
-#pragma unroll 1
-    for (int step = begin; step < min(end, begin + schedule.prefetch_steps); ++step) {
-      if (schedule.streams_a) a.prefetch(step);
-      if (schedule.streams_b) b.prefetch(step);
-    }
+    end = min(end, begin + schedule.prefetch_steps);
+    a.prefetch(begin + u32(b.first) / (schedule.used_n * a.sharers), end, schedule.readers_a);
+    b.prefetch(begin + u32(a.first) / (schedule.used_m * b.sharers), end, schedule.readers_b);
   }
 
   DEVICE void load(Ring& ring, int begin, int end, const Terms& terms = {}) const {
@@ -228,8 +229,8 @@ struct Producer {
       if (terms.is_empty()) continue;
       const int k = terms.first + step * TILE_K;
       const bool exact = k >= schedule.exact_from;
-      a.load(k, exact, ring.a(), landed, schedule.streams_a & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
-      b.load(k, exact, ring.b(), landed, schedule.streams_b & schedule.evicts_streamed ? EVICT_FIRST : EVICT_NORMAL);
+      a.load(k, exact, ring.a(), landed, schedule.evicts_a ? EVICT_FIRST : EVICT_NORMAL);
+      b.load(k, exact, ring.b(), landed, schedule.evicts_b ? EVICT_FIRST : EVICT_NORMAL);
     }
   }
 };
