@@ -119,6 +119,22 @@ def test_the_cost_model_picks_the_family_that_a_shape_calls_for():
     assert "persistent" in first_line(5000, 6000, 3072)
 
 
+def test_swapped_tiles_deal_out_the_live_rows_evenly():
+    a, b = meta(393, 4096), meta(4096, 4096).mT
+    problem, call = problem_of(a, b), as_if_on_gpu(a, b)
+    plan = _planning.ranked(problem, H100)["persistent-128x112-pingpong-swap"]()  # four of them cover up to 448
+    *_, whole, edge = (evaluator(plan, call)(each.values[-1]) for each in plan._steps[0].arguments[:4])
+    assert (whole, edge) == (104, 393 - 3 * 104)
+
+
+def test_a_small_operand_that_is_slow_to_read_may_be_packed():
+    def may_pack(m):
+        return any("packed" in name for name in _planning.ranked(problem_of(meta(512, m).mT, meta(512, 4096)), H100))
+
+    assert may_pack(8) and may_pack(280)
+    assert not may_pack(256) and not may_pack(4104)
+
+
 def test_only_what_the_copy_engine_cannot_address_is_copied():
     def steps(a, b):
         return str(default_plan(a, b))

@@ -2,12 +2,12 @@
 
 import csv
 import itertools
-import os
 from pathlib import Path
 from typing import BinaryIO
 
 import charset_normalizer
 
+from matmill._files import open_at_once
 from matmill._shapes.csv_file import parse_rows
 from matmill._shapes.record import FORMAT, LONGEST_LINE, Record, parse_records
 from matmill._shapes.row import Row
@@ -38,8 +38,7 @@ def _parse(file: BinaryIO) -> list[Record] | list[Row]:
 def read_shapes(path: Path) -> list[Shape]:
     """Each once. Raises ValueError, with the line and the remedy, for a file that cannot be read whole."""
     try:
-        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-            os.set_blocking(file.fileno(), True)  # only opening must not wait, for a pipe that nobody writes to
+        with open_at_once(path) as file:
             return list(dict.fromkeys(_parse(file)))
     except (OSError, ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error.strerror if isinstance(error, OSError) else error}") from None

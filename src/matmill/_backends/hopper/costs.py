@@ -26,6 +26,7 @@ class Constants:
     stream_sharpness: float = 0.883  # in the stream kernel
     idle_memory: float = 0.163  # how much slower memory is when no multiprocessor is at work, against all
     copy_launch: float = 1.26
+    packing: float = 0.419  # what a transposing copy of a small operand takes beyond that
     copy_strided: float = 4.0  # how many times slower a copy is without contiguous lines
     reduce_launch: float = 2.14
     reduce_each: float = 0.00384
@@ -34,56 +35,55 @@ class Constants:
     throttle: float = 0.109  # how much longer that takes at the power limit
     feed: float = 0.000911  # bringing one line of a stage into a multiprocessor
     request: float = 0.00069  # asking for one
-    l2_fill: float = 0.623  # the power of the share of busy multiprocessors that `l2_feed` grows with
+    l2_feed: float = 0.00136  # bringing one, where all the multiprocessors compete for the L2 cache
+    l2_fill: float = 0.623  # the power of the share of busy multiprocessors that this grows with
     shared_feed: float = 0.774  # what a multicast line counts for
-    l2_feed: float = 0.00136  # the same as `feed`, where all the multiprocessors compete for the L2 cache
     straddling: float = 1.61  # what a line counts for if it lies across two of the cache's
     across: float = 1.02  # and if it runs across K
     straddling_across: float = 1.87  # both
     straddling_tiles: float = 1.71  # and if only the tiles' width makes it straddle
-    overhang: float = 5.57  # and each column of a 64 x 64 box that lies outside the matrix, in the last steps
-    short_line: float = 0.969  # how many times more that is in every step, where a line is shorter than a box
+    overhang: float = 5.57  # and each column of a box that lies outside the matrix, in the last steps or a short line
     narrow_box: float = 69.7  # the lines that a box of 16 or 32 columns counts for, beyond those
     mma_int8: float = 0.993  # how much longer `mma` takes in int8
     mma_parts: float = 1.04  # and where the sums leave the tensor cores after each step
     mma_blocks: float = 0.026  # and what block scales add to that
     mma_columns: float = 1.1  # and those for each column
     part_latency: float = 0.14  # the least time of such a step, beside its products
-    least_step: float = 0.129
-    lone_slab: float = 0.199  # the least time of a step in which one warpgroup multiplies one slab
-    narrowed: float = 0.99  # how much longer a step takes for its area in a tile that is narrower than its kernel
     shared_reads: float = 0.157  # what a byte costs more if several clusters wait for it
     straddled_reads: float = 0.0303  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
-    straddled_writes: float = 0.066  # and one of the result, if a cache line has several writers
+    straddled_writes: float = 0.066  # and a byte of the result, if a cache line has several writers
     reread: float = 1.98  # the share of a wave's operands that is read again from memory
 
     persistent_launch: float = 1.32
     pair_launch: float = 0.475
     pair_tile: float = 0.0473
-    pingpong: float = 1.0  # how much longer a step takes where the consumers take turns
-    pair_pingpong: float = 0.994  # and in both blocks of a pair
-    swapped: float = 0.979
-    tall: float = 1.03  # with 256 rows
+    pair_pingpong: float = 0.994  # how much longer a step takes where both blocks of a pair take turns
+    swapped: float = 0.979  # and in the transposed product
+    narrowed: float = 0.99  # and otherwise, if the width is no multiple of 64
+    tall: float = 1.03  # and with 256 rows
     shallow: float = 1.07  # and with only three stages of those
-    least_persistent_step: float = 0.225
+    persistent_step: float = 0.225  # the least time of a step
+    lone_slab: float = 0.199  # and of one in which one warpgroup multiplies one slab
+    narrow_energy: float = 0.0185  # what reading a once more for 256 columns adds at the power limit, after many waves
     short_tile: float = 0.0151  # the share of a tile's time that is saved without its second slab
-    persistent_tile: float = 0.214
+    persistent_tile: float = 0.293
     store: float = 0.132  # the epilogue of one warpgroup, for 64x128 results
-    store_turned: float = 0.555  # the same where it transposes
-    store_cut: float = 0.131  # for a tile that ends inside a piece
-    store_direct: float = 0.169  # and what each of these adds to it
+    store_turned: float = 0.454  # the same where it transposes
+    store_direct: float = 0.169  # and what each of these adds to `store`
     store_addend: float = 0.5
     store_scales: float = 0.157
     store_activation: float = 0.448
-    store_exposed: float = 1.68  # what `store` counts for where the consumers share a tile
-    store_in_turn: float = 2.09  # and where they take turns
+    store_cut: float = 0.131  # once, for a tile that ends inside a piece
+    store_exposed: float = 1.98  # what `store` counts for where the consumers share a tile
+    store_in_turn: float = 2.45  # and where they take turns
     finish_exposed: float = 3.3  # what the addends and the activation count for where the consumers share a tile
-    pingpong_writes: float = 0.278  # what the result's bytes cost more if only four warps at a time send them
+    pingpong_writes: float = 0.146  # what the result's bytes cost more if only four warps at a time send them
     last_writes: float = 0.0756  # the share of the last wave's writes that nothing overlaps
     last_writes_shared: float = 0.0604  # and where the consumers share a tile
 
     split_launch: float = 1.3
     split_wave: float = 0.771
+    split_step: float = 0.129  # the least time of a step
     split_cluster: float = 0.0307
     split_feed: float = 1.1  # how much slower `l2_feed` is as a cluster doubles: its blocks share no line
     split_peer: float = 0.0927
@@ -171,7 +171,7 @@ def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Const
     lines: float = (tiles - 1) * tile_size + ceil_div(last, box) * box
     lines *= fit.straddling_across if not on_lines else fit.straddling_tiles if used % box else fit.across
     lines += tiles * fit.narrow_box * (box < 64)
-    return (lines + fit.overhang * (-last % box) * (fit.short_line if length < 64 else min(1, 128 / k))) / tiles
+    return (lines + fit.overhang * (-last % box) * (1 if length < 64 else min(1, 128 / k))) / tiles
 
 
 def _step(problem: Problem, tile: tuple[int, int], lines: float, l2_lines: float, fill: float, fit: Constants) -> float:
@@ -223,12 +223,10 @@ def _persistent_step(plan: Persistent, problem: Problem, fill: float, fit: Const
     shared = (plan.sharers > 1) * (rows if plan.swap else columns)
     lines, l2_lines = (rows + columns - (1 - share) * shared for share in (0.5, fit.shared_feed))
     step = _step(problem, (tile_m, plan.tile_n), lines, l2_lines, fill, fit)
-    step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.least_persistent_step)
+    step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.persistent_step)
     step *= fit.swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
     step *= 1 if tile_m < 256 else fit.tall if plan.tile_n <= 160 else fit.shallow
-    if plan.shape.pingpong:
-        step *= fit.pair_pingpong if plan.sharers > 1 else fit.pingpong
-    return step
+    return step * (fit.pair_pingpong if plan.shape.pingpong and plan.sharers > 1 else 1)
 
 
 def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Constants) -> float:
@@ -236,6 +234,7 @@ def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Const
     tiles, waves = plan.tiles(problem), plan.waves(problem, machine)
     fill = tiles / (waves * machine.multiprocessors)
     step = _persistent_step(plan, problem, fill, fit)
+    step *= 1 + fit.narrow_energy * (256 / plan.tile_n - 1) * (1 - 1 / waves)
     if waves > 1 or problem.m <= 64:
         step *= 1 - fit.short_tile * plan.short_share(problem)
     loop = (
@@ -289,7 +288,7 @@ def _split(plan: Split, problem: Problem, machine: Machine, fit: Constants) -> f
     finish += (fit.split_cluster + fit.split_peer * cluster * chunks) * (cluster > 1)
     finish *= fit.split_tall if plan.tile_m > 64 else 1
     finish += fit.split_crowded * (resident > 1 and cluster > 2) + fit.split_part * (plan.used_m < plan.tile_m)
-    latency = fit.least_step * (waves + fit.split_crowding * (each - waves))
+    latency = fit.split_step * (waves + fit.split_crowding * (each - waves))
     busy = steps * _longer(fit.step_sharpness, each * step, latency) + (waves - 1) * (fit.split_wave + finish)
     memory = _tile_memory(problem, (plan.used_m, plan.tile_n), (plan.used_m, plan.tile_n), fill, machine, fit)
     return (
@@ -340,7 +339,7 @@ def _plain(problem: Problem, machine: Machine, fit: Constants) -> float:
 def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: Constants = FITTED) -> float:
     """`problem` is already transposed, if the plan swaps."""
     if isinstance(plan, packed.Packed):
-        copy = _copy(problem, *packed.smaller_operand(problem), machine, fit)
+        copy = fit.packing + _copy(problem, *packed.smaller_operand(problem), machine, fit)
         return copy + microseconds(plan.rest, packed.after_copy(problem), machine, fit)
     if isinstance(plan, Persistent):
         return _persistent(plan, problem, machine, fit)

@@ -86,7 +86,7 @@ class Persistent:
         problem, shape, tile_m = builder.problem, self.shape, self.shape.tile_m
         blocks, store = self.blocks(problem, builder.machine), Store.of(problem, self.swap)
         mainloop = Mainloop(builder, (tile_m, shape.most_n), (tile_m, self.tile_n), self.sharers, self.swap)
-        buffers = 1 if tile_m > 128 else 2  # which leaves room for a fourth stage
+        buffers = 1 if tile_m > 128 else 2  # one leaves the tall tiles room for a fourth stage
         ring, room = mainloop.ring, tile_ring.SHARED_BYTES - tile_ring.BLOCK_OVERHEAD_BYTES - buffers * _BUFFER_BYTES
         stages = ring.stages_within(room)
         out, out_lines = (builder.out.transposed(), 8) if self.swap else (builder.out, 16)
@@ -105,17 +105,13 @@ class Persistent:
             BUFFERS=buffers,
             **store.constants(),
         )
+        clusters = minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.sharers)
         tiles_of = f"{tile_m}x{self.tile_n} tiles{' of the transposed product' * self.swap}"
         builder.steps.append(
             Step(
                 f"multiply {tiles_of}, and store them {'by TMA' if store.by_tma else 'directly'}",
                 kernel,
-                (
-                    minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.sharers)
-                    * self.sharers,
-                    1,
-                    1,
-                ),
+                (clusters * self.sharers, 1, 1),
                 384,
                 (*mainloop.maps, out_map, builder.result, schedule, found, words64(maps)),
                 (self.sharers, 1),
@@ -140,19 +136,14 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
 
 def _shapes(problem: Problem) -> list[Shape]:
     if problem.out.itemsize == 1:  # a piece of the result is 128 wide, and has twice the elements
-        return [
-            Shape(128, _widths(128), turns)
-            for turns in (False, True)
-            if not turns or not (problem.c or in_parts(problem))
-        ]
+        return [Shape(128, _widths(128))] + [Shape(128, _widths(128), True)] * (not problem.c and not in_parts(problem))
     if in_parts(problem):  # a part takes up to 64 more registers, and one warpgroup adds while the other multiplies
         return [Shape(128, _widths(width)) for width in (64, 128, 256)]
     dense, short = problem.form == "dense", Store.of(problem, False).short
     least = 128 if problem.form == "ragged_sum" else 80
     roomy = short and (dense or (problem.form == "ragged_rows" and is_k_major(problem.a)))
     shapes = [Shape(128, _widths(least, 192 if roomy else 128), True), Shape(64, _widths(least, 128), True)]
-    has_narrow = dense and _swapped_shapes(problem.transposed())  # one more kernel would add nothing
-    return [*shapes, Shape(128, _widths(256))] + [Shape(128, _widths(64))] * (not has_narrow)
+    return [*shapes, Shape(128, _widths(256)), Shape(128, _widths(64))]
 
 
 def _of_shape(shape: Shape, problem: Problem, machine: Machine, sharers: int, swap: bool) -> Iterator[Persistent]:
@@ -161,16 +152,17 @@ def _of_shape(shape: Shape, problem: Problem, machine: Machine, sharers: int, sw
     plans = [Persistent(shape, width, sharers, swap) for width in widths]
     if swap and is_k_major(problem.b.transposed()):  # as many tiles are dealt the same columns, so the narrowest stays
         plans = list({plan.tiles(problem): plan for plan in reversed(plans)}.values())
-    plans.sort(key=lambda plan: plan.waves(problem, machine) * (plan.tile_n + 32))
+    plans.sort(key=lambda plan: plan.waves(problem, machine) * (plan.tile_n + 32))  # a tile's overheads, roughly
     return (plan for rank, plan in enumerate(plans) if rank < _NARROWED or plan.tile_n % 64 == 0)
 
 
 def _candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Persistent]:
+    has_pairs = (problem.n if swap else problem.m) > 128 and machine.multiprocessors > 1
     for shape in _swapped_shapes(problem) if swap else _shapes(problem):
-        if {64: problem.m <= 512, 128: True, 256: problem.m > 128}[shape.tile_m]:
-            yield from _of_shape(shape, problem, machine, 1, swap)
-            if shape.may_pair(problem) and (problem.n if swap else problem.m) > 128 and machine.multiprocessors > 1:
-                yield from _of_shape(shape, problem, machine, 2, swap)
+        if (shape.tile_m == 64 and problem.m > 512) or (shape.tile_m == 256 and problem.m <= 128):
+            continue
+        for sharers in (1, 2) if has_pairs and shape.may_pair(problem) else (1,):
+            yield from _of_shape(shape, problem, machine, sharers, swap)
 
 
 def _suits(plan: Persistent, typical: Problem) -> bool:

@@ -166,10 +166,6 @@ class Mainloop:
             **choices,
         )
 
-    @staticmethod
-    def _readers(problem: Problem, x: Layout, count: int) -> int:
-        return count * (problem.distinct(x) == problem.batches)
-
     def schedule(self, stages: int, running_blocks: int) -> Argument:
         """A `Schedule`."""
         problem, (used_m, used_n), (a_sharers, b_sharers) = self._builder.problem.typical(), self._used, self._sharers
@@ -179,16 +175,12 @@ class Mainloop:
         result_bytes = problem.batches * problem.m * problem.n * problem.out.itemsize
         last_band = (down - 1) // band
         divisors = (INNER, down * across, across * band, band, down - last_band * band)
-        readers = (
-            self._readers(problem, problem.a, ceil_div(problem.n, cluster_n)),
-            self._readers(problem, problem.b, ceil_div(problem.m, cluster_m)),
-        )
-        own_lines = (used_m / a_sharers, used_n / b_sharers)
-        step_bytes = (
-            running_blocks
-            * LINE_BYTES
-            * sum(lines / count for lines, count in zip(own_lines, readers, strict=True) if count)
-        )
+        readers = [  # of each element, unless the operand is broadcast
+            ceil_div(length, size) * (problem.distinct(x) == problem.batches)
+            for x, length, size in ((problem.a, problem.n, cluster_n), (problem.b, problem.m, cluster_m))
+        ]
+        own_lines = zip((used_m / a_sharers, used_n / b_sharers), readers, strict=True)
+        step_bytes = running_blocks * LINE_BYTES * sum(lines / count for lines, count in own_lines if count)
         evicts = 2 * result_bytes <= self._builder.machine.l2_bytes  # else 10% slower, at 16 of 128x8192x1024 in int8
         return words32(
             self.tiles,

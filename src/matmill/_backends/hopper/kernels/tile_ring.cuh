@@ -5,6 +5,7 @@
 //   full[s]    stage s has landed    the producer, the stage's bytes, and each lane      consumers
 //                                    that copies column scales
 //   empty[s]   stage s is reusable   each warp that read it, in each block that shares   the producer, and those lanes
+//                                    it; each lane that read column scales
 //
 // Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
 // tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; IN_PARTS, whether
