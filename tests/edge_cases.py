@@ -103,6 +103,9 @@ EDGES = [
     Edge(2177, 4296, 130),
     # Swapped tiles of those: narrower than any instruction, and with a tile that only fills a pair.
     *(Edge(m, 1288, 600, layouts) for m, layouts in [(133, "N N N"), (393, "N T N"), (264, "T T N")]),
+    Edge(133, 264, 200, a_batch=(2, 1), b_batch=(3,), bias="row"),
+    Edge(264, 136, 200, "Nu Tu T", F16, bias="column"),
+    Edge(136, 264, 200, bias="scalar"),
     *(
         Edge(1301, 3464, 70, **options)
         for options in [

@@ -217,3 +217,13 @@ def test_sparse_and_nested_tensors_are_refused(needs_gradient):
     for x in (torch.eye(4).to_sparse(), *nested):
         with pytest.raises(TypeError, match="x has no strided data to read; pass a dense tensor"):
             matmill.linear(x, weight)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(1, None)])
+def test_the_zeros_of_autograd_which_have_no_memory_are_zeros(rows):
+    a, b = (torch.randn(4, 4, requires_grad=True) for _ in "ab")
+    matmill.matmul(a, b).sgn()[rows].sum().backward()
+    (zeros,) = torch.autograd.grad(a.sgn().sum(), a)
+    assert zeros._is_zerotensor()
+    results = [matmill.matmul(zeros[rows], b.detach()), *matmill.grouped_matmul([zeros[rows]], [b.detach()])]
+    assert all(torch.equal(x, torch.zeros(x.shape)) for x in (a.grad, b.grad, *results))

@@ -114,3 +114,10 @@ def test_explain_takes_a_parameter_but_no_tensor_without_memory():
     assert matmill.explain(weight, weight).backend == "cpu"
     with pytest.raises(TypeError, match="a is a FakeTensor, which has no memory of its own"):
         matmill.explain(FakeTensorMode().from_tensor(weight), weight)
+
+
+def test_a_slice_that_never_had_memory_is_refused():
+    kept = []
+    torch.func.functionalize(lambda x: kept.append(x[1:]))(torch.ones(5, 4))
+    with pytest.raises(TypeError, match="a has no strided data to read"):
+        matmill.matmul(kept[0], torch.ones(4, 4))

@@ -74,6 +74,26 @@ def test_a_row_has_the_same_bits_among_any_others(device, dtype, block, epilogue
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "block", "transposed"), [(HALF, None, False), (HALF, None, True), (I8, (1, None), False)]
+)
+def test_swapped_and_packed_tiles_give_the_same_bits(dtype, block, transposed):
+    a, b, by_row, shared = arguments("cuda", dtype, block, "bias")
+    shared |= {"out_dtype": HALF, "bias": shared["bias"].to(HALF)}  # as those tiles need
+    if transposed:
+        a, b = a[:696].mT.contiguous().mT, b.contiguous()
+    names = []
+    with matmill.options(batch_invariant=True):
+        whole = matmill.matmul(a, b, **by_row, **shared)
+        for rows in (slice(8, 32), slice(128, 328)):
+            for name, result in every_plan(a[rows], b, **{k: x[rows] for k, x in by_row.items()}, **shared):
+                names.append(str(name))
+                assert torch.equal(result, whole[rows]), f"{name} with {rows}"
+    assert any("pingpong-swap" in name for name in names)
+    assert any("packed" in name for name in names) == transposed
+
+
 @pytest.mark.parametrize("dtype", [HALF, F32], ids=str)
 @real_sums
 def test_a_column_of_results_and_a_neighbour_that_is_not_finite(device, dtype):

@@ -27,7 +27,7 @@ class Tensors:
     """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
 
     ARRAY, FLOAT32 = torch.Tensor, torch.float32
-    allocate = None  # the runtime calls new_empty() itself
+    allocate = None  # the runtime makes the result itself
 
     @staticmethod
     def check_dense(name: str, x: Any) -> None:
@@ -50,8 +50,10 @@ class Tensors:
                 raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
         if x.dtype not in _TORCH_CODES:
             Tensors.code_of(name, x)
-        if x.storage_offset() and not x.untyped_storage().nbytes() and x.numel():  # DLPack would give the bare offset
-            raise TypeError(f"{name} has no strided data to read, as its storage has been freed")
+        if x._is_zerotensor() and not name.startswith("out"):  # autograd's zeros have no memory
+            return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+        if x.storage_offset() and x.numel() and not x.is_meta and x.data_ptr() == x.storage_offset() * x.itemsize:
+            raise TypeError(f"{name} has no strided data to read, as its storage has been freed or never had memory")
         if x.is_neg():
             if name.startswith("out"):
                 raise ValueError(f"{name} is a lazily negated view, which cannot be written; pass a plain tensor")

@@ -12,7 +12,7 @@ from matmill import _native, _options
 from matmill._arrays import EMPTY_ON_CPU, PLAIN_TENSORS, TORCH_DTYPES, Kind, NumpyArrays, Tensors
 from matmill._backends.triton import UnknownConventionError
 from matmill._options import Passed
-from matmill._problem import OPERANDS
+from matmill._problem import OPERANDS, OUT
 
 Array = TypeVar("Array", torch.Tensor, np.ndarray[Any, Any])
 # Both have the arrays of OPERANDS, and then out_dtype, alpha, beta, activation, linear and the options. They are plain
@@ -22,7 +22,7 @@ Call = tuple[Any, ...]  # as the runtime reads them
 NO_OPTIONS = (0, False, False, 0)
 
 _LINEAR_NAMES = ("x", "weight", "c", "bias", "out", "x_scale", "weight_scale", "offsets")
-_OUT, _A_SCALE = OPERANDS.index("out"), OPERANDS.index("a_scale")
+_A_SCALE = OPERANDS.index("a_scale")
 _NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
 _TRITON = _native.BACKENDS.index("triton")
 _ACTIVATION_CODES = {name if code else None: code for code, name in enumerate(_native.ACTIVATIONS)}
@@ -178,7 +178,7 @@ def run(kind: Any, call: Call, out: Array | None, program: _native.Program | Non
 
 
 def _convert_and_run(arguments: Arguments) -> Any:
-    return run(*_convert(arguments), arguments[_OUT])
+    return run(*_convert(arguments), arguments[OUT])
 
 
 def _find_program(signature: tuple[Any, ...]) -> _native.Program:

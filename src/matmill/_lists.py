@@ -9,11 +9,10 @@ import torch
 from matmill import _calls
 from matmill._arrays import PLAIN_TENSORS, Kind, NumpyArrays, Tensors
 from matmill._options import Passed
-from matmill._problem import OPERANDS
+from matmill._problem import OPERANDS, OUT
 from matmill._watch import watcher
 
 _NAMES = OPERANDS[:-1]  # a list has no offsets
-OUT = _NAMES.index("out")
 
 
 class WatchedError(Exception):

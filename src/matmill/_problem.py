@@ -6,6 +6,7 @@ from typing import Any, Self
 from matmill import _native
 
 OPERANDS = ("a", "b", "c", "bias", "out", "a_scale", "b_scale", "offsets")
+OUT = OPERANDS.index("out")
 SCALE_BLOCK = _native.SCALE_BLOCK
 BLOCK_EXTENTS = (1, SCALE_BLOCK, None)  # of `quantize`, in the order of `Grain` in native/runtime/scales.h
 PHASES = ("all", "clear", "measure", "convert")  # of a quantiser

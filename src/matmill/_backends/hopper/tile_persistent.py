@@ -12,7 +12,7 @@ from matmill._plan import Step, words64
 from matmill._problem import Machine, Problem, ceil_div
 from matmill._slots import minimum
 
-_BUFFER_BYTES = 16384  # one for each consumer warp
+_BUFFER_BYTES = 16384  # of one buffer for each of the eight consumer warps
 _NARROWED = 3  # how many of a kernel's narrower tiles are candidates
 
 
@@ -131,7 +131,9 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
         return []
     # Each width takes time to compile, and a narrow tile waits for its loads anyway. int8 has no steps of 8.
     wide = _widths(128, 192, 16 if problem.a.dtype == "int8" else 8)
-    return [Shape(128, _widths(64, 256)), Shape(128, _widths(64, 112) + wide, True), Shape(256, _widths(112) + wide)]
+    would_spill = bool(problem.bias and (problem.a_scale or problem.b_scale))
+    tall = [Shape(256, _widths(112) + wide)] * (not would_spill)
+    return [Shape(128, _widths(64, 256)), Shape(128, _widths(64, 112) + wide, True), *tall]
 
 
 def _shapes(problem: Problem) -> list[Shape]:

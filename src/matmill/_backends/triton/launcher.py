@@ -17,10 +17,9 @@ from matmill._arrays import TORCH_DTYPES, Tensors
 from matmill._backends.triton import compiler, planner
 from matmill._calls import Call, names, scale_rule
 from matmill._plan import Loaded, Plan, program_of
-from matmill._problem import OPERANDS, Machine, Problem, Quantization
+from matmill._problem import OPERANDS, OUT, Machine, Problem, Quantization
 from matmill._slots import Encoder
 
-_OUT = OPERANDS.index("out")
 _TILES = compiler.PARAMETERS - 2  # among the slots of a launch: the last of the extents
 
 
@@ -193,7 +192,7 @@ def multiply(call: Call, *_: Any) -> torch.Tensor | None:
     device = _device_of_product(call)
     shape, code, in_place = _native.result(_described(call))
     made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
-    _launch(call if in_place else (*call[:_OUT], made, *call[_OUT + 1 :]), Problem, device)
+    _launch(call if in_place else (*call[:OUT], made, *call[OUT + 1 :]), Problem, device)
     return made
 
 

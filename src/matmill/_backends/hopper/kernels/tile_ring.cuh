@@ -44,7 +44,7 @@ struct Divisor {
 };
 
 // Tiles are walked a band of rows at a time, back and forth along N, so that the operands of one wave stay in the L2
-// cache. Blocks that share b count as one, with a taller tile.
+// cache. A pair of blocks counts as one, with twice the tile.
 struct Schedule {
   u32 tiles;
   Divisor inner, per_matrix, per_band, band_rows, last_band_rows;
