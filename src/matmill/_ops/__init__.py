@@ -91,7 +91,7 @@ def multiply_lists(lists: tuple[Any, ...], alpha: Any, beta: Any, activation: An
     a, b, c, bias, out, a_scale, b_scale = _lists.as_tuples(lists)
     p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *_options.passed())
     results = multiply(p, out, watcher(*tensors(p), *(out or ())))
-    return lists[OUT] if isinstance(lists[_lists.OUT], list) else list(results)
+    return lists[OUT] if isinstance(lists[OUT], list) else list(results)
 
 
 def quantize(x: Any, dtype: Any, block: Any) -> Any:
