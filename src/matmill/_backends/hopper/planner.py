@@ -4,6 +4,8 @@ from matmill._backends.hopper import costs, packed, stream, tile_persistent, til
 from matmill._backends.hopper.costs import Configuration
 from matmill._backends.hopper.plain import Plain
 from matmill._backends.hopper.steps import Builder
+from matmill._backends.hopper.tile_persistent import Persistent
+from matmill._backends.hopper.tile_split import Split
 from matmill._plan import Plan
 from matmill._problem import Machine, Problem
 
@@ -24,16 +26,14 @@ def _all_candidates(problem: Problem, machine: Machine) -> list[Configuration]:
 
 def _keeps_to_limit(each: Configuration, problem: Problem) -> bool:
     """The other two kernels loop over their tiles, in as many blocks as they are given."""
-    if isinstance(each, tile_split.Split | stream.Stream):
+    if isinstance(each, Split | stream.Stream):
         return each.blocks(problem.transposed() if each.swap else problem) <= problem.sm_limit
-    return not isinstance(each, tile_persistent.Persistent) or each.sharers <= problem.sm_limit
+    return not isinstance(each, Persistent) or each.sharers <= problem.sm_limit
 
 
 def _sums_in_one_run(each: Configuration) -> bool:
     """The tensor cores give such a sum the same bits in every shape of tile, swapped or not."""
-    return isinstance(each, tile_persistent.Persistent) or (
-        isinstance(each, tile_split.Split) and each.slices.count == 1
-    )
+    return isinstance(each, Persistent) or (isinstance(each, Split) and each.slices.count == 1)
 
 
 def candidates(problem: Problem, machine: Machine) -> list[Configuration]:

@@ -68,7 +68,6 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const Consumer consumer{ring, PINGPONG ? 0 : group * GROUP_M, tasks.sharers};
   const int own_row = consumer.first_row + warp % 4 * 16;
   const u32 count = tasks.count();
-  // Each shuffle of lane 0 tells the compiler that a value is the same in all lanes, which spares registers.
   const u32 buffer = buffers + (TURNS ? 4 * group : warp) * BUFFERS * PIECE_BYTES;
   Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TURNS ? 4 : 1) * PIECE_BYTES};
   Accumulators sums;
@@ -83,6 +82,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
       if (piece == sent) writer.put(held[DEFER ? piece : 0]);
     writer.send(sent++);
   };
+  // Each shuffle of lane 0 tells the compiler that a value is the same in all lanes, which spares registers.
   const auto steps_of = [&](u32 index) {
     if (FORM == DENSE || FORM == RAGGED_ROWS) return tasks.schedule.k_steps;
     return __shfl_sync(WHOLE_WARP, index < count ? Terms(tasks.schedule, tasks[index]).steps : 0, 0);
