@@ -2,7 +2,8 @@
 
     python tools/calibrate.py measure all.json                                       # on the GPU
     python tools/calibrate.py measure large.json --seed 3 --count 350 --least-mb 30
-    python tools/calibrate.py fit all.json large.json                                # anywhere; needs SciPy
+    python tools/calibrate.py measure models.json --seed 5 --models
+    python tools/calibrate.py fit all.json large.json models.json                    # anywhere; needs SciPy
     python tools/calibrate.py compare                                                # on the GPU
 
 The problems are random, so no benchmark's shape is favoured. `fit` prints the values for `costs.Constants`.
@@ -28,6 +29,7 @@ from matmill import _cache, _calls, _native, _planning, _tuner
 from matmill._backends.hopper import costs, planner
 from matmill._bench.cases import LAYOUTS, Case
 from matmill._bench.suites import SUITES
+from matmill._bench.sweep import sweep
 from matmill._plan import Plan
 from matmill._problem import Machine, Problem
 
@@ -91,10 +93,14 @@ def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Pla
 
 
 @app.command()
-def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0) -> None:
-    """Times every candidate that the model puts within twice the time of its favourite."""
+def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, models: bool = False) -> None:
+    """Times every candidate that the model puts within twice the time of its favourite.
+
+    With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0.
+    """
+    cases = [x for x in sweep(seed, count) if x.dtype != "float32"] if models else random_cases(seed, count, least_mb)
     machine, records = _planning.machine_of(0), []
-    work = [(case, *_contenders(case, machine)) for case in random_cases(seed, count, least_mb)]
+    work = [(case, *_contenders(case, machine)) for case in cases]
     _planning.load_kernels((plan for _, _, plans in work for plan in plans), 0)
     for case, signature, plans in work:
         times = _tuner.measure(plans, _tuner.rehearsals(*case.make_inputs(_GPU)), rounds=3, sample_us=300)

@@ -36,8 +36,8 @@ _MODELS = (
 class _Dice:
     """Of Python's generator, only random() is promised to stay the same in every version."""
 
-    def __init__(self) -> None:
-        self._random = random.Random(0).random
+    def __init__(self, seed: int) -> None:
+        self._random = random.Random(seed).random
 
     def pick(self, items: Sequence[Item]) -> Item:
         return items[int(self._random() * len(items))]
@@ -85,10 +85,10 @@ def _attention(dice: _Dice) -> Case:
     return dice.weighted({scores: 2, values: 2, Case(keys, width, keys, layout="TN", batch=batch): 1})
 
 
-def sweep() -> list[Case]:
-    """A draw is only made again if it repeats a case or exceeds a limit."""
-    dice, cases = _Dice(), list[Case]()
-    while len(cases) < _CASES:
+def sweep(seed: int = 0, count: int = _CASES) -> list[Case]:
+    """A draw is only made again if it repeats a case or exceeds a limit. The suite has the default seed."""
+    dice, cases = _Dice(seed), list[Case]()
+    while len(cases) < count:
         case = dice.weighted({_layer: 17, _attention: 3})(dice)
         case = replace(case, dtype=dice.weighted({"bfloat16": 13, "float16": 6, "float32": 1}))
         too_long = case.dtype == "float32" and case.k > _LONGEST_FLOAT32_SUM
