@@ -11,6 +11,10 @@ extern ProgramCache programs;
 extern nanobind::handle torch_dtypes, empty_on_cpu, find_program, cpu_threads;  // held for the life of the process
 extern thread_local cpu::Forced forced_on_cpu;
 
+// Where a Call keeps each operand.
+constexpr const Array* Call::* CALL_ARRAYS[OPERANDS] = {&Call::a,   &Call::b,       &Call::c,       &Call::bias,
+                                                        &Call::out, &Call::a_scale, &Call::b_scale, &Call::offsets};
+
 struct ProgramHandle {
   ProgramCache::Entry program;
 };

@@ -35,12 +35,11 @@ List read_list(const nb::tuple& fields, Reader& reader) {
   List list(count);
   Call call = settings_of(fields);
   Array arrays[OFFSETS];
-  const Array** places[] = {&call.a, &call.b, &call.c, &call.bias, &call.out, &call.a_scale, &call.b_scale};
   for (std::size_t index = 0; index < count; ++index) {
     for (int x = A; x < OFFSETS; ++x)
       if (PyObject* items = PyTuple_GET_ITEM(fields.ptr(), x); items != Py_None) {
         prefetch(PyTuple_GET_ITEM(items, std::min(index + 2, count - 1)));
-        *places[x] = reader.read(PyTuple_GET_ITEM(items, index), x, index, arrays[x]);
+        call.*CALL_ARRAYS[x] = reader.read(PyTuple_GET_ITEM(items, index), x, index, arrays[x]);
       }
     const auto located = [&](const std::exception& error) {
       return "problem " + std::to_string(index) + ": " + error.what();

@@ -30,12 +30,10 @@ bool read_activation(nb::handle x, Activation& activation) {
 
 bool read_call(const nb::tuple& fields, Call& call, Array* arrays) {
   const auto field = [&](int index) -> nb::handle { return PyTuple_GET_ITEM(fields.ptr(), index); };
-  const Array** places[] = {&call.a,   &call.b,       &call.c,       &call.bias,
-                            &call.out, &call.a_scale, &call.b_scale, &call.offsets};
   for (int x = A; x < OPERANDS; ++x) {
     if (x > B && field(x).is_none()) continue;
     if (!read_plain(field(x), x, arrays[x])) return false;
-    *places[x] = &arrays[x];
+    call.*CALL_ARRAYS[x] = &arrays[x];
   }
   call.linear = nb::cast<bool>(field(LINEAR));
   const bool may_take_tf32 = call.a->device != CPU && call.a->dtype == DType::float32;  // by torch's own setting

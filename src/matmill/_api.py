@@ -1,6 +1,5 @@
 """The public functions."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,7 @@ def _outside_the_graph(function: Callable[..., Any], variables: dict[str, Any]) 
     """Calls the function again, from its `locals()`. For NumPy arrays under torch.compile, whose graph breaks here."""
 
     def call() -> Any:
-        return function(**{name: variables[name] for name in inspect.signature(function).parameters})
+        return function(**_offload.arguments_of(function, variables))
 
     return torch.compiler.disable(call)()
 

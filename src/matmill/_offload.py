@@ -64,7 +64,12 @@ def ask(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return function(**moved)
 
 
+def arguments_of(function: Callable[..., Any], variables: dict[str, Any]) -> dict[str, Any]:
+    """From the function's `locals()`."""
+    return {name: variables[name] for name in inspect.signature(function).parameters}
+
+
 def run(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
-    """The same, from the function's `locals()`, and brings the result back: into `out`, if there is one."""
-    arguments = {name: variables[name] for name in inspect.signature(function).parameters}
+    """As `ask`, from the function's `locals()`, and brings the result back: into `out`, if there is one."""
+    arguments = arguments_of(function, variables)
     return _to_array(ask(function, arguments), arguments.get("out"))

@@ -1,6 +1,5 @@
 """A tile plan that first copies its smaller operand to lie along K, although the copy engine could read it in place."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from matmill._backends.hopper.steps import Builder
@@ -46,8 +45,3 @@ def may_pay(problem: Problem) -> bool:
     x, rows = smaller_operand(problem)
     is_slow = not is_k_major(x) and (not x.on_cache_lines or rows < 64)
     return problem.form == "dense" and is_slow and 4 * rows <= max(problem.m, problem.n)
-
-
-def candidates(of_copy: Iterable[object]) -> list[Packed]:
-    """From the candidates of the problem after the copy."""
-    return [Packed(each) for each in of_copy if isinstance(each, Persistent | Split)]

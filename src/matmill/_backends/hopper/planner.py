@@ -46,7 +46,8 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
         on_tiles = problem.form != "list" and (problem.out.itemsize <= 4 or not problem.sm_limit)
         found = [each for each in found if on_tiles and _sums_in_one_run(each)] or [Plain()]
     if packed.may_pay(problem):
-        found += packed.candidates(candidates(packed.after_copy(problem), machine))
+        of_copy = candidates(packed.after_copy(problem), machine)
+        found += [packed.Packed(each) for each in of_copy if isinstance(each, Persistent | Split)]
     return found
 
 

@@ -28,10 +28,6 @@ class Shape:
     def most_n(self) -> int:
         return self.widths[-1]
 
-    def skips(self, problem: Problem) -> bool:
-        """Whether the second slab of 64 rows can be left out, where it lies below the matrix."""
-        return self.tile_m == 128 and not in_parts(problem)
-
     def may_pair(self, problem: Problem) -> bool:
         """Neighbours in a grouped product may have nothing in common."""
         return problem.form == "dense" and min(self.tile_m, self.most_n) > 64
@@ -66,9 +62,13 @@ class Persistent:
         rows, columns = self.cluster_tile
         return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * self.sharers
 
+    def skips(self, problem: Problem) -> bool:
+        """Whether the second slab of 64 rows is left out, where it lies below the matrix."""
+        return self.shape.tile_m == 128 and not self.swap and not in_parts(problem)
+
     def short_share(self, problem: Problem) -> float:
         """The share of the tiles that have only one slab to multiply. In a pair, the other block sets the pace."""
-        skips = self.shape.skips(problem) and self.sharers == 1 and not self.swap
+        skips = self.skips(problem) and self.sharers == 1
         return (skips and 0 < problem.m % 128 <= 64) / ceil_div(problem.m, self.shape.tile_m)
 
     def blocks(self, problem: Problem, machine: Machine) -> int:
@@ -99,7 +99,7 @@ class Persistent:
             2,
             shape.pingpong,
             shape.widths,
-            skips=shape.skips(problem) and not self.swap,
+            skips=self.skips(problem),
             MAY_PAIR=shape.may_pair(problem),
             DEFER=shape.defers(problem, store),
             BUFFERS=buffers,
