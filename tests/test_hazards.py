@@ -53,6 +53,22 @@ def test_an_operand_and_an_output_past_2_to_the_31_elements(backend):
             assert_right(result[:400], reference(a[:400], b), label=name)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize(("layout", "copy"), [("N", "aligned memory"), ("T", "aligned memory, transposed")])
+def test_a_copy_past_2_to_the_31_elements(layout, copy, backend):
+    rows, k = 2**22 + 131, 1031
+    a = torch.ones((rows, k) if layout == "N" else (k, rows), dtype=torch.int8, device="cuda")
+    a, b = a if layout == "N" else a.mT, whole_numbers((k, 80), torch.int8, "cuda", "T")
+    ends = [slice(300), slice(2**31 // k - 150, 2**31 // k + 150), slice(-300, None)]
+    for end in ends:
+        a[end] = whole_numbers((300, k), torch.int8, "cuda")
+    assert f"copy a to {copy}" in str(matmill.explain(a, b))
+    result = matmill.matmul(a, b)
+    for end in ends:
+        assert_right(result[end], reference(a[end], b))
+
+
 def test_an_operand_and_a_sum_past_2_to_the_31_elements_on_the_cpu():
     """NumPy's zeros take no memory until they are written."""
     a = np.zeros(2**31 + 4096, np.int8)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from matmill import _calls
+
 LIBRARY = torch.library.Library("matmill", "DEF")
 
 
@@ -65,11 +67,12 @@ class Product(NamedTuple):
 TENSORS, OPTIONS = Product._fields.index("alpha"), Product._fields.index("backend")  # where those end, and these start
 _NAMES = {operator: tuple(each.name for each in operator._schema.arguments) for operator in PRODUCTS}
 _MATMUL_NAMES, _RAGGED_NAMES, _GROUPED_NAMES = _NAMES.values()
+_TENSOR_NAMES = [tuple(name for name in _calls.names(linear) if name != "out") for linear in (False, True)]
 
 
 def names(p: Product) -> tuple[str, ...]:
     """What the caller calls each tensor."""
-    return ("x", "weight", "c", "bias", "x_scale", "weight_scale", "offsets") if p.linear else Product._fields[:TENSORS]
+    return _TENSOR_NAMES[bool(p.linear)]
 
 
 def is_grouped(p: Product) -> bool:
