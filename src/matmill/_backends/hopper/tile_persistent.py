@@ -133,7 +133,7 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
     wide = _widths(128, 192, 16 if problem.a.dtype == "int8" else 8)
     would_spill = bool(problem.bias and (problem.a_scale or problem.b_scale))
     tall = [Shape(256, _widths(112) + wide)] * (not would_spill)
-    return [Shape(128, _widths(64, 256)), Shape(128, _widths(64, 112) + wide, True), *tall]
+    return [Shape(128, _widths(64, 256)), Shape(128, wide, True), *tall]
 
 
 def _shapes(problem: Problem) -> list[Shape]:
