@@ -9,6 +9,7 @@
 The problems are random, so no benchmark's shape is favoured. `fit` prints the values for `costs.Constants`.
 """
 
+import functools
 import itertools
 import json
 import math
@@ -25,7 +26,7 @@ import torch
 import typer
 
 import matmill
-from matmill import _cache, _calls, _native, _planning, _tuner
+from matmill import _cache, _calls, _native, _planning, _timing, _tuner
 from matmill._backends.hopper import costs, planner
 from matmill._bench.cases import LAYOUTS, Case
 from matmill._bench.suites import SUITES
@@ -34,6 +35,8 @@ from matmill._plan import Plan
 from matmill._problem import Machine, Problem
 
 _GPU = torch.device("cuda", 0)
+_LONG_US = 80
+_FILLER_BYTES_PER_US = 10**6  # reading and writing them takes 0.7 of the product's time, as in a training step
 
 app = typer.Typer(add_completion=False, help=__doc__)
 
@@ -92,6 +95,23 @@ def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Pla
     ]
 
 
+def _times(plans: list[Plan], calls: list[_calls.Call]) -> dict[Plan, float]:
+    """Long products run into the power limit in a loop, but less so in a model, where other plans win. Both count."""
+    in_loop = _tuner.measure(plans, calls, rounds=5, sample_us=300)
+    if (least := min(in_loop.values())) < _LONG_US:
+        return in_loop
+    filler = torch.zeros(int(least * _FILLER_BYTES_PER_US) // 4, device=_GPU)
+
+    def after_filler(program: _native.Program | None, call: _calls.Call) -> None:
+        filler.neg_()
+        if program:
+            _native.multiply(call, None, program)
+
+    runs = {plan: functools.partial(after_filler, plan and _planning.load(plan, 0)) for plan in (*plans, None)}
+    times = _timing.compare(runs, calls[:4], _GPU, rounds=7, sample_us=2000)
+    return {plan: math.sqrt(in_loop[plan] * (times[plan] - times[None])) for plan in plans}
+
+
 @app.command()
 def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, models: bool = False) -> None:
     """Times every candidate that the model puts within twice the time of its favourite.
@@ -103,7 +123,7 @@ def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, mode
     work = [(case, *_contenders(case, machine)) for case in cases]
     _planning.load_kernels((plan for _, _, plans in work for plan in plans), 0)
     for case, signature, plans in work:
-        times = _tuner.measure(plans, _tuner.rehearsals(*case.make_inputs(_GPU)), rounds=3, sample_us=300)
+        times = _times(plans, _tuner.rehearsals(*case.make_inputs(_GPU)))
         named = {plan._configuration: round(time, 3) for plan, time in times.items()}
         records.append({"case": str(case), "signature": signature, "times": named})
         path.write_text(json.dumps({"machine": astuple(machine), "records": records}))

@@ -58,14 +58,14 @@ class Constants:
     pair_launch: float = 0.475
     pair_tile: float = 0.0473
     pair_pingpong: float = 0.994  # how much longer a step takes where both blocks of a pair take turns
-    swapped: float = 0.979  # and in the transposed product
+    swapped: float = 0.99  # and in the transposed product
+    swapped_pingpong: float = 0.979  # and there, if the consumers take turns
     narrowed: float = 0.99  # and otherwise, if the width is no multiple of 64
     tall: float = 1.03  # and with 256 rows
     shallow: float = 1.07  # and with only three stages of those
     persistent_step: float = 0.225  # the least time of a step
     lone_slab: float = 0.199  # and of one in which one warpgroup multiplies one slab
     narrow_energy: float = 0.0185  # what reading a once more for 256 columns adds at the power limit, after many waves
-    short_tile: float = 0.0151  # the share of a tile's time that is saved without its second slab
     persistent_tile: float = 0.293
     store: float = 0.132  # the epilogue of one warpgroup, for 64x128 results
     store_turned: float = 0.454  # the same where it transposes
@@ -224,7 +224,8 @@ def _persistent_step(plan: Persistent, problem: Problem, fill: float, fit: Const
     lines, l2_lines = (rows + columns - (1 - share) * shared for share in (0.5, fit.shared_feed))
     step = _step(problem, (tile_m, plan.tile_n), lines, l2_lines, fill, fit)
     step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.persistent_step)
-    step *= fit.swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
+    swapped = fit.swapped_pingpong if plan.shape.pingpong else fit.swapped
+    step *= swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
     step *= 1 if tile_m < 256 else fit.tall if plan.tile_n <= 160 else fit.shallow
     return step * (fit.pair_pingpong if plan.shape.pingpong and plan.sharers > 1 else 1)
 
@@ -235,8 +236,6 @@ def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Const
     fill = tiles / (waves * machine.multiprocessors)
     step = _persistent_step(plan, problem, fill, fit)
     step *= 1 + fit.narrow_energy * (256 / plan.tile_n - 1) * (1 - 1 / waves)
-    if waves > 1 or problem.m <= 64:
-        step *= 1 - fit.short_tile * plan.short_share(problem)
     loop = (
         ceil_div(problem.k, tile_ring.tile_k(problem)) * step + fit.persistent_tile + fit.pair_tile * (plan.sharers > 1)
     )

@@ -51,28 +51,24 @@ class Wgmma:
             ['"l"(a)', '"l"(b)'],
         )
 
-    def stage(self, widths: Sequence[int], slabs: int, skips: bool) -> tuple[str, str]:
+    def stage(self, widths: Sequence[int], slabs: int) -> tuple[str, str]:
         """start_stage(), which starts one group: the four quarters of a stage, for `slabs` of 64 rows.
 
         Its operands are each an `Operand` of tile_multiply.cuh. It jumps to the narrowest of `widths` that covers
-        `octets` of 8 columns. If it `skips`, a second table of as many entries leaves out the last slab. The jump is
-        here because the same choice in C++ doubles the time to compile.
+        `octets` of 8 columns. The jump is here because the same choice in C++ doubles the time to compile.
         """
         count = widths[-1] // 2
         a, a_high, a_quarter, b, b_high, b_quarter, slab_apart, octets = (f"%{slabs * count + i}" for i in range(1, 9))
         table = [
-            (used, min(width for width in widths if width >= columns) if used else 0)
-            for used in (slabs, slabs - 1)[: 1 + skips]
-            for columns in range(0, widths[-1] + 1, 8)
+            f"WIDTH_{min(width for width in widths if width >= columns)}" for columns in range(0, widths[-1] + 1, 8)
         ]
-        labels = {case: f"CASE_{case[0]}_{case[1]}" for case in table}
-        jump = f"TABLE: .branchtargets {', '.join(map(labels.__getitem__, table))}; brx.idx.uni {octets}, TABLE;"
-        lines = [".reg .b32 low; .reg .b64 a, b;", jump * (len(labels) > 1)]
-        for (used, width), label in labels.items():
-            lines.append(f"{label}: wgmma.fence.sync.aligned;")
+        jump = f"TABLE: .branchtargets {', '.join(table)}; brx.idx.uni {octets}, TABLE;"
+        lines = [".reg .b32 low; .reg .b64 a, b;", jump * (len(widths) > 1)]
+        for width in widths:
+            lines.append(f"WIDTH_{width}: wgmma.fence.sync.aligned;")
             for k in range(4):
                 lines.append(f"add.u32 low, {b}, {k} * {b_quarter}; mov.b64 b, {{low, {b_high}}};")
-                for slab in range(used):
+                for slab in range(slabs):
                     lines.append(
                         f"add.u32 low, {a}, {k} * {a_quarter} + {slab} * {slab_apart}; mov.b64 a, {{low, {a_high}}};"
                     )

@@ -1,6 +1,5 @@
 """Plans for tile_persistent.cu: large products, and all grouped ones."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -62,29 +61,16 @@ class Persistent:
         rows, columns = self.cluster_tile
         return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * self.sharers
 
-    def skips(self, problem: Problem) -> bool:
-        """Whether the second slab of 64 rows is left out, where it lies below the matrix."""
-        return self.shape.tile_m == 128 and not self.swap and not in_parts(problem)
-
-    def short_share(self, problem: Problem) -> float:
-        """The share of the tiles that have only one slab to multiply. In a pair, the other block sets the pace."""
-        skips = self.skips(problem) and self.sharers == 1
-        return (skips and 0 < problem.m % 128 <= 64) / ceil_div(problem.m, self.shape.tile_m)
-
-    def blocks(self, problem: Problem, machine: Machine) -> int:
-        """The most that run. If that shared a factor with the rows of tiles, a few would get all the short tiles."""
-        blocks = machine.multiprocessors // self.sharers * self.sharers
-        if problem.form == "dense" and self.short_share(problem) > 0.1:
-            while math.gcd(blocks, ceil_div(problem.m, self.shape.tile_m)) > 1:
-                blocks -= 1
-        return blocks
+    def blocks(self, machine: Machine) -> int:
+        """The most that run."""
+        return machine.multiprocessors // self.sharers * self.sharers
 
     def waves(self, problem: Problem, machine: Machine) -> int:
-        return ceil_div(self.tiles(problem), self.blocks(problem, machine))
+        return ceil_div(self.tiles(problem), self.blocks(machine))
 
     def add_steps(self, builder: Builder) -> None:
         problem, shape, tile_m = builder.problem, self.shape, self.shape.tile_m
-        blocks, store = self.blocks(problem, builder.machine), Store.of(problem, self.swap)
+        blocks, store = self.blocks(builder.machine), Store.of(problem, self.swap)
         mainloop = Mainloop(builder, (tile_m, shape.most_n), (tile_m, self.tile_n), self.sharers, self.swap)
         buffers = 1 if tile_m > 128 else 2  # one leaves the tall tiles room for a fourth stage
         ring, room = mainloop.ring, tile_ring.SHARED_BYTES - tile_ring.BLOCK_OVERHEAD_BYTES - buffers * _BUFFER_BYTES
@@ -99,7 +85,6 @@ class Persistent:
             2,
             shape.pingpong,
             shape.widths,
-            skips=self.skips(problem),
             MAY_PAIR=shape.may_pair(problem),
             DEFER=shape.defers(problem, store),
             BUFFERS=buffers,

@@ -132,16 +132,8 @@ class Mainloop:
         box_bytes = min(LINE_BYTES, self._tile[side] * x.layout.itemsize)
         return tensor_map(lines, problem, box, overrun, box_bytes), tensor_map(lines, problem, box, 0, box_bytes)
 
-    def kernel(
-        self,
-        name: str,
-        consumers: int,
-        pingpong: bool,
-        widths: Sequence[int],
-        skips: bool = False,
-        **choices: int | str,
-    ) -> Kernel:
-        """`widths` are those of its instructions. If it `skips`, a last slab below the matrix is not multiplied."""
+    def kernel(self, name: str, consumers: int, pingpong: bool, widths: Sequence[int], **choices: int | str) -> Kernel:
+        """`widths` are those of its instructions."""
         (tile_m, tile_n), problem = self._tile, self._builder.problem
         a_k_major, b_k_major = (is_k_major(x.layout) for x in self._operands)
         part_n = min(tile_n, SCALE_BLOCK) if in_parts(problem) else tile_n
@@ -149,10 +141,9 @@ class Mainloop:
         wgmma = Wgmma(problem.a.dtype, problem.b.dtype, a_k_major, b_k_major)
         return self._builder.kernel(
             name,
-            wgmma.stage([part_n] if in_parts(problem) else widths, slabs, skips),
+            wgmma.stage([part_n] if in_parts(problem) else widths, slabs),
             CONSUMERS=consumers,
             PINGPONG=pingpong,
-            SKIPS_SLAB=skips,
             LEAST_N=widths[0],
             TILE_M=tile_m,
             TILE_N=tile_n,

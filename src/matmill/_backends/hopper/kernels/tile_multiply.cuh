@@ -1,6 +1,7 @@
 // The tile kernel's consumers: warpgroups that multiply the stages of the ring with wgmma, 32 bytes of K at a time.
 //
-// Constants: SKIPS_SLAB, whether a warpgroup's last slab is left out where it lies below the matrix.
+// Rows below the matrix are multiplied too. A block that skipped them would run ahead of those that read the same
+// lines, which more than doubles the reads from memory in a large ragged product.
 #pragma once
 #include "tile_scales.cuh"
 #include "wgmma.h"
@@ -8,11 +9,6 @@
 // at[slab][4j + 2h + e] is row 64 slab + 16 (warp % 4) + 8h + lane / 4, column 8j + 2 (lane % 4) + e.
 struct Accumulators {
   Sum at[SLABS][TILE_N / 2];
-};
-
-// How much of a tile lies in the matrix.
-struct Extent {
-  int rows, columns;
 };
 
 // The descriptor of an operand in the ring's current stage. Its address counts 16 bytes, and never carries out of
@@ -47,10 +43,9 @@ struct Consumer {
 
   // The tensor cores keep the sums from the first stage to the last.
   template <class Sums, class Meanwhile, class LastIssued>
-  DEVICE void multiply_whole(Sums& sums, Extent extent, int steps, Meanwhile&& meanwhile,
+  DEVICE void multiply_whole(Sums& sums, int columns, int steps, Meanwhile&& meanwhile,
                              LastIssued&& last_issued) const {
-    const bool skips = SKIPS_SLAB && extent.rows <= first_row + 64 * (SLABS - 1);
-    const int octets = (NARROWS ? max(0, extent.columns + 7) / 8 : 0) + skips * (TILE_N / 8 + 1);
+    const int octets = NARROWS ? max(0, columns + 7) / 8 : 0;
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -119,15 +114,15 @@ struct Consumer {
     last_issued();
   }
 
-  // Multiplies `steps` stages into `sums`. While the tensor cores work on a stage, meanwhile() runs; once the last is
-  // under way, last_issued() does.
+  // Multiplies `steps` stages into at least the first `columns` of `sums`. While the tensor cores work on a stage,
+  // meanwhile() runs; once the last is under way, last_issued() does.
   template <class Meanwhile, class LastIssued>
-  DEVICE void multiply(Accumulators& sums, BlockScales scales, Extent extent, int steps, Meanwhile&& meanwhile,
+  DEVICE void multiply(Accumulators& sums, BlockScales scales, int columns, int steps, Meanwhile&& meanwhile,
                        LastIssued&& last_issued) const {
     if constexpr (IN_PARTS) {
       multiply_in_parts(sums, scales, steps, meanwhile, last_issued);
     } else {
-      multiply_whole(sums, extent, steps, meanwhile, last_issued);
+      multiply_whole(sums, columns, steps, meanwhile, last_issued);
     }
   }
 };

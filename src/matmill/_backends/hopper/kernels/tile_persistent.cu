@@ -106,10 +106,9 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     const SumScales scales(result, tile, own_row);
     if (PINGPONG) sync_threads(TURN + group, CONSUMER_THREADS);
     LineAddends line_addends;
-    const int rows = FORM == DENSE ? int(result.sizes.m) - tile.m : __shfl_sync(WHOLE_WARP, task.end_row - tile.m, 0);
     const int columns =
         FORM == DENSE ? min(tasks.schedule.width(), int(result.sizes.n) - tile.n) : tasks.schedule.width();
-    consumer.multiply(sums, {result, tile, own_row, 0, steps}, {rows, columns}, steps, send_held, [&] {
+    consumer.multiply(sums, {result, tile, own_row, 0, steps}, columns, steps, send_held, [&] {
       if (PINGPONG) pass_turn(steps_of_other);
       line_addends.load(result, tile, own_row);
     });

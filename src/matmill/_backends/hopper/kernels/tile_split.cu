@@ -122,8 +122,8 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
     const SumScales scales(result, tile, warp * 16);
     Accumulators sums;
     Consumer{ring, warp / 4 * 64, 1}.multiply(
-        sums, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, {TILE_M, TILE_N}, slice.end - slice.begin,
-        [] {}, [] {});
+        sums, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin, [] {},
+        [] {});
     inbox.deal(sums);
     inbox.finish(destination, scales, rows, columns);
   }
