@@ -122,7 +122,7 @@ def test_the_cost_model_picks_the_family_that_a_shape_calls_for():
 def test_swapped_tiles_deal_out_the_live_rows_evenly():
     a, b = meta(393, 4096), meta(4096, 4096).mT
     problem, call = problem_of(a, b), as_if_on_gpu(a, b)
-    plan = _planning.ranked(problem, H100)["persistent-128x112-pingpong-swap"]()  # four of them cover up to 448
+    plan = _planning.ranked(problem, H100)["persistent-128x112-swap"]()  # four of them cover up to 448
     *_, whole, edge = (evaluator(plan, call)(each.values[-1]) for each in plan._steps[0].arguments[:4])
     assert (whole, edge) == (104, 393 - 3 * 104)
 

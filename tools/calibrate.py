@@ -107,7 +107,8 @@ def _times(plans: list[Plan], calls: list[_calls.Call]) -> dict[Plan, float]:
         if program:
             _native.multiply(call, None, program)
 
-    runs = {plan: functools.partial(after_filler, plan and _planning.load(plan, 0)) for plan in (*plans, None)}
+    programs = {plan: None if plan is None else _planning.load(plan, 0) for plan in (*plans, None)}
+    runs = {plan: functools.partial(after_filler, program) for plan, program in programs.items()}
     times = _timing.compare(runs, calls[:4], _GPU, rounds=7, sample_us=2000)
     return {plan: math.sqrt(in_loop[plan] * (times[plan] - times[None])) for plan in plans}
 

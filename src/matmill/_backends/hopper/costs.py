@@ -20,102 +20,104 @@ Configuration = plain.Plain | stream.Stream | Persistent | Split | packed.Packed
 class Constants:
     """In microseconds, unless a comment says otherwise."""
 
-    efficiency: float = 0.962  # the share of the nominal bandwidth that can be had
-    sharpness: float = 3.64  # the norm that stands in for the longer of two times: in a kernel
-    step_sharpness: float = 6.86  # in a step of the tile kernel
-    stream_sharpness: float = 0.883  # in the stream kernel
-    idle_memory: float = 0.163  # how much slower memory is when no multiprocessor is at work, against all
-    copy_launch: float = 1.26
-    packing: float = 0.419  # what a transposing copy of a small operand takes beyond that
+    efficiency: float = 0.973  # the share of the nominal bandwidth that can be had
+    sharpness: float = 3.67  # the norm that stands in for the longer of two times: in a kernel
+    step_sharpness: float = 8.64  # in a step of the tile kernel
+    stream_sharpness: float = 0.859  # in the stream kernel
+    idle_memory: float = 0.182  # how much slower memory is when no multiprocessor is at work, against all
+    copy_launch: float = 1.73
+    packing: float = 0.403  # what a transposing copy of a small operand takes beyond that
     copy_strided: float = 4.0  # how many times slower a copy is without contiguous lines
-    reduce_launch: float = 2.14
-    reduce_each: float = 0.00384
+    reduce_launch: float = 2.16
+    reduce_each: float = 0.00378
 
-    mma: float = 0.65  # one step of a 128x256 tile, on an otherwise idle GPU
-    throttle: float = 0.109  # how much longer that takes at the power limit
-    feed: float = 0.000911  # bringing one line of a stage into a multiprocessor
-    request: float = 0.00069  # asking for one
-    l2_feed: float = 0.00136  # bringing one, where all the multiprocessors compete for the L2 cache
-    l2_fill: float = 0.623  # the power of the share of busy multiprocessors that this grows with
-    shared_feed: float = 0.774  # what a multicast line counts for
-    straddling: float = 1.61  # what a line counts for if it lies across two of the cache's
-    across: float = 1.02  # and if it runs across K
-    straddling_across: float = 1.87  # both
-    straddling_tiles: float = 1.71  # and if only the tiles' width makes it straddle
-    overhang: float = 5.57  # and each column of a box that lies outside the matrix, in the last steps or a short line
-    narrow_box: float = 69.7  # the lines that a box of 16 or 32 columns counts for, beyond those
-    mma_int8: float = 0.993  # how much longer `mma` takes in int8
-    mma_parts: float = 1.04  # and where the sums leave the tensor cores after each step
-    mma_blocks: float = 0.026  # and what block scales add to that
-    mma_columns: float = 1.1  # and those for each column
-    part_latency: float = 0.14  # the least time of such a step, beside its products
-    shared_reads: float = 0.157  # what a byte costs more if several clusters wait for it
-    straddled_reads: float = 0.0303  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
-    straddled_writes: float = 0.066  # and a byte of the result, if a cache line has several writers
-    reread: float = 1.98  # the share of a wave's operands that is read again from memory
+    mma: float = 0.64  # one step of a 128x256 tile, on an otherwise idle GPU
+    throttle: float = 0.108  # how much longer that takes at the power limit
+    feed: float = 0.000916  # bringing one line of a stage into a multiprocessor
+    request: float = 0.000721  # asking for one
+    l2_feed: float = 0.00131  # bringing one, where all the multiprocessors compete for the L2 cache
+    l2_fill: float = 0.53  # the power of the share of busy multiprocessors that this grows with
+    shared_feed: float = 0.752  # what a multicast line counts for
+    straddling: float = 1.6  # what a line counts for if it lies across two of the cache's
+    across: float = 1.0  # and if it runs across K
+    straddling_across: float = 1.86  # both
+    straddling_tiles: float = 1.76  # and if only the tiles' width makes it straddle
+    straddling_sectors: float = 1.37  # and how much more, if they start off 32 bytes
+    overhang: float = 5.41  # and each column of a box that lies outside the matrix, in the last steps or a short line
+    narrow_box: float = 62.7  # the lines that a box of 16 or 32 columns counts for, beyond those
+    mma_int8: float = 1.02  # how much longer `mma` takes in int8
+    mma_parts: float = 1.07  # and where the sums leave the tensor cores after each step
+    mma_blocks: float = 0.0256  # and what block scales add to that
+    mma_columns: float = 1.11  # and those for each column
+    part_latency: float = 0.136  # the least time of such a step, beside its products
+    shared_reads: float = 0.164  # what a byte costs more if several clusters wait for it
+    straddled_reads: float = 0.0254  # and if its lines straddle the cache's, in tiles of 128; wider ones wait longer
+    straddled_writes: float = 0.0684  # and a byte of the result, if a cache line has several writers
+    reread: float = 1.91  # the share of a wave's operands that is read again from memory
 
-    persistent_launch: float = 1.32
-    pair_launch: float = 0.475
-    pair_tile: float = 0.0473
-    pair_pingpong: float = 0.994  # how much longer a step takes where both blocks of a pair take turns
-    swapped: float = 0.99  # and in the transposed product
-    swapped_pingpong: float = 0.979  # and there, if the consumers take turns
-    narrowed: float = 0.99  # and otherwise, if the width is no multiple of 64
-    tall: float = 1.03  # and with 256 rows
-    shallow: float = 1.07  # and with only three stages of those
-    persistent_step: float = 0.225  # the least time of a step
-    lone_slab: float = 0.199  # and of one in which one warpgroup multiplies one slab
-    narrow_energy: float = 0.0185  # what reading a once more for 256 columns adds at the power limit, after many waves
-    persistent_tile: float = 0.293
-    store: float = 0.132  # the epilogue of one warpgroup, for 64x128 results
-    store_turned: float = 0.454  # the same where it transposes
-    store_direct: float = 0.169  # and what each of these adds to `store`
+    persistent_launch: float = 1.29
+    pair_launch: float = 0.432
+    pair_tile: float = 0.0498
+    pair_pingpong: float = 0.997  # how much longer a step takes where both blocks of a pair take turns
+    swapped: float = 0.993  # and in the transposed product
+    narrowed: float = 0.998  # and otherwise, if the width is no multiple of 64
+    tall: float = 1.02  # and with 256 rows
+    shallow: float = 1.05  # and with only three stages of those
+    persistent_step: float = 0.226  # the least time of a step
+    lone_slab: float = 0.193  # and of one in which one warpgroup multiplies one slab
+    narrow_energy: float = 0.0339  # what reading a once more for 256 columns adds at the power limit, after many waves
+    persistent_tile: float = 0.26
+    store: float = 0.108  # the epilogue of one warpgroup, for 64x128 results
+    store_turned: float = 0.436  # the same where it transposes
+    store_direct: float = 0.18  # and what each of these adds to `store`
     store_addend: float = 0.5
-    store_scales: float = 0.157
-    store_activation: float = 0.448
-    store_cut: float = 0.131  # once, for a tile that ends inside a piece
-    store_exposed: float = 1.98  # what `store` counts for where the consumers share a tile
-    store_in_turn: float = 2.45  # and where they take turns
-    finish_exposed: float = 3.3  # what the addends and the activation count for where the consumers share a tile
-    pingpong_writes: float = 0.146  # what the result's bytes cost more if only four warps at a time send them
-    last_writes: float = 0.0756  # the share of the last wave's writes that nothing overlaps
-    last_writes_shared: float = 0.0604  # and where the consumers share a tile
+    store_scales: float = 0.159
+    store_activation: float = 0.483
+    store_cut: float = 0.129  # once, for a tile that ends inside a piece
+    store_last: float = 0.101  # for 16 KB of a block's last tile to leave it
+    store_exposed: float = 1.89  # what `store` counts for where the consumers share a tile
+    store_in_turn: float = 2.54  # and where they take turns
+    finish_exposed: float = 3.32  # what the addends and the activation count for where the consumers share a tile
+    pingpong_writes: float = 0.112  # what the result's bytes cost more if only four warps at a time send them
+    last_writes: float = 0.0697  # the share of the last wave's writes that nothing overlaps
+    last_writes_shared: float = 0.0685  # and where the consumers share a tile
 
-    split_launch: float = 1.3
-    split_wave: float = 0.771
-    split_step: float = 0.129  # the least time of a step
-    split_cluster: float = 0.0307
-    split_feed: float = 1.1  # how much slower `l2_feed` is as a cluster doubles: its blocks share no line
-    split_peer: float = 0.0927
-    split_tall: float = 1.94  # how much longer two warpgroups take to add up and finish
-    split_crowded: float = 0.226  # for larger clusters that share their multiprocessors
-    split_part: float = 0.109  # for using only some rows of a tile
-    split_chunk: float = 0.0608
-    split_scattered: float = 0.58  # 1 MB of results, stored from registers
-    split_finish: float = 0.0272  # a chunk's addends and activation
-    split_crowding: float = 0.522  # the share of a block's time that a neighbour on its multiprocessor adds
+    split_launch: float = 1.27
+    split_wave: float = 0.742
+    split_step: float = 0.133  # the least time of a step
+    split_cluster: float = 0.0329
+    split_feed: float = 1.14  # how much slower `l2_feed` is as a cluster doubles: its blocks share no line
+    split_peer: float = 0.0838
+    split_tall: float = 1.84  # how much longer two warpgroups take to add up and finish
+    split_crowded: float = 0.239  # for larger clusters that share their multiprocessors
+    split_part: float = 0.13  # for using only some rows of a tile
+    split_chunk: float = 0.0622
+    split_scattered: float = 0.623  # 1 MB of results, stored from registers
+    split_finish: float = 0.0261  # a chunk's addends and activation
+    split_crowding: float = 0.417  # the share of a block's time that a neighbour on its multiprocessor adds
 
-    stream_launch: float = 1.08
-    stream_trip: float = 0.26  # to memory and back
-    stream_block: float = 0.0723
-    stream_tail: float = 0.922  # the share of a block's life that a second wave adds at once
-    stream_drain: float = 0.0429  # the share of the last wave's time that is lost as its blocks end unevenly
-    stream_memory: float = 0.675  # the time of its reads, against the tile kernel's
-    stream_cluster: float = 0.681
-    stream_issue: float = 2.06e-06  # one instruction of one thread
-    stream_chain: float = 0.000781  # one instruction, as the last thread waits for it
-    stream_setup: float = 118.0  # instructions
-    stream_narrow: float = 1.46  # how many times slower memory is without 16-byte loads
-    stream_across: float = 0.795  # and with threads along N
-    stream_single: float = 0.975  # and for one row along K, whose blocks are the shortest
-    stream_row: float = 0.00177  # and for each row of a
+    stream_launch: float = 1.07
+    stream_trip: float = 0.27  # to memory and back
+    stream_block: float = 0.0719
+    stream_tail: float = 0.995  # the share of a block's life that a second wave adds at once
+    stream_drain: float = 0.0432  # the share of the last wave's time that is lost as its blocks end unevenly
+    stream_memory: float = 0.694  # the time of its reads, against the tile kernel's
+    stream_cluster: float = 0.612
+    stream_issue: float = 1.63e-06  # one instruction of one thread
+    stream_chain: float = 0.000711  # one instruction, as the last thread waits for it
+    stream_setup: float = 117.0  # instructions
+    stream_narrow: float = 1.7  # how many times slower memory is without 16-byte loads
+    stream_across: float = 0.823  # and with threads along N
+    stream_single: float = 0.96  # and for one row along K, whose blocks are the shortest
+    stream_row: float = 0.00175  # and for each row of a
 
-    plain_launch: float = 1.4
-    plain_trip: float = 1.13
+    plain_launch: float = 1.39
+    plain_trip: float = 1.12
     plain_step: float = 0.926
 
 
 FITTED = Constants()
+_EXTRA_KERNEL = 1.05  # what keeps the model, but not the tuner, from compiling a kernel for a slight gain
 
 
 def _longer(sharpness: float, *times: float) -> float:
@@ -170,6 +172,7 @@ def _lines(x: Layout, length: int, k: int, tile_size: int, used: int, fit: Const
     box = min(64, tile_size)
     lines: float = (tiles - 1) * tile_size + ceil_div(last, box) * box
     lines *= fit.straddling_across if not on_lines else fit.straddling_tiles if used % box else fit.across
+    lines *= fit.straddling_sectors if used % 16 else 1
     lines += tiles * fit.narrow_box * (box < 64)
     return (lines + fit.overhang * (-last % box) * (1 if length < 64 else min(1, 128 / k))) / tiles
 
@@ -224,8 +227,7 @@ def _persistent_step(plan: Persistent, problem: Problem, fill: float, fit: Const
     lines, l2_lines = (rows + columns - (1 - share) * shared for share in (0.5, fit.shared_feed))
     step = _step(problem, (tile_m, plan.tile_n), lines, l2_lines, fill, fit)
     step = _longer(fit.step_sharpness, step, fit.lone_slab if tile_m == 64 else fit.persistent_step)
-    swapped = fit.swapped_pingpong if plan.shape.pingpong else fit.swapped
-    step *= swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
+    step *= fit.swapped if plan.swap else fit.narrowed if plan.tile_n < loaded_n else 1
     step *= 1 if tile_m < 256 else fit.tall if plan.tile_n <= 160 else fit.shallow
     return step * (fit.pair_pingpong if plan.shape.pingpong and plan.sharers > 1 else 1)
 
@@ -253,6 +255,7 @@ def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Const
         else loop + fit.store_exposed * store + fit.finish_exposed * finish
     )
     memory = _tile_memory(problem, (plan.shape.tile_m, plan.tile_n), plan.cluster_tile, fill, machine, fit)
+    tile_bytes = min(plan.shape.tile_m, problem.m) * min(plan.tile_n, problem.n) * problem.out.itemsize
     if pingpong and not plan.swap:
         memory += fit.pingpong_writes * _moving(_result_bytes(problem), machine, fit)
     return (
@@ -262,6 +265,7 @@ def _persistent(plan: Persistent, problem: Problem, machine: Machine, fit: Const
         * _moving(_result_bytes(problem) / waves, machine, fit)
         + fit.pair_launch * (plan.sharers > 1)
         + store
+        + fit.store_last * tile_bytes / 2**14
         + finish
         + _tile_copies(problem, machine, fit)
     )
@@ -341,7 +345,7 @@ def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: C
         copy = fit.packing + _copy(problem, *packed.smaller_operand(problem), machine, fit)
         return copy + microseconds(plan.rest, packed.after_copy(problem), machine, fit)
     if isinstance(plan, Persistent):
-        return _persistent(plan, problem, machine, fit)
+        return _persistent(plan, problem, machine, fit) * (_EXTRA_KERNEL if plan.shape.gains_little(problem) else 1)
     if isinstance(plan, Split):
         return _split(plan, problem, machine, fit)
     if isinstance(plan, stream.Stream):

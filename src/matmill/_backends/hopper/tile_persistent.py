@@ -31,6 +31,13 @@ class Shape:
         """Neighbours in a grouped product may have nothing in common."""
         return problem.form == "dense" and min(self.tile_m, self.most_n) > 64
 
+    def gains_little(self, problem: Problem) -> bool:
+        """Whether another kernel, which the same weight needs at other sizes, is about as fast. From an H100."""
+        if self.tile_m == 256:
+            return is_k_major(problem.a) and problem.m <= 1280
+        along_k = is_k_major(problem.a) and is_k_major(problem.b.transposed())
+        return self.most_n == 64 and along_k and min(problem.m, problem.n) > 256 and problem.k >= 2048
+
     def defers(self, problem: Problem, store: Store) -> bool:
         """Whether a result waits in registers, until the next tile: 6% faster at 8192x8192x1024 on an H100."""
         sums = self.tile_m * self.most_n // 256
@@ -118,7 +125,7 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
     wide = _widths(128, 192, 16 if problem.a.dtype == "int8" else 8)
     would_spill = bool(problem.bias and (problem.a_scale or problem.b_scale))
     tall = [Shape(256, _widths(112) + wide)] * (not would_spill)
-    return [Shape(128, _widths(64, 256)), Shape(128, wide, True), *tall]
+    return [Shape(128, _widths(80, 256)), Shape(128, wide, True), *tall]
 
 
 def _shapes(problem: Problem) -> list[Shape]:
