@@ -117,7 +117,6 @@ class Constants:
 
 
 FITTED = Constants()
-_EXTRA_KERNEL = 1.05  # what keeps the model, but not the tuner, from compiling a kernel for a slight gain
 
 
 def _longer(sharpness: float, *times: float) -> float:
@@ -345,7 +344,7 @@ def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: C
         copy = fit.packing + _copy(problem, *packed.smaller_operand(problem), machine, fit)
         return copy + microseconds(plan.rest, packed.after_copy(problem), machine, fit)
     if isinstance(plan, Persistent):
-        return _persistent(plan, problem, machine, fit) * (_EXTRA_KERNEL if plan.shape.gains_little(problem) else 1)
+        return _persistent(plan, problem, machine, fit)
     if isinstance(plan, Split):
         return _split(plan, problem, machine, fit)
     if isinstance(plan, stream.Stream):

@@ -10,6 +10,7 @@ from matmill._plan import Plan
 from matmill._problem import Machine, Problem
 
 CAPABILITY = 90
+_EXTRA_KERNEL = 1.05  # what keeps the model, but not the tuner, from compiling a kernel for a slight gain
 
 
 def _all_candidates(problem: Problem, machine: Machine) -> list[Configuration]:
@@ -52,8 +53,9 @@ def candidates(problem: Problem, machine: Machine) -> list[Configuration]:
 
 
 def microseconds(configuration: Configuration, problem: Problem, machine: Machine) -> float:
-    problem = problem.typical()
-    return costs.microseconds(configuration, problem.transposed() if configuration.swap else problem, machine)
+    problem = problem.typical().transposed() if configuration.swap else problem.typical()
+    gains_little = isinstance(configuration, Persistent) and configuration.shape.gains_little(problem)
+    return costs.microseconds(configuration, problem, machine) * (_EXTRA_KERNEL if gains_little else 1)
 
 
 def build(configuration: Configuration, problem: Problem, machine: Machine) -> Plan:
