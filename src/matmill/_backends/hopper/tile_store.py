@@ -52,7 +52,9 @@ class Store:
         crowded = bool(bias and (problem.c or scales_each_column(problem) or (scaled and not (by_tma and dense))))
         long = rolled or crowded or problem.form == "list" or (by_columns and not swap)
         short_bias = not bias or (bias_read.startswith("READ_SAME") and bias.itemsize == 2 and by_tma)
-        return cls(by_tma, by_columns, c_read, bias_read, rolled, long, short_bias and not (problem.c or long))
+        rounds_apart = bool(bias and scaled and problem.batch_invariant)  # it may not fuse the product and the sum
+        short = short_bias and not (problem.c or long or rounds_apart)
+        return cls(by_tma, by_columns, c_read, bias_read, rolled, long, short)
 
     def constants(self) -> dict[str, int | str]:
         reads = {"C_READ": self.c_read, "BIAS_READ": self.bias_read}
