@@ -145,6 +145,7 @@ EDGES = [
         for dtype, scales in [(I8, "line line"), (E4M3, "line line"), (E4M3, "run square"), (I8, "run run")]
         for sizes in [(1, 300, 2049), (19, 391, 4200), (2113, 4296, 300)]
     ),
+    Edge(300, 520, 300, dtype=E4M3, out_dtype=F32, scales="run square"),
     Edge(300, 520, 1700, dtype=E4M3, out_dtype=F32, scales="square run", bias="row32", activation="silu"),
     Edge(300, 520, 130, dtype=I8, out_dtype=HALF, scales="lines tensor", bias="row", activation="gelu_tanh"),
     Edge(300, 528, 130, dtype=I8, out_dtype=I8, scales="tensor lines", bias="row", activation="relu"),

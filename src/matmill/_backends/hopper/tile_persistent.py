@@ -41,7 +41,8 @@ class Shape:
     def defers(self, problem: Problem, store: Store) -> bool:
         """Whether a result waits in registers, until the next tile: 6% faster at 8192x8192x1024 on an H100."""
         sums = self.tile_m * self.most_n // 256
-        registers = sums + in_parts(problem) * min(sums, 64) + sums * problem.out.itemsize // 4
+        part, scales = in_parts(problem) * min(sums, 64), any(problem.scales_blocks) * 12
+        registers = sums + part + scales + sums * problem.out.itemsize // 4
         return not self.pingpong and not store.long and registers <= 192
 
 
