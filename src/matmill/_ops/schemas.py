@@ -67,12 +67,12 @@ class Product(NamedTuple):
 TENSORS, OPTIONS = Product._fields.index("alpha"), Product._fields.index("backend")  # where those end, and these start
 _NAMES = {operator: tuple(each.name for each in operator._schema.arguments) for operator in PRODUCTS}
 _MATMUL_NAMES, _RAGGED_NAMES, _GROUPED_NAMES = _NAMES.values()
-_TENSOR_NAMES = [tuple(name for name in _calls.names(linear) if name != "out") for linear in (False, True)]
+_TENSOR_NAMES = {linear: tuple(name for name in _calls.names(linear) if name != "out") for linear in (False, True)}
 
 
 def names(p: Product) -> tuple[str, ...]:
     """What the caller calls each tensor."""
-    return _TENSOR_NAMES[bool(p.linear)]
+    return _TENSOR_NAMES[bool(p.linear)]  # a dict, as PyTorch 2.11 cannot trace a list's index that is a bool
 
 
 def is_grouped(p: Product) -> bool:
