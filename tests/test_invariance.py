@@ -76,11 +76,17 @@ def test_a_row_has_the_same_bits_among_any_others(device, dtype, block, epilogue
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "block", "transposed"), [(HALF, None, False), (HALF, None, True), (I8, (1, None), False)]
+    ("dtype", "block", "biased", "transposed"),
+    [
+        (HALF, None, True, False),
+        (HALF, None, True, True),
+        (I8, (1, None), False, False),
+        (I8, (1, None), True, False),
+    ],
 )
-def test_swapped_and_packed_tiles_give_the_same_bits(dtype, block, transposed):
+def test_swapped_and_packed_tiles_give_the_same_bits(dtype, block, biased, transposed):
     a, b, by_row, shared = arguments("cuda", dtype, block, "bias")
-    shared |= {"out_dtype": HALF, "bias": shared["bias"].to(HALF)}  # as those tiles need
+    shared |= {"out_dtype": HALF, "bias": shared["bias"].to(HALF) if biased else None}  # as those tiles need
     if transposed:
         a, b = a[:696].mT.contiguous().mT, b.contiguous()
     names = []
@@ -90,7 +96,7 @@ def test_swapped_and_packed_tiles_give_the_same_bits(dtype, block, transposed):
             for name, result in every_plan(a[rows], b, **{k: x[rows] for k, x in by_row.items()}, **shared):
                 names.append(str(name))
                 assert torch.equal(result, whole[rows]), f"{name} with {rows}"
-    assert any("pingpong-swap" in name for name in names)
+    assert any("pingpong-swap" in name for name in names) == (not (block and biased))  # both would overfill them
     assert any("packed" in name for name in names) == transposed
 
 
