@@ -6,8 +6,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 from support import (
     DTYPES,
     H100,
@@ -43,6 +45,8 @@ def problem(dtype, m=4096):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 @pytest.mark.parametrize("files", ["test_[a-k]*.py", "test_[l-q]*.py", "test_[r-z]*.py"])  # so that workers share them
 def test_the_shared_suite_in_the_interpreter(files):
+    if Version(np.__version__) >= Version("2.4"):
+        pytest.importorskip("triton", minversion="3.7")  # the interpreter of an older one fails with this NumPy
     folder, environment = Path(__file__).parent, os.environ | {"TRITON_INTERPRET": "1"}
     plugins = ["-p", "no:cacheprovider", "-p", "quick_interpreter"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", *plugins, *folder.glob(files)]
