@@ -196,7 +196,8 @@ def test_tracers_record_the_products(tracer):
         torch.jit.save(torch.jit.trace(Everything(), inputs()), file := io.BytesIO())
         traced = torch.jit.load(io.BytesIO(file.getvalue()))
     else:
-        traced = make_fx(Everything(), pre_dispatch=tracer != "make_fx")(*inputs())
+        # Without a table of decompositions, PyTorch 2.14 drops each detach().
+        traced = make_fx(Everything(), decomposition_table={}, pre_dispatch=tracer != "make_fx")(*inputs())
     arguments = inputs()
     assert_close(with_gradients(traced, *arguments), with_gradients(Everything(), *arguments))
 
@@ -291,6 +292,15 @@ def test_transforms_in_a_compiled_function(compile):
 
     x = torch.randn(2, 3, 3)
     assert_close(compile(derivatives)(matmill.matmul, x), derivatives(torch_matmul, x))
+
+
+def test_compiled_autograd_runs_the_backward_pass_of_an_eager_call(compile):
+    x, weight = leaves((3, 4), (5, 4))
+    result = matmill.linear(x, weight, activation="gelu").sum() + matmill.grouped_matmul([x], [weight.mT])[0].sum()
+    expected = torch.autograd.grad(result, (x, weight), retain_graph=True)
+    with torch._dynamo.compiled_autograd._enable(functools.partial(compile, fullgraph=False)):
+        result.backward()
+    assert_close((x.grad, weight.grad), expected)
 
 
 def test_inductor(compile):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from matmill._ops import derivatives, kernels
 from matmill._ops.schemas import TENSORS, Product, dispatch, grouped, is_grouped, problems, tensors
@@ -56,7 +57,14 @@ def _pieces(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
-class Matmul(Function):
+class _Node(_SingleLevelFunction):
+    """A Function would hand a transform's tensors to torch.func. This acts on one level; `Below` does the rest."""
+
+    apply: Callable[..., Any]
+    _compiled_autograd_key = staticmethod(Function._compiled_autograd_key)
+
+
+class Matmul(_Node):
     """A dense or a ragged product. Its inputs are the product's tensors, its other fields, and a `Below` or None."""
 
     @staticmethod
@@ -88,7 +96,7 @@ class Matmul(Function):
             return derivatives.tangent(dispatch, Product(*primals, *ctx.settings), result, tangents[:TENSORS])
 
 
-class GroupedMatmul(Function):
+class GroupedMatmul(_Node):
     """The same, with the tensors of one problem after another."""
 
     @staticmethod
@@ -128,7 +136,7 @@ class GroupedMatmul(Function):
             )
 
 
-class Quantize(Function):
+class Quantize(_Node):
     """Only so that a tangent is noticed."""
 
     @staticmethod
@@ -140,8 +148,7 @@ class Quantize(Function):
         raise NotImplementedError("x has a tangent, which quantize does not have; pass x.detach()")
 
 
-# Function.apply would hand a transform's tensors to torch.func. These act on one level, and leave the rest to `Below`.
-_matmul, _grouped_matmul, _quantize = (super(Function, each).apply for each in (Matmul, GroupedMatmul, Quantize))  # type: ignore[misc]
+_matmul, _grouped_matmul, _quantize = Matmul.apply, GroupedMatmul.apply, Quantize.apply  # looked up once
 
 
 def check(p: Product) -> None:
