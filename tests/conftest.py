@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", type=int, default=0, metavar="N", help="run N other rounds of test_properties.py")
+    purpose = "run N other rounds of test_properties.py, and compile every kernel of test_compile.py"
+    parser.addoption("--long", type=int, default=0, metavar="N", help=purpose)
 
 
 def pytest_configure(config):

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -61,8 +62,17 @@ def kernels_of_the_edge_cases():
     return list(kernels)
 
 
-def test_no_kernel_spills_or_draws_a_warning():
+def a_third_of(kernels):
+    """The same ones in every run, and at least one of each source."""
+    ordered = sorted(kernels, key=repr)
+    one_of_each = {kernel.name: kernel for kernel in ordered}.values()
+    return [kernel for kernel in ordered if kernel in one_of_each or zlib.crc32(repr(kernel).encode()) % 3 == 0]
+
+
+def test_no_kernel_spills_or_draws_a_warning(pytestconfig):
     kernels = kernels_of_the_edge_cases()
+    if len(os.sched_getaffinity(0)) < 4 and not pytestconfig.getoption("long"):  # all take one core seven minutes
+        kernels = a_third_of(kernels)
     assert {kernel.name + ".cu" for kernel in kernels} == {name for name in compiler._sources() if name.endswith(".cu")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         reports = list(pool.map(lambda kernel: kernel.compile()[1], kernels))
