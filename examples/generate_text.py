@@ -61,7 +61,7 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     matmill.nn.convert(model, quantize="int8", skip=head)
     int8 = show("matmill in int8", model, tokenizer)
 
-    for what, after, tolerance in (("Converting", plain, 0.001), ("Quantising", int8, 0.05)):
+    for what, after, tolerance in (("Converting", plain, 0.001), ("Quantizing", int8, 0.05)):
         print(f"{what} changed the perplexity by {after / before - 1:+.2%}.")
         if not abs(after / before - 1) <= tolerance:
             sys.exit(f"That is more than {tolerance:.1%}.")

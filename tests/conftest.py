@@ -4,12 +4,12 @@ import tempfile
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import INTERPRETED
+from support.tensors import INTERPRETED
 
 import matmill
 from matmill import _native
 from matmill._backends.triton import planner
-from matmill._problem import ceil_div
+from matmill._plan.problem import ceil_div
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

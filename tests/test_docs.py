@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from markdown_it import MarkdownIt
-from native_builds import NATIVE, needs, run
+from support.native_builds import NATIVE, needs, run
 
 import matmill
 

@@ -13,12 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from c_client import Library, Plan
+from support.c_client import Library, Plan
 
 import matmill
-from matmill import _c_library, _planning, _timing
-from matmill._bench.cases import Case, Inputs
-from matmill._shapes import Row
+from matmill._cli import c_library
+from matmill._cli.shapes import Row
+from matmill._cli.shapes.case import Case, Inputs
+from matmill._planner import ranking
+from matmill._tuner import timing
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = [
@@ -35,11 +37,11 @@ def compare(library: Library, case: Case, device: torch.device) -> None:
     def call(function: Any, x: Inputs) -> object:
         return function(x.a, x.b, out=out)
 
-    sets = [case.make_inputs(device) for _ in range(_timing.rotation(case.input_bytes, device))]
+    sets = [case.make_inputs(device) for _ in range(timing.rotation(case.input_bytes, device))]
     out = matmill.matmul(sets[0].a, sets[0].b)
     functions = {"Python": matmill.matmul, "C": Plan(library, sets[0].a, sets[0].b, out=out)}
     calls = {name: functools.partial(call, each) for name, each in functions.items()}
-    times = _timing.compare(calls, sets, device, 25, sample_us=3000 if device.type == "cuda" else 100_000)
+    times = timing.compare(calls, sets, device, 25, sample_us=3000 if device.type == "cuda" else 100_000)
     print(f"{case}: {times['C']:.1f} µs, {times['Python'] / times['C']:.3f}x Python")
 
 
@@ -60,8 +62,8 @@ def time_calls(folder: Path) -> None:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as name:
-        folder, machines = Path(name), [_planning.machine_of(0)] if on_gpu else []
-        _c_library.write(folder, _c_library.files([], [Row(case, case.m) for case in ON_GPU], machines))
+        folder, machines = Path(name), [ranking.machine_of(0)] if on_gpu else []
+        c_library.write(folder, c_library.files([], [Row(case, case.m) for case in ON_GPU], machines))
         library = Library(folder)
         library.call("set_threads", torch.get_num_threads())
         for case in ON_GPU if on_gpu else ON_CPU:

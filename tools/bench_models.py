@@ -27,7 +27,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 
-from matmill import _timing
+from matmill._tuner import timing
 from matmill.nn import convert
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -56,7 +56,7 @@ def llama(tiny: bool) -> Any:
 
 
 def variants(model: Any, fp8: bool = True) -> dict[str, Any]:
-    """The model and its converted twins, which read the very same weights unless they quantise them."""
+    """The model and its converted twins, which read the very same weights unless they quantize them."""
 
     def twin() -> Any:
         return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
@@ -145,7 +145,7 @@ def decode(tiny: bool, graphs: bool) -> None:
         logits = {name: decoder.first_logits() for name, decoder in made.items()}
         samplers = {name: functools.partial(each.sample, STEPS if graphs else 6) for name, each in made.items()}
         title = f"A token at batch {batch}, {'under CUDA graphs' if graphs else 'in eager mode'}"
-        report(title, _timing._median_of_rounds(samplers, 9 if graphs else 15), logits)
+        report(title, timing._median_of_rounds(samplers, 9 if graphs else 15), logits)
 
 
 @torch.no_grad()
@@ -176,7 +176,7 @@ def train(tiny: bool) -> None:
 
     gradients = {name: step(model) for name, model in models.items()}
     steps = {name: functools.partial(step, model) for name, model in models.items()}
-    times = _timing._median_of_rounds({name: functools.partial(milliseconds, f, 2) for name, f in steps.items()}, 7)
+    times = timing._median_of_rounds({name: functools.partial(milliseconds, f, 2) for name, f in steps.items()}, 7)
     report(f"A training step on {tokens.numel()} tokens", times, gradients)
 
 
@@ -206,7 +206,7 @@ def cpu(tiny: bool) -> None:
     tokens = torch.randint(peer.config.vocab_size, (1, 8 if tiny else PROMPT))
     for title, keep in (("every token's logits", 0), ("the last token's logits, as generate() asks", 1)):
         calls = {name: functools.partial(model, logits_to_keep=keep) for name, model in models.items()}
-        times = _timing.compare(calls, [tokens], torch.device("cpu"))
+        times = timing.compare(calls, [tokens], torch.device("cpu"))
         logits = {name: call(tokens).logits for name, call in calls.items()}
         report(f"distilgpt2 on {tokens.numel()} tokens, with {title}", {n: us / 1e3 for n, us in times.items()}, logits)
 

@@ -26,13 +26,16 @@ import torch
 import typer
 
 import matmill
-from matmill import _cache, _calls, _native, _planning, _timing, _tuner
+from matmill import _cache, _native
 from matmill._backends.hopper import costs, planner
-from matmill._bench.cases import LAYOUTS, Case
-from matmill._bench.suites import SUITES
-from matmill._bench.sweep import sweep
-from matmill._plan import Plan
-from matmill._problem import Machine, Problem
+from matmill._call import arguments
+from matmill._cli.bench.suites import SUITES
+from matmill._cli.bench.sweep import sweep
+from matmill._cli.shapes.case import LAYOUTS, Case
+from matmill._plan.plan import Plan
+from matmill._plan.problem import Machine, Problem
+from matmill._planner import ranking
+from matmill._tuner import timing, tuner
 
 _GPU = torch.device("cuda", 0)
 _LONG_US = 80
@@ -86,7 +89,7 @@ def random_cases(seed: int, count: int, least_mb: int = 0) -> list[Case]:
 
 def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Plan]]:
     a, b, keywords = case.make_inputs(_GPU)
-    signature = _native.signature(_calls.parse(a, b, **keywords)[1])[0]
+    signature = _native.signature(arguments.parse(a, b, **keywords)[1])[0]
     problem = Problem.from_signature(signature)
     guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
     ranked = sorted(guesses, key=guesses.__getitem__)[:28]
@@ -95,21 +98,21 @@ def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Pla
     ]
 
 
-def _times(plans: list[Plan], calls: list[_calls.Call]) -> dict[Plan, float]:
+def _times(plans: list[Plan], calls: list[arguments.Call]) -> dict[Plan, float]:
     """Long products run into the power limit in a loop, but less so in a model, where other plans win. Both count."""
-    in_loop = _tuner.measure(plans, calls, rounds=5, sample_us=300)
+    in_loop = tuner.measure(plans, calls, rounds=5, sample_us=300)
     if (least := min(in_loop.values())) < _LONG_US:
         return in_loop
     filler = torch.zeros(int(least * _FILLER_BYTES_PER_US) // 4, device=_GPU)
 
-    def after_filler(program: _native.Program | None, call: _calls.Call) -> None:
+    def after_filler(program: _native.Program | None, call: arguments.Call) -> None:
         filler.neg_()
         if program:
             _native.multiply(call, None, program)
 
-    programs = {plan: None if plan is None else _planning.load(plan, 0) for plan in (*plans, None)}
+    programs = {plan: None if plan is None else ranking.load(plan, 0) for plan in (*plans, None)}
     runs = {plan: functools.partial(after_filler, program) for plan, program in programs.items()}
-    times = _timing.compare(runs, calls[:4], _GPU, rounds=7, sample_us=2000)
+    times = timing.compare(runs, calls[:4], _GPU, rounds=7, sample_us=2000)
     return {plan: math.sqrt(in_loop[plan] * (times[plan] - times[None])) for plan in plans}
 
 
@@ -120,11 +123,11 @@ def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, mode
     With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0.
     """
     cases = [x for x in sweep(seed, count) if x.dtype != "float32"] if models else random_cases(seed, count, least_mb)
-    machine, records = _planning.machine_of(0), []
+    machine, records = ranking.machine_of(0), []
     work = [(case, *_contenders(case, machine)) for case in cases]
-    _planning.load_kernels((plan for _, _, plans in work for plan in plans), 0)
+    ranking.load_kernels((plan for _, _, plans in work for plan in plans), 0)
     for case, signature, plans in work:
-        times = _times(plans, _tuner.rehearsals(*case.make_inputs(_GPU)))
+        times = _times(plans, tuner.rehearsals(*case.make_inputs(_GPU)))
         named = {plan._configuration: round(time, 3) for plan, time in times.items()}
         records.append({"case": str(case), "signature": signature, "times": named})
         path.write_text(json.dumps({"machine": astuple(machine), "records": records}))
@@ -196,7 +199,7 @@ def compare(seed: int = 2, count: int = 80, suites: bool = True) -> None:
                 if default._configuration == tuned._configuration:
                     ratios.append(1.0)
                     continue
-                times = _tuner.measure([default, tuned], _tuner.rehearsals(a, b, keywords), rounds=9, sample_us=1000)
+                times = tuner.measure([default, tuned], tuner.rehearsals(a, b, keywords), rounds=9, sample_us=1000)
             ratios.append(times[default] / times[tuned])
             print(f"{ratios[-1]:.3f} {case}: {default._configuration} against {tuned._configuration}")
         print(f"{name}: default over tuned {statistics.geometric_mean(ratios):.3f}, at worst {max(ratios):.2f}")

@@ -22,18 +22,19 @@ import torch
 from torch import Tensor
 
 import matmill
-from matmill import _native, _planning
-from matmill._backends.hopper import compiler
-from matmill._plan import Plan
-from matmill._problem import SCALE_BLOCK, Machine, Problem, is_quantization
-from matmill._quantize import scale_shape
-from matmill._shapes.record import Record, Stored
+from matmill import _native
+from matmill._backends.cuda import nvrtc
+from matmill._call.quantization import scale_shape
+from matmill._cli.shapes.record import Record, Stored
+from matmill._plan.plan import Plan
+from matmill._plan.problem import SCALE_BLOCK, Machine, Problem, is_quantization
+from matmill._planner import ranking
 from matmill.compat import wgmma
 
 BF16, F32, I8, E4M3 = torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn
 Block = tuple[int | None, int | None]
 Tensors = dict[str, Tensor]
-_plan_for = _planning.plan_for
+_plan_for = ranking.plan_for
 
 
 def whole_numbers(shape: tuple[int, ...], dtype: torch.dtype, layout: str = "N") -> Tensor:
@@ -126,7 +127,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Quantiser:
+class Quantizer:
     name: str
     plan: str
     shape: tuple[int, int]
@@ -158,7 +159,7 @@ class SingleTile:
         return torch.equal(wgmma.unpack_result(result.cpu()).double(), a.double() @ b.double())
 
 
-Case = Product | Quantiser | SingleTile
+Case = Product | Quantizer | SingleTile
 BOTH, BIAS = ("c", "bias"), ("bias",)
 LINES: tuple[Block, Block] = ((1, None), (None, 1))
 SQUARES: tuple[Block, Block] = ((1, 128), (128, 128))
@@ -190,15 +191,15 @@ CASES: list[Case] = [
     Product("ragged plain", "plain", (77, 35, 37), "Nu Nu Nu", form="rows"),
     Product("list", "persistent-.*", (144, 176, 208), form="list", addends=BIAS, sm_limit=3),
     Product("list plain", "plain", (51, 53, 55), "Nu Nu Nu", form="list"),
-    Quantiser("quantize_rows", "rows", (3, 1031), (1, None)),
-    Quantiser("quantize_rows blocks", "rows", (3, 1031), (1, 128), "Nu"),
-    Quantiser("quantize_tiles", "tiles", (131, 139), (128, 128)),
-    Quantiser("quantize_tiles phases", "tiles", (131, 139), (None, None), "Tu"),
+    Quantizer("quantize_rows", "rows", (3, 1031), (1, None)),
+    Quantizer("quantize_rows blocks", "rows", (3, 1031), (1, 128), "Nu"),
+    Quantizer("quantize_tiles", "tiles", (131, 139), (128, 128)),
+    Quantizer("quantize_tiles phases", "tiles", (131, 139), (None, None), "Tu"),
     SingleTile(),
     Product("triton product", "triton-16bit-16x64x128", (35, 67, 139), addends=BOTH),
     Product("triton float32", "triton-float32-32x64x32", (35, 67, 71), "Tu Nu Nu", F32),
     Product("triton ragged", "triton-16bit-16x64x128", (77, 67, 75), form="rows"),
-    Quantiser("triton quantiser", "triton-.*", (35, 139), (1, None)),
+    Quantizer("triton quantizer", "triton-.*", (35, 139), (1, None)),
 ]
 
 
@@ -207,7 +208,7 @@ def pick(case: Case, signature: tuple[Any, ...], machine: Machine) -> Plan:
         plan = _plan_for(signature, machine)
         builders: dict[str, Any] = {plan._configuration: lambda: plan}
     else:
-        builders = _planning.ranked(Problem.from_signature(signature), machine)
+        builders = ranking.ranked(Problem.from_signature(signature), machine)
     for name in sorted(builders):
         if re.fullmatch(case.plan, name):
             return builders[name]()  # type: ignore[no-any-return]
@@ -221,7 +222,7 @@ def planned(case: Case, machine: Machine) -> Plan:
 
 def missing_from(plans: list[Plan]) -> set[str]:
     """The kernels that none of these has. The probe only measures the memory's speed, for the benchmark."""
-    ours = {name.removesuffix(".cu") for name in compiler._sources() if name.endswith(".cu")} - {"probe"}
+    ours = {name.removesuffix(".cu") for name in nvrtc._sources() if name.endswith(".cu")} - {"probe"}
     return (ours | {"product", "quantize"}) - {step.kernel.name for plan in plans for step in plan._steps}
 
 
@@ -231,8 +232,8 @@ def forced(case: Case) -> Iterator[list[Plan]]:
     ran: list[Plan] = []
     _native.forget_programs()
     with (
-        mock.patch.object(_planning, "plan_for", lambda *arguments: pick(case, *arguments)),
-        mock.patch.object(_planning, "load", wraps=_planning.load) as load,
+        mock.patch.object(ranking, "plan_for", lambda *arguments: pick(case, *arguments)),
+        mock.patch.object(ranking, "load", wraps=ranking.load) as load,
         matmill.options(backend=case.backend),
     ):
         yield ran
@@ -253,7 +254,7 @@ def main() -> None:
     torch.empty(1, device="cuda")
     if torch.cuda.memory_reserved():
         parser.error("torch caches its memory, which would hide faults; set PYTORCH_NO_CUDA_MEMORY_CACHING=1")
-    _planning.load_kernels([planned(case, _planning.machine_of(0)) for case in cases], 0)  # in parallel
+    ranking.load_kernels([planned(case, ranking.machine_of(0)) for case in cases], 0)  # in parallel
     plans, wrong = [], []
     for case in cases:
         print(case.name, end=": ", flush=True)

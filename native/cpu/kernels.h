@@ -130,7 +130,7 @@ struct Kernels {
 
   Finish *finish_float32, *finish_float64, *finish_int32;  // for its type of sums, by epilogue_dtype()
 
-  // For the types that can be quantised: pack_rows(), with float32 words.
+  // For the types that can be quantized: pack_rows(), with float32 words.
   void (*pack_float32)(const Lines& lines, Rows<char> words);
 
   // For the types that they become. Both read whole vectors of such words, and take one number for all of x, or whole

@@ -28,7 +28,7 @@ void multiply_all(const std::vector<Problem>& problems, int threads, Forced forc
 // About how long a product takes, in multiply-adds.
 double work_of(const Problem& problem);
 
-// Carries out a quantisation that is not empty.
+// Carries out a quantization that is not empty.
 void quantize(const Problem& problem, int threads, Forced forced = {});
 
 // The path and the instruction set that multiply() takes, such as "blocked avx2".

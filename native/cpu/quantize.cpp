@@ -1,4 +1,4 @@
-// The quantiser's loops.
+// The quantizer's loops.
 //
 //   a region    whole blocks, each of which has one scale; a task measures them all, then encodes them
 //    a tile     is converted to rows of float32, for the L2 cache: only once, if it is the whole region

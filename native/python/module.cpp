@@ -19,7 +19,7 @@ namespace nb = nanobind;
 namespace matmill::python {
 namespace {
 
-// The fields that follow the arrays in the tuple of a quantisation.
+// The fields that follow the arrays in the tuple of a quantization.
 enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_OPTIONS };
 
 // A checked Call.

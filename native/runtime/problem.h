@@ -65,7 +65,7 @@ struct OuterAxes {
 // - the stride of an axis of length 1 does not depend on what the caller had there;
 // - c is absent if beta is 0, and scales are if K is.
 //
-// Without b, it is a quantisation: from a, it makes out and a_scale, and N equals K.
+// Without b, it is a quantization: from a, it makes out and a_scale, and N equals K.
 struct Problem {
   Matrices matrices;
   i64 batch[2], m, n, k;

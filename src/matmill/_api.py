@@ -7,21 +7,22 @@ import torch
 from numpy import ndarray
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _lists, _native, _offload, _ops, _quantize
-from matmill._calls import Array, parse
+from matmill import _native, _ops
+from matmill._call import lists, offload, quantization
+from matmill._call.arguments import Array, parse
+from matmill._call.dispatch import AUTOCAST, watcher
 from matmill._ops import Product
 from matmill._options import passed
-from matmill._watch import AUTOCAST, watcher
 
 if TYPE_CHECKING:
-    from matmill._plan import Plan
+    from matmill._plan.plan import Plan
 
 
 def _outside_the_graph(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
     """Calls the function again, from its `locals()`. For NumPy arrays under torch.compile, whose graph breaks here."""
 
     def call() -> Any:
-        return function(**_offload.arguments_of(function, variables))
+        return function(**offload.arguments_of(function, variables))
 
     return torch.compiler.disable(call)()
 
@@ -68,8 +69,8 @@ def matmul(
     if isinstance(a, ndarray):
         if is_dynamo_compiling():
             return _outside_the_graph(matmul, locals())
-        if _offload.device():
-            return _offload.run(matmul, locals())
+        if offload.device():
+            return offload.run(matmul, locals())
     return _native.product(
         (a, b, c, bias, out, a_scale, b_scale, None, out_dtype, alpha, beta, activation, False, passed())
     )
@@ -98,8 +99,8 @@ def linear(
     if isinstance(x, ndarray):
         if is_dynamo_compiling():
             return _outside_the_graph(linear, locals())
-        if _offload.device():
-            return _offload.run(linear, locals())
+        if offload.device():
+            return offload.run(linear, locals())
     return _native.product(
         (x, weight, None, bias, out, x_scale, weight_scale, None, out_dtype, 1.0, 1.0, activation, True, passed())
     )
@@ -131,14 +132,14 @@ def grouped_matmul(
     if isinstance(first, ndarray):
         if is_dynamo_compiling():
             return _outside_the_graph(grouped_matmul, locals())
-        if _offload.device():
-            return _offload.run(grouped_matmul, locals())
-    lists = (a, b, c, bias, out, a_scale, b_scale)
+        if offload.device():
+            return offload.run(grouped_matmul, locals())
+    arrays = (a, b, c, bias, out, a_scale, b_scale)
     try:
-        return _lists.multiply(lists, alpha, beta, activation, out_dtype)
-    except _lists.WatchedError:
+        return lists.multiply(arrays, alpha, beta, activation, out_dtype)
+    except lists.WatchedError:
         pass
-    return _ops.multiply_lists(lists, alpha, beta, activation, out_dtype)
+    return _ops.multiply_lists(arrays, alpha, beta, activation, out_dtype)
 
 
 def _check_offsets(a: Any, offsets: Any) -> None:
@@ -181,8 +182,8 @@ def ragged_matmul(
     if isinstance(a, ndarray):
         if is_dynamo_compiling():
             return _outside_the_graph(ragged_matmul, locals())
-        if _offload.device():
-            return _offload.run(ragged_matmul, locals())
+        if offload.device():
+            return offload.run(ragged_matmul, locals())
     return _native.product(
         (a, b, None, bias, out, a_scale, b_scale, offsets, out_dtype, 1.0, 1.0, activation, False, passed())
     )
@@ -204,9 +205,9 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
     if isinstance(x, ndarray):
         if is_dynamo_compiling():
             return _outside_the_graph(quantize, locals())
-        if _offload.device():
-            return _offload.run(quantize, locals())
-    return _quantize.quantize(x, dtype, block)
+        if offload.device():
+            return offload.run(quantize, locals())
+    return quantization.quantize(x, dtype, block)
 
 
 def _keywords_of_matmul(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -221,11 +222,11 @@ def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
 
     A plan is opaque, but for `str(plan)`, which is meant for people, and `plan.backend`.
     """
-    if isinstance(a, ndarray) and _offload.device():
-        return _offload.ask(explain, {"a": a, "b": b} | keywords)
-    from matmill import _planning
+    if isinstance(a, ndarray) and offload.device():
+        return offload.ask(explain, {"a": a, "b": b} | keywords)
+    from matmill._planner import ranking
 
-    return _planning.explain(parse(a, b, **_keywords_of_matmul("explain", keywords))[1])
+    return ranking.explain(parse(a, b, **_keywords_of_matmul("explain", keywords))[1])
 
 
 def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
@@ -234,8 +235,8 @@ def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
     From then on, every process on the same GPU model uses it for products of this kind and about this size. No
     argument is written to. Only NVIDIA GPUs are tuned: elsewhere the default plan is returned.
     """
-    if isinstance(a, ndarray) and _offload.device():
-        return _offload.ask(tune, {"a": a, "b": b} | keywords)
-    from matmill import _tuner
+    if isinstance(a, ndarray) and offload.device():
+        return offload.ask(tune, {"a": a, "b": b} | keywords)
+    from matmill._tuner import tuner
 
-    return _tuner.tune(a, b, _keywords_of_matmul("tune", keywords))
+    return tuner.tune(a, b, _keywords_of_matmul("tune", keywords))

@@ -70,7 +70,7 @@ def multiply_list(
 
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
 def quantize(call: tuple[Any, ...], /) -> None:
-    """Runs a quantisation that is not empty."""
+    """Runs a quantization that is not empty."""
 
 def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
     """Says what would do as this operand's scale."""

@@ -1,4 +1,4 @@
-// The quantiser's kernels: the largest magnitudes in rows of float32, and those rows as 8-bit elements.
+// The quantizer's kernels: the largest magnitudes in rows of float32, and those rows as 8-bit elements.
 #pragma once
 
 #include "cpu/simd/epilogue.h"

@@ -4,16 +4,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from matmill import _cache, _native, _planning
+from matmill import _cache, _native
 from matmill._backends.triton import UnknownConventionError
-from matmill._plan import Plan, encode
-from matmill._problem import Machine, Problem
-from matmill._slots import Encoder
+from matmill._plan.plan import Plan, encode
+from matmill._plan.problem import Machine, Problem
+from matmill._plan.slots import Encoder
+from matmill._planner import ranking
 
 
 def _plan(request: bytes, machine: Machine, with_triton: bool) -> Plan:
     signature, is_fallback = _native.read_request(request)
-    choose = _planning.choose_without_workspace if is_fallback else _planning.choose
+    choose = ranking.choose_without_workspace if is_fallback else ranking.choose
     return choose(Problem.from_signature(signature), machine, with_triton)
 
 
@@ -21,7 +22,7 @@ def plan_files(requests: Sequence[bytes], machine: Machine, with_triton: bool = 
     """By name, with the kernels before the plans that need them."""
     plans = [_plan(request, machine, with_triton) for request in requests]
     try:
-        binaries = dict(_planning.compile_kernels(step.kernel for plan in plans for step in plan._steps))
+        binaries = dict(ranking.compile_kernels(step.kernel for plan in plans for step in plan._steps))
     except UnknownConventionError:  # and there is no launcher of Triton's to turn to
         return plan_files(requests, machine, with_triton=False)
     kernels = {kernel: _native.kernel_file(binary.cubin, kernel.name) for kernel, binary in binaries.items()}

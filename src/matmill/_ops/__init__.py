@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _calls, _lists, _options, _quantize
-from matmill._arrays import Tensors
-from matmill._ops import autocast, autograd, kernels, registration
+from matmill import _options
+from matmill._call import arguments, quantization
+from matmill._call.arrays import Tensors
+from matmill._call.dispatch import AUTOCAST, DISPATCHER, watcher
+from matmill._call.lists import as_tuples
+from matmill._ops import autocast, autograd, compute, registration
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import QUANTIZE, TENSORS, Product, dispatch, is_grouped, names, tensors
-from matmill._problem import OUT
-from matmill._watch import AUTOCAST, DISPATCHER, watcher
+from matmill._plan.problem import OUT
 
 __all__ = ["Product", "multiply", "multiply_lists", "quantize"]
 
@@ -34,7 +36,7 @@ def _checked(p: Product, out: Any) -> Product:
     """Refuses what an operator's schema would, in better words."""
     for name, x in _named(p, out):
         Tensors.check_dense(name, x)
-    alpha, beta = _calls.settings(Tensors, None, p.alpha, p.beta, p.activation, p.out_dtype, p.linear)[1:3]
+    alpha, beta = arguments.settings(Tensors, None, p.alpha, p.beta, p.activation, p.out_dtype, p.linear)[1:3]
     return p._replace(alpha=alpha, beta=beta)
 
 
@@ -53,7 +55,7 @@ def _into(out: Any, p: Product, level: int) -> Any:
                 f"{name} needs a gradient, which a call with out does not give; leave out, or use torch.no_grad()"
             )
     if level != DISPATCHER:
-        return kernels.multiply(p, out)
+        return compute.multiply(p, out)
     outs = [(name, x) for name, x in named if name.startswith("out")]
     dtype = p.out_dtype or outs[0][1].dtype
     for name, x in outs:
@@ -84,18 +86,18 @@ def multiply(p: Product, out: Any, level: int) -> Any:
     if out is not None:
         return _into(out, p, level)
     p = autocast.cast(p)
-    return _operate(p) if level == DISPATCHER else kernels.multiply(p) if level == AUTOCAST else autograd.record(p)
+    return _operate(p) if level == DISPATCHER else compute.multiply(p) if level == AUTOCAST else autograd.record(p)
 
 
 def multiply_lists(lists: tuple[Any, ...], alpha: Any, beta: Any, activation: Any, out_dtype: Any) -> list[Any]:
-    a, b, c, bias, out, a_scale, b_scale = _lists.as_tuples(lists)
+    a, b, c, bias, out, a_scale, b_scale = as_tuples(lists)
     p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *_options.passed())
     results = multiply(p, out, watcher(*tensors(p), *(out or ())))
     return lists[OUT] if isinstance(lists[OUT], list) else list(results)
 
 
 def quantize(x: Any, dtype: Any, block: Any) -> Any:
-    _quantize.check(Tensors, x, dtype, block)
+    quantization.check(Tensors, x, dtype, block)
     rows, columns = (None if extent is None else int(extent) for extent in block)
     distributed = None if is_dynamo_compiling() else distributed_for([x])
     return (distributed.quantize if distributed else QUANTIZE)(x, dtype, rows, columns, *_options.passed())

@@ -13,9 +13,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from matmill._ops import derivatives, kernels
+from matmill._call.dispatch import AUTOGRAD, DISPATCHER, watcher
+from matmill._ops import compute, derivatives
 from matmill._ops.schemas import TENSORS, Product, dispatch, grouped, is_grouped, problems, tensors
-from matmill._watch import AUTOGRAD, DISPATCHER, watcher
 
 Below = Callable[[], Any]  # what an operator does once autograd has seen it
 
@@ -23,7 +23,7 @@ Below = Callable[[], Any]  # what an operator does once autograd has seen it
 def run(p: Product) -> Any:
     """Computes a product in the cheapest way that shows it to its watcher."""
     level = watcher(*(tensors(p) if is_grouped(p) else p[:TENSORS]))
-    return dispatch(p) if level == DISPATCHER else record(p) if level == AUTOGRAD else kernels.multiply(p)
+    return dispatch(p) if level == DISPATCHER else record(p) if level == AUTOGRAD else compute.multiply(p)
 
 
 def _one_at_a_time(p: Product) -> Any:
@@ -71,7 +71,7 @@ class Matmul(_Node):
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.settings, below = inputs[TENSORS:]
         ctx.eager, p = below is None, Product._make(inputs[:TENSORS] + ctx.settings)
-        result = below() if below else kernels.multiply(p)
+        result = below() if below else compute.multiply(p)
         ctx.likes, kept = derivatives.remember(p, result, ctx.needs_input_grad)
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
@@ -103,7 +103,7 @@ class GroupedMatmul(_Node):
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.settings, below = inputs[-2:]
         ctx.eager, items = below is None, [Product(*each, *ctx.settings) for each in _pieces(inputs[:-2], TENSORS)]
-        results = below() if below else kernels.multiply(grouped(items))
+        results = below() if below else compute.multiply(grouped(items))
         needs = _pieces(ctx.needs_input_grad[:-2], TENSORS)
         ctx.likes, kept = zip(*map(derivatives.remember, items, results, needs), strict=True)
         ctx.save_for_backward(*(x for each in kept for x in each))

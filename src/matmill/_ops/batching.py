@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill._ops import shapes
+from matmill._ops import fake
 from matmill._ops.schemas import QUANTIZE, TENSORS, Product, dispatch, is_grouped, problems
 
 
@@ -23,12 +23,12 @@ def _with(p: Product, dims: Product, function: Any) -> Product:
 def _dense(count: int, p: Product, dims: Product) -> Any:
     """The new dimension becomes the first batch axis of one product."""
     sample = _with(p, dims, _sample)
-    shapes.result_dtype(sample)  # so that an error names the caller's shapes
-    result = shapes.result_axes(sample)
+    fake.result_dtype(sample)  # so that an error names the caller's shapes
+    result = fake.result_axes(sample)
     batch = [axis for axis in result if isinstance(axis, int)]
     b = "nk" if p.linear else "kn"
     spread = []
-    for x, dim, own, matrix in zip(p, dims, shapes.axes(sample), ("mk", b, "mn", "mn", "mk", b), strict=False):
+    for x, dim, own, matrix in zip(p, dims, fake.axes(sample), ("mk", b, "mn", "mn", "mk", b), strict=False):
         if x is not None:
             x = x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
             x = x[(slice(None), *(slice(None) if axis in own else None for axis in (*batch, *matrix)))]
@@ -43,7 +43,7 @@ def _dense(count: int, p: Product, dims: Product) -> Any:
 def _ragged(count: int, p: Product, dims: Product) -> Any:
     """The groups take up the kernels' batch axis."""
     if count == 0:
-        result = shapes.multiply(_with(p, dims, _sample))
+        result = fake.multiply(_with(p, dims, _sample))
         return p.a.new_empty((0, *result.shape), dtype=result.dtype)
     parts = [_with(p, dims, lambda x, dim, i=i: x if dim is None else x.select(dim, i)) for i in range(count)]
     return torch.stack([dispatch(part) for part in parts])
@@ -56,7 +56,7 @@ def multiply(count: int, p: Product, dims: Product) -> tuple[Any, Any]:
 
 
 def quantize(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> tuple[Any, Any]:
-    shapes.check_quantize(_sample(x, dims[0]), *rest)
+    fake.check_quantize(_sample(x, dims[0]), *rest)
     x = x.movedim(dims[0], 0)
     if x.dim() > 2:
         return QUANTIZE(x, *rest), (0, 0)

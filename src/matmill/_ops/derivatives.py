@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from matmill._ops.activations import ACTIVATIONS
+from matmill._ops.fake import is_one, is_turned
 from matmill._ops.schemas import OPTIONS, TENSORS, Product, grouped, names
-from matmill._ops.shapes import is_one, is_turned
 
 Run = Callable[[Product], Any]
 
@@ -29,7 +29,7 @@ def check(p: Product, changing: Sequence[bool], what: str) -> None:
     """Refuses a derivative by a tensor that has none."""
     for index, changes in enumerate(changing):
         if changes and (index >= 4 or p[index].itemsize == 1):
-            raise NotImplementedError(f"{names(p)[index]} {what}, which a quantised product does not have; detach it")
+            raise NotImplementedError(f"{names(p)[index]} {what}, which a quantized product does not have; detach it")
         if changes and p.out_dtype in (torch.int8, torch.int32):
             raise NotImplementedError(
                 f"{names(p)[index]} {what}, which an integer result cannot give; detach it, or ask for a float result"

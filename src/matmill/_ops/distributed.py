@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from matmill import _native, _quantize
-from matmill._ops import autograd, shapes
+from matmill import _native
+from matmill._call import quantization
+from matmill._ops import autograd, fake
 from matmill._ops.activations import ACTIVATIONS
+from matmill._ops.fake import Axis, is_one, is_turned
 from matmill._ops.schemas import QUANTIZE, TENSORS, Product, is_grouped, names, problems
-from matmill._ops.shapes import Axis, is_one, is_turned
 
 Placements = tuple[Placement, ...]
 
@@ -163,15 +164,15 @@ def multiply(p: Product) -> Any:
     if p.offsets is not None:
         raise NotImplementedError("ragged_matmul takes no DTensors; give each rank its own groups, by to_local()")
     _check_mesh(p)
-    dtype, shape = shapes.result_dtype(p), shapes.result_shape(p)
+    dtype, shape = fake.result_dtype(p), fake.result_shape(p)
     autograd.check(p)
-    axes, mesh = shapes.axes(p), p.a.device_mesh
+    axes, mesh = fake.axes(p), p.a.device_mesh
     splits = _choose_splits(p, axes)
     outer = [None if axis == "k" else axis for axis in splits]
     a, b, c, bias, a_scale, b_scale = map(_to_local, p, axes, (splits, splits, outer, outer, splits, splits))
     local = Product(a, b, c, bias, a_scale, b_scale, None, *p[TENSORS:])
 
-    placed = _placements(shape, shapes.result_axes(p), splits)
+    placed = _placements(shape, fake.result_axes(p), splits)
     partial = tuple(Partial() if axis == "k" else each for each, axis in zip(placed, splits, strict=True))
     whole = Crossing(mesh, shape, False, placed, placed, placed, placed)
     if "k" not in splits or (c is None and bias is None and p.activation is None and dtype != torch.int8):
@@ -189,7 +190,7 @@ def multiply(p: Product) -> Any:
 def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int | None = None, *options: Any) -> Any:
     """Shards that would cut a block are gathered, so q and the scale are what one device would give."""
     autograd.check_quantize(x)
-    shapes.check_quantize(x, dtype, rows, columns)
+    fake.check_quantize(x, dtype, rows, columns)
     mesh, extents = x.device_mesh, [*[1] * x.dim(), rows, columns][-x.dim() :]
     splits: list[Axis | None] = []
     for placement in x.placements:
@@ -205,5 +206,5 @@ def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int 
         placed = _placements(shape, dims, splits)
         return _distribute(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
 
-    scale_shape = _quantize.scale_shape(x.shape, (rows, columns))
+    scale_shape = quantization.scale_shape(x.shape, (rows, columns))
     return distributed(q, x.shape, _summed(x.placements)), distributed(scale, scale_shape, None)

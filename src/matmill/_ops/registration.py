@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from matmill._ops import autocast, autograd, batching, flops, kernels, shapes
+from matmill._ops import autocast, autograd, batching, compute, fake, flops
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
 
@@ -19,11 +19,11 @@ def _register(operator: Any, compute: Any, fake: Any, differentiate: Any, batch:
 
 
 def _register_product(operator: Any) -> None:
-    def compute(*arguments: Any) -> Any:
-        return kernels.multiply(from_arguments(operator, arguments))
+    def run(*arguments: Any) -> Any:
+        return compute.multiply(from_arguments(operator, arguments))
 
-    def fake(*arguments: Any) -> Any:
-        return shapes.multiply(from_arguments(operator, arguments))
+    def run_without_data(*arguments: Any) -> Any:
+        return fake.multiply(from_arguments(operator, arguments))
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
         p = from_arguments(operator, arguments)
@@ -40,7 +40,7 @@ def _register_product(operator: Any) -> None:
         with torch._C._DisableAutocast():
             return dispatch(p)
 
-    _register(operator, compute, fake, differentiate, batch)
+    _register(operator, run, run_without_data, differentiate, batch)
     for key in _AUTOCAST_KEYS:
         LIBRARY.impl(operator, cast, key)
 
@@ -54,5 +54,5 @@ def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
 def register() -> None:
     for operator in PRODUCTS:
         _register_product(operator)
-    _register(QUANTIZE, kernels.quantize, shapes.quantize, _differentiate_quantize, batching.quantize)
+    _register(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
     flops.register()

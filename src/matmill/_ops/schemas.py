@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from matmill import _calls
+from matmill._call import arguments
 
 LIBRARY = torch.library.Library("matmill", "DEF")
 
@@ -67,7 +67,7 @@ class Product(NamedTuple):
 TENSORS, OPTIONS = Product._fields.index("alpha"), Product._fields.index("backend")  # where those end, and these start
 _NAMES = {operator: tuple(each.name for each in operator._schema.arguments) for operator in PRODUCTS}
 _MATMUL_NAMES, _RAGGED_NAMES, _GROUPED_NAMES = _NAMES.values()
-_TENSOR_NAMES = {linear: tuple(name for name in _calls.names(linear) if name != "out") for linear in (False, True)}
+_TENSOR_NAMES = {linear: tuple(name for name in arguments.names(linear) if name != "out") for linear in (False, True)}
 
 
 def names(p: Product) -> tuple[str, ...]:

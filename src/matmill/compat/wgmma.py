@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from matmill import _calls, _native, _planning
-from matmill._arrays import Tensors
-from matmill._backends.hopper import compiler
+from matmill import _native
+from matmill._backends.cuda import nvrtc
 from matmill._backends.hopper.instructions import Wgmma
 from matmill._backends.hopper.planner import CAPABILITY
-from matmill._plan import Plan, Step, words64
-from matmill._slots import MATRICES
+from matmill._call import arguments
+from matmill._call.arrays import Tensors
+from matmill._plan.plan import Plan, Step, words64
+from matmill._plan.slots import MATRICES
+from matmill._planner import ranking
 
 __all__ = ["pack_a", "pack_b", "unpack_result"]
 
@@ -72,20 +74,20 @@ def unpack_result(result: torch.Tensor) -> torch.Tensor:
 
 
 def _plan() -> Plan:
-    headers = (compiler.constants(Dot="float32"), Wgmma("bfloat16", "bfloat16").single(_B.shape[1]))
+    headers = (nvrtc.constants(Dot="float32"), Wgmma("bfloat16", "bfloat16").single(_B.shape[1]))
     addresses = tuple(words64(MATRICES[name][0]) for name in ("a", "b", "out"))
-    step = Step("multiply", compiler.Kernel("single_tile", CAPABILITY, headers), (1, 1, 1), 128, addresses)
+    step = Step("multiply", nvrtc.Kernel("single_tile", CAPABILITY, headers), (1, 1, 1), 128, addresses)
     return Plan("hopper", "one tile", "single tile", (step,))
 
 
 @functools.cache
 def _program(device: int) -> _native.Program:
-    if torch.version.hip or _planning.machine_of(device).capability != CAPABILITY:
+    if torch.version.hip or ranking.machine_of(device).capability != CAPABILITY:
         raise ValueError(
             f"a is on {torch.cuda.get_device_name(device)}, but only an H100 or an H200 has wgmma; "
             "move a and b to the CPU, which emulates it"
         )
-    return _planning.load(_plan(), device)
+    return ranking.load(_plan(), device)
 
 
 def _check(a: torch.Tensor, b: torch.Tensor) -> None:
@@ -98,7 +100,7 @@ def _check(a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 # What follows a and b in the native call of a plain product. Neither options nor autocast concern this one.
-_PLAIN = (None,) * (len(MATRICES) - 2) + _calls.settings(Tensors, None, 1.0, 1.0, None, None, False)
+_PLAIN = (None,) * (len(MATRICES) - 2) + arguments.settings(Tensors, None, 1.0, 1.0, None, None, False)
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:

@@ -7,13 +7,14 @@ order of the candidates matters. tools/calibrate.py fits `FITTED` to measurement
 import math
 from dataclasses import dataclass
 
-from matmill._backends.hopper import packed, plain, stream, tile_ring
+from matmill._backends.cuda import plain
+from matmill._backends.hopper import copy_first, gemv, tile_ring
 from matmill._backends.hopper.tile_persistent import Persistent
 from matmill._backends.hopper.tile_split import Split
 from matmill._backends.hopper.tile_store import Store
-from matmill._problem import Layout, Machine, Problem, ceil_div
+from matmill._plan.problem import Layout, Machine, Problem, ceil_div
 
-Configuration = plain.Plain | stream.Stream | Persistent | Split | packed.Packed
+Configuration = plain.Plain | gemv.Stream | Persistent | Split | copy_first.Packed
 
 
 @dataclass(frozen=True)
@@ -303,8 +304,8 @@ def _split(plan: Split, problem: Problem, machine: Machine, fit: Constants) -> f
     )
 
 
-def _stream(plan: stream.Stream, problem: Problem, machine: Machine, fit: Constants) -> float:
-    block, clustered = stream.Block.of(problem, plan.wide), plan.slices.cluster > 1
+def _stream(plan: gemv.Stream, problem: Problem, machine: Machine, fit: Constants) -> float:
+    block, clustered = gemv.Block.of(problem, plan.wide), plan.slices.cluster > 1
     blocks = plan.blocks(problem)
     lines = block.columns if block.k_major else 1  # that each thread reads
     passes = ceil_div(ceil_div(problem.k, plan.slices.count) * block.columns, block.vector * lines * plan.threads)
@@ -340,13 +341,13 @@ def _plain(problem: Problem, machine: Machine, fit: Constants) -> float:
 
 def microseconds(plan: Configuration, problem: Problem, machine: Machine, fit: Constants = FITTED) -> float:
     """`problem` is already transposed, if the plan swaps."""
-    if isinstance(plan, packed.Packed):
-        copy = fit.packing + _copy(problem, *packed.smaller_operand(problem), machine, fit)
-        return copy + microseconds(plan.rest, packed.after_copy(problem), machine, fit)
+    if isinstance(plan, copy_first.Packed):
+        copy = fit.packing + _copy(problem, *copy_first.smaller_operand(problem), machine, fit)
+        return copy + microseconds(plan.rest, copy_first.after_copy(problem), machine, fit)
     if isinstance(plan, Persistent):
         return _persistent(plan, problem, machine, fit)
     if isinstance(plan, Split):
         return _split(plan, problem, machine, fit)
-    if isinstance(plan, stream.Stream):
+    if isinstance(plan, gemv.Stream):
         return _stream(plan, problem, machine, fit)
     return _plain(problem, machine, fit)

@@ -1,10 +1,10 @@
 """Plans for `quantize`."""
 
-from matmill._backends.hopper.compiler import Kernel, constants
-from matmill._backends.hopper.steps import Operand
-from matmill._plan import Argument, Plan, Step, words64
-from matmill._problem import PHASES, SCALE_BLOCK, Machine, Quantization, ceil_div
-from matmill._slots import INNER, MATRICES, OUTER, M, N, Value, count_of
+from matmill._backends.cuda.builder import Operand
+from matmill._backends.cuda.nvrtc import Kernel, constants
+from matmill._plan.plan import Argument, Plan, Step, words64
+from matmill._plan.problem import PHASES, SCALE_BLOCK, Machine, Quantization, ceil_div
+from matmill._plan.slots import INNER, MATRICES, OUTER, M, N, Value, count_of
 
 _RUN, _MOST_RUNS, _MOST_THREADS = 8, 4, 1024  # of quantize_rows.cu
 
@@ -30,7 +30,7 @@ def build(problem: Quantization, machine: Machine) -> Plan:
         few = problem.batch[0] * problem.batch[1] * problem.m <= machine.multiprocessors  # so only latency counts
         threads = min(_MOST_THREADS, 32 * ceil_div(problem.n, 32 * _RUN * (1 if few else _MOST_RUNS)))
         step = Step(
-            "quantise rows",
+            "quantize rows",
             kernel("quantize_rows", IN_BLOCKS=not problem.is_by_rows),
             (M * OUTER * INNER, 1, 1),
             threads,

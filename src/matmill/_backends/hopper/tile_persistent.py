@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from matmill._backends.hopper import tables, tile_ring
-from matmill._backends.hopper.steps import Builder
+from matmill._backends.cuda import tables
+from matmill._backends.cuda.builder import Builder
+from matmill._backends.hopper import tile_ring
 from matmill._backends.hopper.tile_ring import Mainloop, in_parts, is_k_major, needs_copy, tensor_map
 from matmill._backends.hopper.tile_store import Store
-from matmill._plan import Step, words64
-from matmill._problem import Machine, Problem, ceil_div
-from matmill._slots import minimum
+from matmill._plan.plan import Step, words64
+from matmill._plan.problem import Machine, Problem, ceil_div
+from matmill._plan.slots import minimum
 
 _BUFFER_BYTES = 16384  # of one buffer for each of the eight consumer warps
 _NARROWED = 3  # how many of a kernel's narrower tiles are candidates

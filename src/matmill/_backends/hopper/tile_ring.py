@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from matmill._backends.hopper.compiler import Kernel
+from matmill._backends.cuda.builder import Builder, Operand
+from matmill._backends.cuda.nvrtc import Kernel
 from matmill._backends.hopper.instructions import Wgmma
-from matmill._backends.hopper.steps import Builder, Operand
-from matmill._plan import Argument, words32
-from matmill._problem import SCALE_BLOCK, Layout, Problem, ceil_div
-from matmill._slots import INNER, OUTER, WORKSPACE, K, Value, count_of, divisor
+from matmill._plan.plan import Argument, words32
+from matmill._plan.problem import SCALE_BLOCK, Layout, Problem, ceil_div
+from matmill._plan.slots import INNER, OUTER, WORKSPACE, K, Value, count_of, divisor
 
 LINE_BYTES = 128  # of a stage, for each row of a and each column of b
 SHARED_BYTES = 233472  # of a multiprocessor

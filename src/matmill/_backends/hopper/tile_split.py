@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from matmill._backends.cuda.builder import Builder, Slices, ways_to_slice
 from matmill._backends.hopper import tile_ring
-from matmill._backends.hopper.steps import Builder, Slices, ways_to_slice
 from matmill._backends.hopper.tile_ring import Mainloop, is_k_major, scales_each_column, tile_k
-from matmill._plan import Step, words32
-from matmill._problem import Machine, Problem, ceil_div
+from matmill._plan.plan import Step, words32
+from matmill._plan.problem import Machine, Problem, ceil_div
 
 
 @dataclass(frozen=True)

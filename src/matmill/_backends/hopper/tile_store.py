@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from matmill._backends.hopper.tile_ring import scales_each_column
-from matmill._problem import Layout, Problem
+from matmill._plan.problem import Layout, Problem
 
 _LONG_ACTIVATIONS = ("gelu",)  # those that take many registers
 

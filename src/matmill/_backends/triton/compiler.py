@@ -10,8 +10,8 @@ from typing import Any
 
 from matmill import _cache
 from matmill._backends.triton import UnknownConventionError
-from matmill._plan import Binary
-from matmill._problem import OPERANDS
+from matmill._plan.plan import Binary
+from matmill._plan.problem import OPERANDS
 
 HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which our kernels do not use
 _TYPES = {

@@ -5,17 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from matmill._backends.hopper import costs, tables
-from matmill._backends.hopper.steps import Builder
+from matmill._backends.cuda import tables
+from matmill._backends.cuda.builder import Builder
+from matmill._backends.hopper import costs
 from matmill._backends.triton import compiler
-from matmill._plan import Plan, Step, words64
-from matmill._problem import OPERANDS, PHASES, SCALE_BLOCK, Layout, Machine, Problem, Quantization, ceil_div
-from matmill._slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of, minimum
+from matmill._plan.plan import Plan, Step, words64
+from matmill._plan.problem import OPERANDS, PHASES, SCALE_BLOCK, Layout, Machine, Problem, Quantization, ceil_div
+from matmill._plan.slots import ALPHA, BETA, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of, minimum
 
 _LAUNCH_US = 2.5
 _LARGEST = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
-_LONGEST_ROW = 16384  # that the quantiser holds whole
+_LONGEST_ROW = 16384  # that the quantizer holds whole
 
 
 @dataclass(frozen=True)

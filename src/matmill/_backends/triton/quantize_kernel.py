@@ -1,4 +1,4 @@
-"""The Triton quantiser. It takes the parameters of kernel.product, and has the phases of Hopper's quantize_tiles.cu."""
+"""The Triton quantizer. It takes the parameters of kernel.product, and has the phases of Hopper's quantize_tiles.cu."""
 
 import triton
 import triton.language as tl

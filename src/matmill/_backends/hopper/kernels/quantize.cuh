@@ -1,4 +1,4 @@
-// What the two quantisers share. A thread holds runs of 8 neighbours in a row between measuring and converting them.
+// What the two quantizers share. A thread holds runs of 8 neighbours in a row between measuring and converting them.
 //
 // Constants: the types In and Out; WIDE, whether the rows of the input are aligned for 16-byte loads.
 #pragma once

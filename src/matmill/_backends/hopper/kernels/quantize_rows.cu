@@ -1,4 +1,4 @@
-// The quantiser for scales within a row: a block holds one row in its registers, up to RUNS runs to a thread.
+// The quantizer for scales within a row: a block holds one row in its registers, up to RUNS runs to a thread.
 //
 // Constants: IN_BLOCKS, whether each 128 elements have a scale, or the whole row has one.
 #include "quantize.cuh"

@@ -1,4 +1,4 @@
-// The quantiser for any block: a block of threads holds 128 x 128 elements, and each thread 8 x 8.
+// The quantizer for any block: a block of threads holds 128 x 128 elements, and each thread 8 x 8.
 //
 // Where a scale spans several tiles, it takes three launches: they clear the scales, raise each to the largest that any
 // of its tiles needs (in any order, with the same outcome), and convert.

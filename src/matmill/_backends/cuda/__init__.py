@@ -1,0 +1,1 @@
+"""What the plans for every NVIDIA GPU share: NVRTC, the steps around a product, and the plain kernel."""

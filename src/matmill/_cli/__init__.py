@@ -1,0 +1,5 @@
+"""The `matmill` command. Installed scripts name `main` here."""
+
+from matmill._cli.commands import app, main
+
+__all__ = ["app", "main"]

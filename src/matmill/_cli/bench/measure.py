@@ -1,0 +1,136 @@
+"""Checks and times one case."""
+
+import contextlib
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+import matmill
+from matmill._backends.triton import UnknownConventionError
+from matmill._cli.bench.peers import on_sets
+from matmill._cli.bench.roofline import Roofline
+from matmill._cli.bench.trials import trial_of
+from matmill._cli.shapes.case import Case
+from matmill._planner import ranking
+from matmill._tuner import timing
+
+LONG_SUITE = 50  # from this many cases on, their distribution matters more than any one of them
+_GPU_ROUNDS = 25  # at the power limit the clock jumps by 10% between samples
+_GPU_ROUNDS_IF_LONG = 7
+_CPU_ROUNDS = 5
+_MOST_EAGER_SETS = 16  # each has hundreds of tensors
+
+
+@dataclass(frozen=True)
+class Result:
+    suite: str
+    case: Case
+    device: str
+    plan: str
+    tuned: bool
+    error: float
+    microseconds: float
+    peer: str  # the fastest
+    peer_microseconds: float
+    peers: dict[str, float]  # the microseconds of each
+    roofline: Roofline
+    rms_error: float | None = None  # these two for float8, where libraries sum in different ways
+    peer_rms_error: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_microseconds / self.microseconds
+
+    @property
+    def tflops(self) -> float:
+        return self.case.operations / self.microseconds / 1e6
+
+    @property
+    def tbs(self) -> float:
+        return self.case.bytes / self.microseconds / 1e6
+
+    @property
+    def roofline_share(self) -> float:
+        return self.roofline.microseconds(self.case) / self.microseconds
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    listing = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.*)", listing.read_text() if listing.exists() else "", re.MULTILINE)
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+@contextlib.contextmanager
+def _settings(case: Case) -> Iterator[None]:
+    """The same for matmill and its peers."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = case.allow_tf32
+    try:
+        with matmill.options(**case.options):
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+def _device_for(case: Case, best: torch.device) -> torch.device:
+    return torch.device("cpu") if case.backend == "cpu" else best
+
+
+def compile_ahead(cases: list[Case], best: torch.device) -> None:
+    """Compiles the kernels of the dense products in parallel, where their first calls would do it one by one."""
+    plans = []
+    for case in cases:
+        if type(case) is Case and _device_for(case, best).type == "cuda":
+            a, b, keywords = case.make_inputs(best)
+            with _settings(case):
+                plans.append(matmill.explain(a, b, **keywords))
+    with contextlib.suppress(UnknownConventionError):  # the calls then take Triton's own launcher
+        ranking.load_kernels(plans, best.index)
+
+
+def _rounds(device: torch.device, suite_length: int) -> int:
+    if device.type == "cpu":
+        return _CPU_ROUNDS
+    return _GPU_ROUNDS if suite_length < LONG_SUITE else _GPU_ROUNDS_IF_LONG
+
+
+def measure(suite: str, case: Case, best: torch.device, suite_length: int = 1) -> Result:
+    device, trial = _device_for(case, best), trial_of(case)
+    torch.manual_seed(0)
+    copies = min(timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if trial.eager else sys.maxsize)
+    sets = [case.make_inputs(device) for _ in range(copies)]
+    with _settings(case):
+        error, errors = trial.check(sets[0]), trial.rms_errors(sets[0])
+        candidates = {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}
+        times = timing.compare(candidates, range(len(sets)), device, _rounds(device, suite_length), eager=trial.eager)
+        plan, roofline = trial.plan(sets[0]), Roofline.measure(case, device)
+    ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
+    return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)
+
+
+def host_times(device: torch.device) -> dict[str, float]:
+    """Microseconds that one small eager call keeps the host busy."""
+    case = Case(8, 8, 8, "float32", "NN") if device.type == "cpu" else Case(256, 256, 256)
+    a, b, _ = case.make_inputs(device)
+    return timing.host_times({"matmill": lambda: matmill.matmul(a, b), "torch.mm": lambda: torch.mm(a, b)}, device)
+
+
+def write_trace(cases: list[Case], best: torch.device, path: Path) -> None:
+    """A Chrome trace of a few eager calls of matmill and of each peer. It is taken apart from the timings."""
+    with torch.profiler.profile(acc_events=True) as profiler:
+        for case in cases:
+            sets, trial = [case.make_inputs(_device_for(case, best))], trial_of(case)
+            for name, function in {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}.items():
+                with _settings(case), torch.profiler.record_function(f"{name}: {case}"):
+                    for _ in range(3):
+                        function(0)
+                    if best.type == "cuda":
+                        torch.cuda.synchronize(best)
+    profiler.export_chrome_trace(str(path))

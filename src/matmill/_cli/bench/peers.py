@@ -1,0 +1,158 @@
+"""What matmill is measured against. Where there are several ways to do a case, the fastest counts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from matmill._cli.bench import cublas
+from matmill._cli.shapes.case import Case, Inputs
+from matmill._ops.activations import ACTIVATIONS
+from matmill._plan.problem import SCALE_BLOCK
+
+Peer = Callable[[Inputs], object]
+
+
+def _matmul(x: Inputs) -> object:
+    return torch.matmul(x.a, x.b)
+
+
+def _addmm_then_gelu(x: Inputs) -> object:
+    return F.gelu(torch.addmm(x.keywords["bias"], x.a, x.b), approximate="tanh")
+
+
+def _addmm_activation(x: Inputs) -> object:
+    return torch._addmm_activation(x.keywords["bias"], x.a, x.b, use_gelu=True)
+
+
+def _addmm(x: Inputs) -> object:
+    add = torch.baddbmm if x.a.dim() == 3 else torch.addmm
+    return add(x.keywords["c"], x.a, x.b, alpha=x.keywords["alpha"], beta=x.keywords["beta"], out=x.keywords["c"])
+
+
+def _numpy(x: Inputs) -> object:
+    a, b = x.a.numpy(), x.b.numpy()
+    if "c" not in x.keywords:
+        return np.matmul(a, b)
+    c, alpha, beta = x.keywords["c"].numpy(), x.keywords["alpha"], x.keywords["beta"]
+    if beta:
+        return np.add(c if beta == 1 else beta * c, a @ b if alpha == 1 else alpha * (a @ b), out=c)
+    np.matmul(a, b, out=c)
+    return c if alpha == 1 else np.multiply(c, alpha, out=c)
+
+
+def _int8(x: Inputs) -> object:
+    return cublas.int8_batched(x.a, x.b)
+
+
+def scaled_mm(x: Inputs) -> torch.Tensor:
+    return torch._scaled_mm(x.a, x.b, x.keywords["a_scale"], x.keywords["b_scale"], out_dtype=torch.bfloat16)
+
+
+def for_scaled_mm(x: Inputs) -> Inputs:
+    """It always takes scales, and the block scales of a only transposed. That is done here, and not timed."""
+    a_scale, b_scale = (x.keywords.get(name, torch.ones((), device=x.a.device)) for name in ("a_scale", "b_scale"))
+    return Inputs(x.a, x.b, {"a_scale": a_scale.t().contiguous().t(), "b_scale": b_scale})
+
+
+def has_8bit_peer(case: Case, device: torch.device) -> bool:
+    """cuBLAS takes few layouts and sizes in these types."""
+    if device.type != "cuda" or torch.version.hip or case.layout != "NT" or case.n % 16 or case.k % 16:
+        return False
+    if case.dtype == "int8":
+        return not case.factors
+    capability = torch.cuda.get_device_capability(device)
+    takes_blocks = capability == (9, 0) and case.m % 4 == case.n % 128 == case.k % 512 == 0
+    fits = case.batch == 1 and capability >= (8, 9) and (case.scales != "blocks" or takes_blocks)
+    return case.dtype == "float8_e4m3fn" and fits
+
+
+def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
+    """`quantize` in plain PyTorch, for a matrix of whole blocks."""
+    dtype, (m, n) = x.keywords["dtype"], x.a.shape
+    rows, columns = (extent or size for extent, size in zip(x.keywords["block"], (m, n), strict=True))
+    blocks = x.a.float().view(m // rows, rows, n // columns, columns)
+    largest = x.a.new_full((), torch.finfo(dtype).max if dtype.is_floating_point else 127, dtype=torch.float32)
+    scale = blocks.abs().amax((1, 3), keepdim=True) / largest
+    q = blocks / scale
+    return (q if dtype.is_floating_point else q.round_()).to(dtype).view(m, n), scale[:, 0, :, 0]
+
+
+def _dequantized(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    if scale is None:
+        return x
+    for axis in range(-min(x.dim(), scale.dim(), 2), 0):
+        if scale.shape[axis] not in (1, x.shape[axis]):
+            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, x.shape[axis])
+    return x * scale
+
+
+def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
+    """Copies with the same strides."""
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if 0 in value.stride():
+            return value.to(dtype)
+        return torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device).copy_(value)
+
+    return Inputs(copy(x.a), copy(x.b), {name: copy(value) for name, value in x.keywords.items()})
+
+
+def _with_epilogue(product: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
+    if "c" in keywords:
+        product = product.mul_(keywords.get("alpha", 1)).add_(keywords["c"], alpha=keywords.get("beta", 1))
+    if "bias" in keywords:
+        product = product.add_(keywords["bias"])
+    return ACTIVATIONS[keywords["activation"]].apply(product) if "activation" in keywords else product
+
+
+def unfused(x: Inputs) -> torch.Tensor:
+    """Any call without scales, with the bias in the product where `linear` takes it."""
+    bias = x.keywords.get("bias")
+    if bias is None or x.b.dim() != 2 or bias.shape != x.b.shape[1:] or bias.dtype != x.a.dtype or "c" in x.keywords:
+        return _with_epilogue(torch.matmul(x.a, x.b), x.keywords)
+    return _with_epilogue(
+        F.linear(x.a, x.b.mT, bias), {name: x.keywords[name] for name in x.keywords.keys() - {"bias"}}
+    )
+
+
+def reference(x: Inputs) -> torch.Tensor:
+    """The result in a wider type, where there is one."""
+    narrow = x.a.element_size() <= 2 and (x.a.is_floating_point() or bool({"a_scale", "b_scale"} & x.keywords.keys()))
+    wide = torch.float32 if narrow else torch.float64
+    a, b = (_dequantized(each.to(wide), x.keywords.get(name)) for each, name in ((x.a, "a_scale"), (x.b, "b_scale")))
+    return _with_epilogue(torch.matmul(a, b), x.keywords)
+
+
+def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
+    """Each takes the number of a set of inputs.
+
+    Where PyTorch has no product of this type, or on the CPU one that can take minutes, they work on float32 copies,
+    and leave out any scales.
+    """
+    if has_8bit_peer(case, sets[0].a.device):
+        if case.dtype == "int8":
+            return {"cuBLAS, without scaling": on_sets(_int8, sets)}
+        return {"torch._scaled_mm": on_sets(scaled_mm, list(map(for_scaled_mm, sets)))}
+    peers: dict[str, Peer] = {"torch.addmm": _addmm} if case.factors else {"torch.matmul": _matmul}
+    if case.fused:
+        peers = {"addmm + gelu": _addmm_then_gelu, "torch._addmm_activation": _addmm_activation}
+    elif sets[0].a.is_cpu:
+        peers["numpy.matmul"] = _numpy
+    return in_a_type_of_theirs(peers, case, sets)
+
+
+def in_a_type_of_theirs(peers: dict[str, Peer], case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
+    on_cpu = sets[0].a.device.type == "cpu"
+    if case.dtype not in ("float32", "float64") and (on_cpu or not case.dtype.endswith("float16")):
+        sets = [converted(x, torch.float32) for x in sets]
+        peers = {f"{name} in float32": peer for name, peer in peers.items()}
+    return {name: on_sets(peer, sets) for name, peer in peers.items()}
+
+
+def on_sets(function: Peer, sets: list[Inputs]) -> Callable[[int], object]:
+    return lambda number: function(sets[number])

@@ -1,0 +1,79 @@
+"""The cases of a shapes file, for the benchmark and the tuner."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+
+from matmill import _native
+from matmill._cli.shapes import Record, Row, Shape
+from matmill._cli.shapes.case import Case, Inputs
+from matmill._cli.shapes.record import Stored
+from matmill._plan.problem import OPERANDS
+
+
+def _random_like(name: str, x: Stored, k: int, device: torch.device) -> torch.Tensor:
+    """torch has no negative strides, so those are turned round. The sums lie where an activation bends."""
+    count, dtype = x.offset + x.span, getattr(torch, x.dtype)
+    if name.endswith("scale"):
+        memory = torch.rand(count, device=device).add_(1e-6)
+    elif dtype.is_floating_point:
+        memory = torch.randn(count, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=device)
+        memory = (memory.mul_(max(k, 1) ** -0.5) if name == "b" and dtype.itemsize > 1 else memory).to(dtype)
+    else:
+        memory = torch.randint(-20, 20, (count,), dtype=dtype, device=device)
+    return memory.as_strided(x.shape, tuple(map(abs, x.strides)), x.offset)
+
+
+@dataclass(frozen=True)
+class Recorded(Case):
+    """A call of `matmul` with any strides and epilogue. The other fields only summarise it."""
+
+    record: Record = field(kw_only=True)
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        a, b, *_ = record.arrays
+        assert a and b
+        m, n = a.shape[-2] if len(a.shape) > 1 else 1, b.shape[-1] if len(b.shape) > 1 else 1
+        batch = math.prod(_native.result(record.call())[0]) // (m * n)
+        if len(b.shape) <= 2:
+            m, batch = m * batch, 1
+        layout = "".join("T" if len(x.shape) > 1 and x.shape[-1] > 1 and x.strides[-1] != 1 else "N" for x in (a, b))
+        options: dict[str, Any] = {name: getattr(record, name) for name in ("allow_tf32", "batch_invariant")}
+        options |= {"backend": None if record.backend == "any" else record.backend, "sm_limit": record.sm_limit or None}
+        options["scales"] = "rows" if any(record.arrays[OPERANDS.index("a_scale") :]) else None
+        return cls(m, n, a.shape[-1], a.dtype, layout, batch, record=record, **options)
+
+    def __str__(self) -> str:
+        extras = [name for name, x in zip(OPERANDS, self.record.arrays, strict=True) if x and name in ("c", "bias")]
+        extras += [self.record.activation] * (self.record.activation != "none")
+        return " +".join([super().__str__(), *extras])
+
+    @property
+    def out_dtype(self) -> str:
+        return str(self.record.out_dtype)
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(min(math.prod(x.shape), x.span) * _native.DTYPES[x.dtype] for x in self.record.arrays[:2] if x)
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        pairs = zip(OPERANDS, self.record.arrays, strict=True)
+        keywords: dict[str, Any] = {name: _random_like(name, x, self.k, device) for name, x in pairs if x}
+        keywords["out_dtype"] = getattr(torch, self.out_dtype)
+        if self.record.activation != "none":
+            keywords["activation"] = self.record.activation
+        return Inputs(keywords.pop("a"), keywords.pop("b"), keywords)
+
+
+def cases_of(shapes: Iterable[Shape], rows: Callable[[Row], Iterable[int]]) -> Iterator[Case]:
+    """For the dense products that are not empty. `rows` picks from a range of M."""
+    for shape in shapes:
+        if isinstance(shape, Row):
+            plain = not shape.bias and shape.activation == "none"
+            yield from (replace(shape.case, m=m) if plain else Recorded.of(shape.record(m)) for m in rows(shape))
+        elif shape.function == "matmul" and shape.signature():
+            yield Recorded.of(shape)

@@ -1,0 +1,157 @@
+"""Shows a benchmark's results: on the terminal, and as results.json, report.md and speedups.png."""
+
+import datetime
+import importlib.metadata
+import json
+import statistics
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from matmill._cli.bench.measure import LONG_SUITE, Result, device_name
+
+FORMAT, VERSION = "matmill-results", 1
+_HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline")
+_LEVEL = 0.95  # a ratio that counts as keeping up with the peer
+_LEGEND = "A ratio is the peer's time over matmill's. The last figure is the share of the roofline reached."
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("matmill")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _figure(value: float) -> str:
+    """At least three significant digits, and never an exponent."""
+    if not value:
+        return "0"
+    return f"{value:.{next((places for places in range(6) if value >= 10 ** (2 - places)), 6)}f}"
+
+
+def _cells(result: Result) -> list[str]:
+    figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
+    return [
+        f"{result.case}{' (tuned)' * result.tuned}",
+        *figures,
+        f"{result.ratio:.2f}x",
+        f"{result.roofline_share:.0%}",
+    ]
+
+
+def _summary(results: list[Result]) -> str:
+    ratios, peers = [result.ratio for result in results], dict.fromkeys(result.peer for result in results)
+    text = (
+        f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x. Peer: {', '.join(peers)}."
+    )
+    if len(results) >= LONG_SUITE:
+        level = sum(ratio >= _LEVEL for ratio in ratios)
+        text += f" Median {statistics.median(ratios):.3f}x; {level} of {len(ratios)} cases"
+        text += f" ({level / len(ratios):.1%}) are at {_LEVEL}x or better."
+    if len(names := dict.fromkeys(name for result in results for name in result.peers)) > 1:
+        for name in names:
+            each = [x.peers[name] / x.microseconds for x in results if name in x.peers]
+            text += f" Against {name}: {statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x."
+    if errors := [x.rms_error / x.peer_rms_error for x in results if x.rms_error and x.peer_rms_error]:
+        text += f" The RMS error is {min(errors):.4f} to {max(errors):.4f} times the peer's."
+    return text
+
+
+def _ceilings(device: str, results: list[Result]) -> str:
+    lines = {"TF32" if x.case.allow_tf32 else x.case.dtype: x.roofline for x in results if x.device == device}
+    peaks = ", ".join(f"{_figure(line.peak_tflops)} TFLOPS in {dtype}" for dtype, line in lines.items())
+    return f"Roofline of {device}: {_figure(next(iter(lines.values())).bandwidth_tbs)} TB/s; {peaks}."
+
+
+@dataclass(frozen=True)
+class Report:
+    device: torch.device
+    results: list[Result]
+    host_microseconds: dict[str, float]
+
+    def _suites(self) -> dict[str, list[Result]]:
+        return {x.suite: [y for y in self.results if y.suite == x.suite] for x in self.results}
+
+    def _environment(self) -> dict[str, str | None]:
+        return {
+            "date": datetime.date.today().isoformat(),
+            "device": device_name(self.device),
+            "matmill": version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+        }
+
+    def _notes(self) -> list[str]:
+        host = ", ".join(f"{name} {time:.1f} µs" for name, time in self.host_microseconds.items())
+        tuned = any(result.tuned for result in self.results)
+        return [
+            f"Every result passed its check. Plans are the default ones{', but for those marked as tuned' * tuned}.",
+            _LEGEND,
+            *(_ceilings(device, self.results) for device in dict.fromkeys(x.device for x in self.results)),
+            f"Host time of a small eager call: {host}.",
+        ]
+
+    def show(self, console: Console) -> None:
+        for suite, results in self._suites().items():
+            columns = [
+                Column(_HEADINGS[0], overflow="fold"),
+                *(Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:]),
+            ]
+            title = f"{suite}, on {results[0].device}"
+            table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+            for result in results:
+                table.add_row(*_cells(result))
+            console.print(table, _summary(results), sep="", end="\n\n")
+        console.print("\n".join(self._notes()))
+
+    def write_json(self, path: Path) -> None:
+        results = [
+            asdict(x) | {"ratio": x.ratio, "tflops": x.tflops, "tbs": x.tbs, "roofline_share": x.roofline_share}
+            for x in self.results
+        ]
+        document = {"format": FORMAT, "version": VERSION, "environment": self._environment()}
+        path.write_text(
+            json.dumps(document | {"host_microseconds": self.host_microseconds, "results": results}, indent=2)
+        )
+
+    def write_markdown(self, path: Path) -> None:
+        lines = ["# matmill bench", "", *(f"- {name}: {value}" for name, value in self._environment().items() if value)]
+        for suite, results in self._suites().items():
+            rows = [[*_HEADINGS, "plan"], ["---", *["--:"] * 6, "---"], *([*_cells(x), x.plan] for x in results)]
+            lines += [
+                "",
+                f"## {suite}, on {results[0].device}",
+                "",
+                *(f"| {' | '.join(row)} |" for row in rows),
+                "",
+                _summary(results),
+            ]
+        path.write_text("\n".join([*lines, "", *self._notes(), ""]), encoding="utf-8")
+
+    def write_plot(self, path: Path) -> None:
+        """Raises ImportError without matplotlib."""
+        from matplotlib.figure import Figure
+
+        count = len(self.results)
+        figure = Figure(figsize=(9, min(200, 1.5 + 0.24 * count)), layout="constrained")
+        axes, first = figure.subplots(), 0
+        for suite, results in self._suites().items():
+            bars = axes.barh(range(first, first + len(results)), [x.ratio - 1 for x in results], left=1, label=suite)
+            axes.bar_label(bars, [f"{x.ratio:.2f}x" for x in results], padding=3, fontsize=8)
+            first += len(results)
+        ratios = [1, *(x.ratio for x in self.results)]
+        axes.set_xscale("log")
+        ticks = [0.02, 0.05, 0.1, 0.2, 0.5, 0.8, 1, 1.2, 1.5, 2, 3, 5, 10, 20]
+        axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+        axes.minorticks_off()
+        axes.set(xlim=(min(ratios) / 1.3, max(ratios) * 1.3), ylim=(count - 0.3, -0.7))
+        axes.set_yticks(range(count), [str(x.case) for results in self._suites().values() for x in results], fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set(title=f"matmill on {self.results[0].device}", xlabel="the peer's time over matmill's")
+        figure.legend(loc="outside lower center", ncols=6, frameon=False)
+        figure.savefig(path, dpi=120)

@@ -1,0 +1,105 @@
+"""The benchmark's named lists of cases."""
+
+from dataclasses import replace
+
+import torch
+
+from matmill import _native
+from matmill._cli.bench.grouped_cases import Experts, Listed
+from matmill._cli.bench.sweep import sweep
+from matmill._cli.bench.tile_case import SingleTile
+from matmill._cli.shapes.case import SCALES, Case, Quantizing
+
+
+def _strided(dtype: str) -> list[Case]:
+    return [
+        Case(1, 2048, 2048, dtype, "NN", factors=(1, 0)),
+        Case(1, 2048, 2048, dtype, "NN", factors=(1, 0), pitch=4096),
+        Case(4, 2048, 2048, dtype, "NN", batch=2, factors=(1, 0)),
+        Case(6, 2560, 2048, dtype, "NT", factors=(1, 1)),
+        Case(48, 6, 64, dtype, "NN", batch=4, factors=(2 if dtype.startswith("int") else 1 / 8, 0)),
+    ]
+
+
+def _cpu(dtype: str) -> list[Case]:
+    cubes = [Case(size, size, size, dtype, "NN") for size in (256, 1024, 2048)]
+    cases = [*cubes, Case(1, 4096, 4096, dtype), Case(16, 4096, 4096, dtype), *_strided(dtype)]
+    return [replace(case, backend="cpu") for case in cases]
+
+
+SUITES: dict[str, list[Case]] = {
+    "dense": [
+        Case(1024, 1024, 1024, "float16", "NN"),
+        *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "NT", "TN")),
+        Case(2048, 2048, 2048),
+        Case(8192, 8192, 8192),
+        Case(4096, 14336, 4096),
+        Case(4096, 4096, 14336),
+        Case(8192, 8192, 1024),
+        Case(512, 4096, 4096),
+    ],
+    "gemv": [
+        Case(1, 7168, 16384, "float16"),
+        Case(1, 18432, 7168),
+        Case(7168, 1, 16384, "float16", "NN"),
+        Case(18432, 1, 7168, layout="NN"),
+    ],
+    "decode": [
+        Case(m, n, k)
+        for m in (1, 4, 16, 64, 128)
+        for n, k in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+    ],
+    "odd": [Case(4095, 4095, 4095), Case(4096, 50257, 768)],
+    "fused": [Case(4096, 14336, 4096, fused=True), Case(8192, 3072, 768, fused=True)],
+    "strided": [*_strided("float16"), *_strided("float32")],
+    "wide": [
+        Case(4096, 4096, 4096, "float32", "NN"),
+        Case(4096, 4096, 4096, "float32", "NN", allow_tf32=True),
+        Case(4096, 4096, 4096, "float64", "NN"),
+    ],
+    "int8": [
+        Case(m, n, k, "int8", batch=16, scales="rows")
+        for n, k in ((1280, 8192), (8192, 1024))
+        for m in (1, 32, 64, 128, 192, 256, 320, 512, 1024, 2048, 4096, 8192)
+    ],
+    "fp8": [
+        Case(m, n, k, "float8_e4m3fn", scales=scales)
+        for scales in SCALES
+        for m in (16, 128, 4096)
+        for n, k in ((7168, 4096), (4096, 7168))
+    ],
+    "quantize": [
+        *(Quantizing(8192, 8192, 0, block=block) for block in ((1, None), (None, 1), (None, None))),
+        *(Quantizing(8192, 8192, 0, to="float8_e4m3fn", block=block) for block in ((1, None), (1, 128), (128, 128))),
+    ],
+    "grouped": [
+        Listed(48, 16, 32 if dtype == "int8" else 8, dtype, "NT" if dtype == "int8" else "NN", count)
+        for dtype in ("float16", "float32", "float64", "int8")
+        for count in (20, 100)
+    ],
+    "moe": [
+        Experts(rows, n, k, batch=groups, part=part)
+        for groups, rows, n, k in (
+            (128, 256, 1536, 2048),
+            (128, 32768, 1536, 2048),
+            (128, 32768, 2048, 768),
+            (8, 8192, 14336, 4096),
+            (32, 4096, 4096, 7168),
+        )
+        for part in ("forward", "input gradient", "weight gradient")
+    ],
+    "tile": [SingleTile(), SingleTile(eager=True)],
+    "sweep": sweep(),
+    "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
+}
+SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["dense"] + SUITES["decode"]]
+SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
+
+
+def short_selection(device: torch.device) -> list[Case]:
+    """What runs in well under a minute."""
+    if device.type == "cpu":
+        sizes = ((256, 256, 256), (1024, 1024, 1024), (1, 4096, 4096), (16, 4096, 4096))
+        return [Case(*size, dtype) for dtype in ("float32", "bfloat16") for size in sizes]
+    picks = {"dense": (0, 2, 8), "gemv": (0,), "decode": (1, 9, 19), "odd": (0,), "fused": (1,)}
+    return [SUITES[suite][index] for suite, indices in picks.items() for index in indices]

@@ -1,0 +1,200 @@
+"""The `matmill` command."""
+
+import contextlib
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+
+import matmill
+from matmill import _cache, _native
+from matmill._cli import c_library, warming
+from matmill._cli.bench import measure, report
+from matmill._cli.bench.recorded import cases_of
+from matmill._cli.bench.suites import SUITES, short_selection
+from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_status
+from matmill._cli.shapes import Record, Row, Shape, read_shapes
+from matmill._cli.shapes.case import Case
+from matmill._cli.shapes.csv_file import parse_size
+from matmill._cli.terminal import new_console, plain_errors, with_progress
+from matmill._planner import ranking, tuning_file
+
+app = typer.Typer(
+    help="Matrix multiplication for people who train and serve models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_SHAPES_HELP = "A CSV file with the columns m, n, k and others, where m may be a range; or a MATMILL_RECORD file."
+
+
+def _parse_shape(text: str) -> Case:
+    sizes = re.split(r"[xX*\u00d7]", text)
+    if len(sizes) != 3:
+        raise ValueError(f"--shape is {text!r}, but must be MxNxK, such as 4096x4096x1024")
+    m, n, k = (parse_size(f"{name} of --shape {text}", size.strip()) for name, size in zip("MNK", sizes, strict=True))
+    return Case(m, n, k)
+
+
+def _dense_shapes(file: Path) -> list[Shape]:
+    """Says what it leaves out."""
+    shapes = read_shapes(file)
+    others = [shape for shape in shapes if isinstance(shape, Record) and shape.function != "matmul"]
+    if len(others) == len(shapes):
+        raise ValueError(f"{file} has no call of matmul or linear, and only `matmill warm` takes the others")
+    if others:
+        functions = ", ".join(sorted({shape.function for shape in others}))
+        typer.echo(f"Leaving out {len(others)} calls of {functions}, which only `matmill warm` takes", err=True)
+    return shapes
+
+
+def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path | None) -> dict[str, list[Case]]:
+    for suite in suites:
+        if suite not in SUITES:
+            raise ValueError(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
+    if batch is not None and not shapes:
+        raise ValueError("--batch applies to --shape; add one, or give a shapes file a batch column")
+    selection = {suite: SUITES[suite] for suite in suites}
+    own = [replace(_parse_shape(text), batch=batch or 1) for text in shapes]
+    if own := [*own, *cases_of(_dense_shapes(file) if file else [], Row.ends_and_powers_of_two)]:
+        selection["shapes"] = own
+    return selection
+
+
+def _write(results: report.Report, folder: Path, console: Console) -> None:
+    writers = {
+        "results.json": results.write_json,
+        "report.md": results.write_markdown,
+        "speedups.png": results.write_plot,
+    }
+    for name, write in writers.items():
+        try:
+            write(folder / name)
+            console.print(f"Wrote {folder / name}", soft_wrap=True)
+        except ImportError:
+            console.print("The plot needs matplotlib: pip install matplotlib")
+
+
+@app.command()
+def bench(
+    suites: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help=f"Of: {', '.join(SUITES)}.")] = None,
+    shape: Annotated[list[str] | None, typer.Option(metavar="MxNxK", help="A bfloat16 NT product. Repeatable.")] = None,
+    batch: Annotated[int | None, typer.Option(metavar="B", min=1, help="The batch size of each --shape.")] = None,
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=_SHAPES_HELP)] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write results.json, report.md and a plot.")
+    ] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
+) -> None:
+    """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
+    with plain_errors():
+        device, console = best_device(), new_console()
+        selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
+        if output:
+            output.mkdir(parents=True, exist_ok=True)
+        work = [(suite, case) for suite, cases in selection.items() for case in cases]
+        cases = [case for _, case in work]
+        measure.compile_ahead(cases, device)
+        with contextlib.closing(with_progress(work, cases)) as steps:
+            measured = [measure.measure(suite, case, device, len(selection[suite])) for suite, case in steps]
+        results = report.Report(device, measured, measure.host_times(device))
+        results.show(console)
+        if output:
+            _write(results, output, console)
+        if profile:
+            path = (output or Path()) / "trace.json"
+            measure.write_trace(cases, device, path)
+            console.print(f"Wrote {path}", soft_wrap=True)
+
+
+@app.command()
+def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
+    """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
+    with plain_errors():
+        device, cases = best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
+        if device.type == "cpu" or torch.version.hip:
+            typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
+            typer.echo("\n".join(f"  {case}" for case in cases))
+            return
+        with contextlib.closing(with_progress(cases, cases)) as steps:
+            for case in steps:
+                a, b, keywords = case.make_inputs(device)
+                with matmill.options(**case.options):
+                    print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
+        typer.echo(f"Stored in {tuning_file.path_for(ranking.machine_of(device.index))}")
+
+
+@app.command()
+def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
+    """Compile every kernel that these shapes need, so that no such call has to."""
+    with plain_errors():
+        wanted, machines = read_shapes(shapes), nvidia_gpus()
+        if not machines:
+            typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
+        for machine in machines:
+            _cache.check_writable(_cache.kernel_folder())
+            kernels = warming.kernels_for(wanted, machine)
+            with contextlib.closing(with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
+                done = list(zip(steps, ranking.compile_kernels(kernels), strict=True))
+            typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
+
+
+@app.command("c-library")
+def write_c_library(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Gets include/ and lib/.")],
+    shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=f"Store their plans. {_SHAPES_HELP}")] = None,
+    infiniop: Annotated[bool, typer.Option("--infiniop", help="Add InfiniCore's matmul, libinfiniop.so.")] = False,
+    wgmma: Annotated[bool, typer.Option("--wgmma", help="Add wgmma.so, for torch.ops.load_library.")] = False,
+) -> None:
+    """Write the C library, with its header and its CMake and pkg-config files."""
+    with plain_errors():
+        wanted, machines = (_dense_shapes(shapes), nvidia_gpus()) if shapes else ([], [])
+        files = c_library.files(["infiniop"] * infiniop + ["wgmma"] * wgmma, wanted, machines)
+        c_library.write(folder, files)
+        typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
+        if machines:
+            count = sum(path.suffix == ".plan" for path in files)
+            typer.echo(f"Stored {count} plans for {', '.join(machine.name for machine in machines)}")
+        elif shapes:
+            typer.echo("Stored no plans: there is no NVIDIA GPU here, and the CPU needs none")
+
+
+@app.command()
+def info() -> None:
+    """Say which back ends work here, and why the others do not."""
+    typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}, with {', '.join(_native.CPU_ISAS)}")
+    for name, status in (("hopper", hopper_status), ("triton", triton_status)):
+        typer.echo(f"{name}: " + "\n  - ".join(status()))
+    typer.echo(f"cache: {_cache.folder()}")
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels and plans.")] = False,
+    clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove the tuning results.")] = False,
+) -> None:
+    """Show or clear the cache of compiled kernels and tuning results."""
+    with plain_errors():
+        _cache.remove(_cache.kernel_files() * clear + tuning_file.files() * clear_tuning)
+        _cache.remove(_cache.plan_files() * (clear or clear_tuning))
+        typer.echo(f"folder: {_cache.folder()}")
+        for name, paths in {"kernels": _cache.kernel_files(), "files of the C library": _cache.plan_files()}.items():
+            typer.echo(f"{name}: {len(paths)} ({sum(path.stat().st_size for path in paths) / 1e6:.1f} MB)")
+        for path in tuning_file.files():
+            try:
+                typer.echo(f"tuning: {len(tuning_file.read(path))} results in {path.name}")
+            except ValueError as error:
+                typer.echo(f"tuning: {error}")
+        if not tuning_file.files():
+            typer.echo("tuning: none")
+
+
+def main() -> None:
+    app(prog_name="matmill")

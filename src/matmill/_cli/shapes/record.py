@@ -1,0 +1,152 @@
+"""A call without its data: a line of the file that MATMILL_RECORD names. native/runtime/record.cpp writes them."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from matmill import _native
+from matmill._call.arrays import DTYPE_NAMES
+from matmill._options import MOST_MULTIPROCESSORS
+from matmill._plan.problem import BLOCK_EXTENTS, OPERANDS
+
+FORMAT, VERSION = "matmill-record", 1
+_FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
+MOST_ELEMENTS = 2**56  # as in the C library
+LONGEST_LINE = 1 << 20  # the recorder's stay under 30,000 characters
+
+
+def _one_of(fields: dict[str, Any], name: str, choices: Sequence[Any]) -> Any:
+    if not any(type(fields[name]) is type(choice) and fields[name] == choice for choice in choices):
+        raise ValueError(f"{name} is {fields[name]!r}, but must be one of {', '.join(map(json.dumps, choices))}")
+    return fields[name]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """How an array lies in memory. Its first element is `offset` elements past a multiple of 16 bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def contiguous(cls, dtype: str, *shape: int) -> Self:
+        return cls(dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @classmethod
+    def from_json(cls, name: str, fields: dict[str, Any]) -> Self:
+        x = cls(
+            _one_of(fields, "dtype", DTYPE_NAMES), tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"]
+        )
+        whole = len(x.shape) == len(x.strides) and all(type(each) is int for each in (*x.shape, *x.strides, x.offset))
+        if not whole or min((*x.shape, x.offset)) < 0 or x.offset > 15:
+            raise ValueError(f"{name} needs as many strides as sizes, and an offset below 16, in whole numbers")
+        if max(math.prod(size or 1 for size in x.shape), x.span, *map(abs, x.strides), 0) >= MOST_ELEMENTS:
+            raise ValueError(f"{name} must have and span fewer than 2^56 elements")
+        return x
+
+    @property
+    def span(self) -> int:
+        """The elements from the first to the last, gaps included."""
+        return 1 + sum(max(size - 1, 0) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def transposed(self) -> Self:
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return type(self)(self.dtype, shape, strides, self.offset)
+
+
+@dataclass(frozen=True)
+class Record:
+    """For `quantize`, x is `a`, and its results are `out` and `a_scale`."""
+
+    function: str
+    arrays: tuple[Stored | None, ...]  # of OPERANDS
+    out_dtype: str | None = None
+    activation: str = "none"
+    block: tuple[int | None, ...] = ()
+    backend: str = "any"
+    allow_tf32: bool = False
+    batch_invariant: bool = False
+    sm_limit: int = 0
+
+    @classmethod
+    def of(cls, function: str, arrays: dict[str, Stored | None], **settings: Any) -> Self:
+        return cls(function, tuple(map(arrays.get, OPERANDS)), **settings)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        _one_of(fields, "format", [FORMAT])
+        if fields["version"] != VERSION:
+            raise ValueError(f"its version is {fields['version']!r}, and this matmill reads version {VERSION}")
+        function = _one_of(fields, "function", _FUNCTIONS)
+        choices: dict[str, Sequence[Any]] = dict.fromkeys(("allow_tf32", "batch_invariant"), (False, True))
+        choices["backend"] = _native.BACKENDS
+        if function != "quantize":
+            choices |= {"out_dtype": DTYPE_NAMES, "activation": _native.ACTIVATIONS}
+        settings = {name: _one_of(fields, name, each) for name, each in choices.items()}
+        if type(fields["sm_limit"]) is not int or not 0 <= fields["sm_limit"] <= MOST_MULTIPROCESSORS:
+            raise ValueError(
+                f"sm_limit is {fields['sm_limit']!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}"
+            )
+        needed = {"quantize": ["a", "out", "a_scale"], "ragged_matmul": ["a", "b", "offsets"]}.get(function, ["a", "b"])
+        optional = [name for name in OPERANDS[:-1] if name in fields and function != "quantize"]
+        arrays: dict[str, Any] = {name: Stored.from_json(name, fields[name]) for name in needed + optional}
+        if function == "quantize":
+            settings["block"] = tuple(fields["block"])
+            x, q, scale = arrays.values()
+            fits = x.shape and x.shape == q.shape and len(scale.shape) == len(x.shape) and 0 not in x.shape
+            if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
+                raise ValueError("its shapes and its block are not those of a call of quantize")
+        record = cls.of(function, arrays, sm_limit=fields["sm_limit"], **settings)
+        record.signature()  # checks the rest
+        return record
+
+    def call(self) -> tuple[Any, ...]:
+        """What `_native` takes, for made-up addresses on the first GPU. It can be planned, but not run."""
+        arrays = (
+            x
+            and (
+                ((slot + 1) << 59) + x.offset * _native.DTYPES[x.dtype],
+                DTYPE_NAMES.index(x.dtype),
+                0,
+                x.shape,
+                x.strides,
+            )
+            for slot, x in enumerate(self.arrays)
+        )
+        backend = _native.BACKENDS.index("any" if self.backend == "cpu" else self.backend)
+        options = (backend, self.allow_tf32, self.batch_invariant, self.sm_limit)
+        if self.function == "quantize":
+            return *arrays, *map(BLOCK_EXTENTS.index, self.block), options
+        out_dtype = self.out_dtype and DTYPE_NAMES.index(self.out_dtype)
+        return *arrays, out_dtype, 1.0, 1.0, _native.ACTIVATIONS.index(self.activation), False, options
+
+    def signature(self) -> tuple[Any, ...] | None:
+        """None if the result is empty."""
+        if self.function == "grouped_matmul":
+            return _native.listed_signature(self.call())
+        signature, empty = _native.signature(self.call())
+        return None if empty else signature
+
+    def records(self) -> Iterator[Self]:
+        yield self
+
+
+def parse_records(lines: Iterable[str]) -> list[Record]:
+    """A line that is repeated, as by each process of a run, takes no more memory and counts once."""
+    records: dict[str, Record] = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if len(line) > LONGEST_LINE:
+                raise ValueError(f"it is longer than {LONGEST_LINE >> 20} MB")
+            if (line := line.strip().lstrip("\ufeff")) and not line.startswith(("#", "```")) and line not in records:
+                records[line] = Record.from_json(json.loads(line))
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise ValueError(f"line {number} is not a recorded call: {reason}") from None
+    if not records:
+        raise ValueError("it has only comments")
+    return list(records.values())

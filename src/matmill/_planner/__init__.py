@@ -1,0 +1,1 @@
+"""From a Problem to a loaded plan. It knows nothing of torch."""

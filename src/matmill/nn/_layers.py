@@ -1,0 +1,86 @@
+"""The layers that run on matmill. A layer is converted by changing its class, so it keeps its hooks and attributes."""
+
+import functools
+import sys
+from abc import ABCMeta
+from typing import Any
+
+import torch
+import torch.fx
+from torch import Tensor, nn
+
+from matmill._api import linear, matmul
+from matmill.nn._quantized import Quantized
+
+torch.fx.wrap("linear")
+torch.fx.wrap("matmul")
+
+
+class Linear(nn.Linear, metaclass=ABCMeta):
+    """`torch.nn.Linear` on matmill's kernels. Every layer that `convert` has converted counts as an instance."""
+
+    __module__ = "matmill.nn"  # as pickles name it
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+@Linear.register
+class _Conv1D(nn.Module):
+    """No subclass of nn.Linear, or PEFT and tensor parallelism would take its weight of (K, N) for one of (N, K)."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return matmul(x, self.weight, bias=self.bias)
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """For isinstance(), without the import: nothing can be an instance of a class that has not been loaded."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_conv1d(cls: type) -> bool:
+    return issubclass(cls, loaded_class("transformers.pytorch_utils", "Conv1D"))
+
+
+def has_own_forward(cls: type[nn.Module]) -> bool:
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    is_plain_conv1d = is_conv1d(owner) and not any(map(is_conv1d, owner.__bases__))
+    return not is_plain_conv1d and owner not in (nn.Linear, Linear, _Conv1D, Quantized)
+
+
+def _unpickle(original: type, quantized: bool) -> nn.Module:
+    """Pickles call this function, so it keeps its arguments, and the name that they store."""
+    return object.__new__(_converted_class(original, quantized))
+
+
+_unpickle.__module__ = "matmill._layers"
+
+
+@functools.cache
+def _converted_class(original: Any, quantized: bool) -> type[nn.Module]:
+    """A subclass of `original` that runs on matmill."""
+    if "_original" in vars(original):  # it is one of these already
+        return _converted_class(vars(original)["_original"], quantized)
+    transposed = is_conv1d(original)
+    bases: tuple[type[nn.Module], ...]
+    if quantized:
+        bases = (Quantized, _converted_class(original, False))
+    elif issubclass(original, Linear):
+        return original  # type: ignore[no-any-return]
+    elif original is nn.Linear:
+        return Linear
+    else:
+        bases = (_Conv1D, original) if transposed else (original, Linear)
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _unpickle, (original, quantized), self.__getstate__()
+
+    members = {"__module__": "matmill.nn", "__reduce_ex__": reduce, "_original": original, "_transposed": transposed}
+    return type("Quantized" * quantized + original.__name__, bases, members)
+
+
+def change_class(layer: Any, quantized: bool) -> None:
+    layer.__class__ = _converted_class(layer.__class__, quantized)

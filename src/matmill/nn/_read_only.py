@@ -1,0 +1,57 @@
+"""A tensor that is computed only when an operation reads it, and that refuses to be written."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# These reach a tensor's memory without being dispatched.
+_READS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__deepcopy__, Tensor.__reduce_ex__)
+_WRITES = (Tensor.data.__set__, Tensor.data_ptr)  # type: ignore[attr-defined]
+
+
+def _refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "the weight of a quantized layer cannot be changed in place, nor has it an address; assign a new Parameter "
+        "to layer.weight, or name the layer in `skip`"
+    )
+
+
+class ReadOnlyWeight(Tensor):
+    """What a quantized layer shows as its `weight`. Its shape, dtype and device cost nothing to ask."""
+
+    _compute: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+        self._compute = compute
+        return self
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ReadOnlyWeight({self._compute()})"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having one also keeps nn.TransformerEncoderLayer off its fused path, which would not call the layer."""
+        if func in _WRITES:
+            _refuse_write()
+        if func in _READS:
+            args = (args[0]._compute(), *args[1:])
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        parameters = func._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | (kwargs or {})
+        written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+        if any(isinstance(each, cls) for each in tree_leaves(written)):
+            _refuse_write()
+        args, kwargs = tree_map_only(cls, lambda each: each._compute(), (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if func.is_view:  # a write to it would be lost just the same
+            return tree_map_only(Tensor, lambda view: cls(view, view.dtype, lambda: view), result)
+        return result

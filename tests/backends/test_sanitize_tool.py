@@ -1,0 +1,16 @@
+"""tools/sanitize.py still finds its plans, reaches every kernel, and expects the right results."""
+
+import runpy
+from pathlib import Path
+
+from support.plans import H100
+
+TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools/sanitize.py"))
+
+
+def test_its_plans_have_every_kernel():
+    assert not TOOL["missing_from"]([TOOL["planned"](case, H100) for case in TOOL["CASES"]])
+
+
+def test_the_cpu_agrees_with_its_references():
+    assert [case.name for case in TOOL["CASES"] if not case.is_right("cpu")] == []

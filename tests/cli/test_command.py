@@ -1,0 +1,158 @@
+"""The `matmill` command, on the best device present."""
+
+import functools
+import json
+
+import pytest
+import torch
+from support.processes import output_of, start_python
+from typer.testing import CliRunner
+
+import matmill
+from matmill import _cache
+from matmill._cli import app
+from matmill._cli.bench.grouped_cases import Experts, Listed
+from matmill._cli.bench.suites import SUITES
+from matmill._cli.shapes.case import Case, Quantizing
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    path = tmp_path / "shapes.csv"
+    path.write_text("m,n,k,dtype,layout\n3,40,64,fp32,TN\n")
+    return path
+
+
+def test_bench_checks_prints_and_writes(shapes, tmp_path):
+    folder = tmp_path / "new" / "results"
+    result = run("bench", "--shape", "16x24x32", "--batch", 2, "--shapes", shapes, "--output", folder, "--profile")
+    assert result.exit_code == 0, result.output
+    for expected in ("[2/2]", "2 of 16x24x32 NT bfloat16", "3x40x64 TN float32", "TFLOPS", "TB/s", "roofline"):
+        assert expected in result.output
+    document = json.loads((folder / "results.json").read_text())
+    assert (document["format"], document["version"]) == ("matmill-results", 1)
+    first = document["results"][0]
+    assert first["ratio"] == pytest.approx(first["peer_microseconds"] / first["microseconds"])
+    assert first["tflops"] == pytest.approx(2 * 2 * 16 * 24 * 32 / first["microseconds"] / 1e6)
+    assert "| 3x40x64 TN float32 |" in (folder / "report.md").read_text(encoding="utf-8")
+    assert (folder / "speedups.png").read_bytes().startswith(b"\x89PNG")
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    assert "matmill: 3x40x64 TN float32" in {event.get("name") for event in events}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(16, 128, 512, "int8", batch=2, scales="rows"),
+        Case(16, 256, 512, "float8_e4m3fn", scales="blocks"),
+        Case(5, 130, 200, "float8_e5m2", "NN", scales="blocks"),
+        Quantizing(256, 256, 0, to="float8_e4m3fn", block=(1, 128)),
+    ],
+    ids=str,
+)
+def test_bench_takes_quantized_cases_and_checks_them(case, monkeypatch, tmp_path):
+    monkeypatch.setitem(SUITES, "own", [case])
+    result = run("bench", "own", "--output", tmp_path, "--profile")
+    assert (result.exit_code, str(case) in result.output) == (0, True), result.output
+    monkeypatch.setattr(matmill, "matmul", lambda a, b, real=matmill.matmul, **_: real(a, b))
+    monkeypatch.setattr(matmill, "quantize", lambda x, real=matmill.quantize, **keywords: real(x * 2, **keywords))
+    assert "is wrong" in run("bench", "own").output
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Listed(48, 16, 8, "float32", "NN", 3),
+        *(Experts(50, 32, 16, batch=4, part=part) for part in ("forward", "input gradient", "weight gradient")),
+    ],
+    ids=str,
+)
+def test_bench_takes_grouped_cases_and_checks_them(case, monkeypatch, tmp_path):
+    monkeypatch.setitem(SUITES, "own", [case])
+    result = run("bench", "own", "--output", tmp_path)
+    assert (result.exit_code, str(case) in result.output) == (0, True), result.output
+    monkeypatch.setattr(matmill, "grouped_matmul", functools.partial(matmill.grouped_matmul, alpha=1.01))
+    monkeypatch.setattr(matmill, "ragged_matmul", functools.partial(matmill.ragged_matmul, activation="relu"))
+    assert "is wrong" in run("bench", "own").output
+
+
+@pytest.mark.parametrize("fault", [0.5, float("nan")])
+def test_one_wrong_element_fails_the_run(fault, monkeypatch):
+    def faulty(a, b, real=matmill.matmul):
+        result = real(a, b)
+        result[-1, -1] += fault
+        return result
+
+    monkeypatch.setattr(matmill, "matmul", faulty)
+    result = run("bench", "--shape", "64x64x64")
+    assert (result.exit_code, "64x64x64 NT bfloat16 is wrong" in result.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "sparse"], "no suite 'sparse'; choose from dense, gemv"),
+        (["bench", "--shape", "4x4"], "must be MxNxK"),
+        (["bench", "--shape", "4x0x4"], "N of --shape 4x0x4 is '0'"),
+        (["bench", "--batch", "2"], "--batch applies to --shape"),
+        (["tune", "--shapes", "missing.csv"], "missing.csv: No such file"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    result = run(*arguments)
+    assert (result.exit_code, message in result.output) == (2, True), result.output
+
+
+def test_the_suites_have_their_cases():
+    sizes = {
+        "dense": 10,
+        "gemv": 4,
+        "decode": 20,
+        "odd": 2,
+        "fused": 2,
+        "strided": 10,
+        "wide": 3,
+        "int8": 24,
+        "fp8": 12,
+        "grouped": 8,
+        "moe": 15,
+    }
+    assert {name: len(set(SUITES[name])) for name in sizes} == sizes
+
+
+def test_tune(shapes, own_cache):
+    result = run("tune", "--shapes", shapes)
+    assert (result.exit_code, "3x40x64 TN float32" in result.output) == (0, True), result.output
+    assert ("1 results in" in run("cache").output) == torch.cuda.is_available()
+
+
+def test_info_gives_each_back_end_and_a_reason():
+    output = run("info").output
+    assert "cpu: works" in output
+    assert "hopper: works" in output if torch.cuda.is_available() else "hopper: does not work here\n  - " in output
+
+
+def test_cache_clears_only_what_is_asked_and_only_its_own(own_cache):
+    _cache.cached_binary("plain", 1, lambda: b"binary")
+    tuning, foreign = _cache.tuning_folder() / "gpu-1sm.json", _cache.kernel_folder() / "notes.bin"
+    for path in (tuning, foreign):
+        _cache.write_atomically(path, b"{}")
+    assert "kernels: 1 " in run("cache").output
+    assert "kernels: 0 " in run("cache", "--clear").output
+    assert tuning.exists()
+    assert "tuning: none" in run("cache", "--clear-tuning").output
+    assert foreign.exists()
+
+
+def test_python_m_matmill_and_a_light_import():
+    code = """
+        import runpy, sys, torch, matmill
+        assert not torch.cuda.is_initialized() and not {"typer", "matmill._planner"} & set(sys.modules)
+        sys.argv[1:] = ["info"]
+        runpy.run_module("matmill", run_name="__main__")
+    """
+    assert "cpu: works" in output_of(start_python(code))

@@ -1,0 +1,221 @@
+"""Quantized layers: their results, memory and gradients, and the parents that read their weight."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.nn_cases import (
+    DTYPES,
+    ERRORS,
+    Conv1D,
+    assert_same,
+    error,
+    in_each_format,
+    in_each_mode,
+    on_each_device,
+    small_model,
+    through_torch,
+)
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import matmill
+from matmill.nn import Linear, _quantized, convert
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.filterwarnings("error:matmill.nn.convert")
+
+
+@on_each_device
+@in_each_format
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_a_quantized_layer_multiplies_the_quantized_values(where, quantize, dtype):
+    def rounded(x):
+        q, scale = matmill.quantize(x, DTYPES[quantize])
+        return q.double() * scale
+
+    conv = Conv1D(48, 160)
+    nn.init.normal_(conv.bias, std=0.1)
+    x = torch.randn(2, 9, 160, dtype=dtype, device=where)
+    for layer in (nn.Linear(160, 48).to(where, dtype), conv.to(where, dtype)):
+        weight = rounded(layer.weight.mT if layer is conv else layer.weight)
+        y = convert(layer, quantize=quantize)(x)
+        assert (layer.qweight.dtype, layer.qweight.stride()) == (DTYPES[quantize], (160, 1))
+        assert y.dtype == dtype
+        assert error(y, F.linear(rounded(x), weight, layer.bias.double())) < (1e-3 if dtype == torch.float32 else 4e-3)
+
+
+@in_each_mode
+@pytest.mark.parametrize("shape", [(32,), (0, 32), (2, 1, 3, 32)])
+@torch.no_grad()
+def test_any_leading_dimensions(quantize, shape):
+    model, x = small_model(), torch.randn(shape)
+    expected = model(x)
+    assert_close(convert(model, quantize=quantize)(x), expected, rtol=0, atol=ERRORS[quantize])
+
+
+@in_each_format
+@pytest.mark.parametrize("cast", [nn.Module.half, lambda m: m.to("cpu", torch.bfloat16), lambda m: m.type(torch.half)])
+@torch.no_grad()
+def test_casting_the_model_spares_weights_and_scales(quantize, cast):
+    model, x = convert(small_model(), quantize=quantize), torch.randn(4, 32)
+    expected, before = model(x), copy.deepcopy(model[0])
+    dtype = cast(model)[0].bias.dtype
+    assert model[0].weight.dtype == dtype != torch.float32
+    assert_same([model[0].qweight, model[0].weight_scale], [before.qweight, before.weight_scale])
+    assert error(model(x.to(dtype)), expected) < ERRORS[quantize]
+    moved = model.to("meta", torch.float64)[0]
+    assert (moved.qweight.device.type, moved.qweight.dtype) == ("meta", DTYPES[quantize])
+
+
+@in_each_mode
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast(quantize, dtype):
+    model, x = small_model().to(dtype), torch.randn(4, 32)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(x)
+        y = convert(model, quantize=quantize)(x)
+    assert y.dtype == (x.dtype if quantize else torch.bfloat16)
+    assert error(y, expected) < ERRORS[quantize] + 0.01
+
+
+def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
+    model = small_model()
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    storages = [weakref.ref(model[index].weight.untyped_storage()) for index in (0, 2, 3)]
+    alive = []
+
+    def counting(*arguments):
+        alive.append(sum(storage() is not None for storage in storages))
+        return matmill.quantize(*arguments)
+
+    monkeypatch.setattr(_quantized, "quantize", counting)
+    convert(model, quantize="int8")
+    assert alive == [3, 2, 1]
+    assert storages[-1]() is None
+
+
+@pytest.mark.gpu
+@in_each_mode
+def test_peak_memory_is_one_quantized_layer_more(quantize):
+    model = nn.Sequential(*(nn.Linear(2048, 2048, False, "cuda", torch.bfloat16) for _ in range(4)))
+    before, one = torch.cuda.memory_allocated(), 2048 * (2048 + 4) if quantize else 0
+    torch.cuda.reset_peak_memory_stats()
+    convert(model, quantize=quantize)
+    assert torch.cuda.max_memory_allocated() - before <= 1.3 * one
+    assert before - torch.cuda.memory_allocated() >= 3.5 * one
+
+
+@pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.detach())])
+def test_tied_layers_share_one_quantized_weight(tie):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[1].weight = tie(model[0].weight)
+    convert(model, quantize="fp8").half()
+    assert model[0].qweight is model[1].qweight
+    assert model[0].weight_scale is model[1].weight_scale
+
+
+@pytest.mark.parametrize("other", [nn.Embedding, Conv1D, nn.Linear])
+def test_a_weight_that_is_needed_whole_is_not_quantized(other):
+    model = nn.ModuleDict({"other": other(8, 8), "head": nn.Linear(8, 8), "free": nn.Linear(8, 8)})
+    weight = model.head.weight = model.other.weight
+    with pytest.warns(UserWarning, match="converted but not quantized .*head$"):
+        convert(model, quantize="int8", skip="other" if other is nn.Linear else ())
+    assert isinstance(model.head, Linear)
+    assert model.head.weight is model.other.weight is weight
+    assert model.free.qweight.dtype == torch.int8
+
+
+@in_each_format
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_quantized_layer_runs_with_gradients_on_but_refuses_to_give_one(quantize, compiled):
+    layer, x = convert(nn.Linear(32, 8), quantize=quantize), torch.randn(4, 32)
+    with torch.no_grad():
+        expected = layer(x)
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    for bias_needs_one in (True, False):
+        layer.bias.requires_grad_(bias_needs_one)
+        y = run(x.requires_grad_(not bias_needs_one))
+        assert_same(y, expected)
+        with pytest.raises(NotImplementedError, match="a quantized layer has no gradient"):
+            y.sum().backward()
+
+
+def test_a_head_trains_on_a_frozen_quantized_body():
+    body, head, x = convert(small_model(), quantize="int8").requires_grad_(False), Linear(16, 1), torch.randn(4, 32)
+    head(body(x)).sum().backward()
+    assert_close(head.weight.grad, body(x).sum(0, keepdim=True))
+
+
+def test_a_quantized_layer_takes_tensors_that_stand_in_for_its_parameters():
+    layer, x = convert(nn.Linear(32, 16), quantize="int8"), torch.randn(3, 32)
+    wanted, replica = layer(x), layer._replicate_for_data_parallel()
+    for name, parameter in layer.named_parameters():  # as DataParallel does
+        setattr(replica, name, parameter.detach())
+    assert torch.equal(replica(x), wanted)
+    assert torch.equal(prune.identity(layer, "bias")(x), wanted)
+
+
+# Parents that read a quantized layer's weight
+
+
+@in_each_format
+def test_the_weight_reads_as_before(quantize):
+    reference = small_model()
+    model = convert(copy.deepcopy(reference), quantize=quantize)
+    for index in (0, 2):
+        weight, expected = model[index].weight, reference[index].weight
+        assert (weight.shape, weight.dtype, weight.device) == (expected.shape, expected.dtype, expected.device)
+        assert error(weight.T[1:] @ weight.float(), expected.T[1:] @ expected) < ERRORS[quantize]
+        for twin in (torch.tensor(weight.tolist()), copy.deepcopy(weight), through_torch(weight)):
+            assert_same(twin, weight.clone())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda layer: layer.reset_parameters(),
+        lambda layer: layer.weight.data.add_(1),
+        lambda layer: setattr(layer.weight, "data", torch.ones(4, 4)),
+        lambda layer: layer.weight.data_ptr(),
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: torch.neg(torch.ones(4, 4), out=layer.weight),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_weight_is_refused_rather_than_lost(write, mode):
+    layer = convert(nn.Linear(4, 4), quantize="int8")
+    with mode(), pytest.raises(RuntimeError, match="cannot be changed in place"):
+        write(layer)
+
+
+@torch.no_grad()
+def test_an_assigned_weight_is_quantized():
+    layer, other, x = convert(Conv1D(8, 32), quantize="int8"), Conv1D(8, 32), torch.randn(4, 32)
+    layer.weight = other.weight
+    assert_same(layer(x), convert(other, quantize="int8")(x))
+
+
+@in_each_format
+@torch.no_grad()
+def test_t5_which_casts_to_its_weights_dtype(quantize):
+    config = transformers.T5Config(vocab_size=32, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
+    model, tokens = transformers.T5EncoderModel(config).eval(), torch.arange(8)[None]
+    expected = model(tokens).last_hidden_state
+    assert 0 < error(convert(model, quantize=quantize)(tokens).last_hidden_state, expected) < ERRORS[quantize]
+
+
+@in_each_mode
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@torch.no_grad()
+def test_pytorchs_encoder_which_has_a_fused_path(quantize):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 5, 32), torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = model(x, src_key_padding_mask=padding)
+    with pytest.warns(UserWarning, match="out_proj"):
+        convert(model, quantize=quantize)
+    assert error(model(x, src_key_padding_mask=padding)[~padding], expected[~padding]) < ERRORS[quantize]

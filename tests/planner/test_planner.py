@@ -1,0 +1,163 @@
+"""Canonical problems and Hopper plans, for an H100 that need not be there."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support.edge_cases import EDGES
+from support.plans import H100, WORKSPACE, as_if_on_gpu, evaluator, problem_of
+from support.ragged_cases import RAGGED_EDGES
+
+from matmill import _native
+from matmill._backends.hopper import planner
+from matmill._backends.hopper.tile_ring import OVERRUN
+from matmill._plan import slots
+from matmill._plan.plan import Plan, Step, words32
+from matmill._planner import ranking
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def default_plan(a, b, machine=H100, **keywords):
+    return ranking.choose(problem_of(a, b, **keywords), machine)
+
+
+def sizes_of(problem):
+    return problem.batch, problem.m, problem.n, problem.k
+
+
+def test_batches_fold_into_rows_columns_and_each_other():
+    assert sizes_of(problem_of(meta(4, 2, 64, 8), meta(8, 16))) == ((1, 1), 512, 16, 8)
+    assert sizes_of(problem_of(meta(64, 8), meta(4, 8, 1))) == ((1, 1), 4, 64, 8)
+    assert sizes_of(problem_of(meta(2, 3, 4, 8), meta(2, 3, 8, 16))) == ((1, 6), 4, 16, 8)
+    assert sizes_of(problem_of(meta(2, 4, 3, 8).transpose(1, 2), meta(2, 3, 8, 16))) == ((2, 3), 4, 16, 8)
+
+
+def test_a_column_and_a_transposed_out_become_rows():
+    assert problem_of(meta(64, 128), meta(128, 1)) == problem_of(meta(1, 128), meta(64, 128).mT)
+    assert problem_of(meta(64, 8), meta(8, 16), out=meta(16, 64).mT) == problem_of(meta(8, 16).mT, meta(64, 8).mT)
+
+
+def test_alignment_is_part_of_a_problem_and_factors_are_not():
+    a, b, c = meta(64, 72), meta(64, 64), meta(64, 64)
+    assert problem_of(a[:, :64], b).a.aligned
+    assert not problem_of(a[:, 1:65], b).a.aligned
+    assert problem_of(b, b, c=c, alpha=2, beta=3) == problem_of(b, b, c=c)
+    assert problem_of(b, b, c=c, beta=0) == problem_of(b, b)
+
+
+def test_one_plan_serves_a_range_of_m():
+    weight = meta(4096, 4096).mT
+    assert len({problem_of(meta(m, 4096), weight) for m in range(961, 1025)}) == 1
+    assert all(size <= _native.top_of_range(size) <= max(size + 63, size * 1.004) for size in range(0, 10**6, 97))
+
+
+@pytest.mark.parametrize("edge", EDGES + RAGGED_EDGES, ids=str)
+def test_every_candidate_keeps_to_the_limits_of_the_hardware(edge):
+    a, b, keywords = edge.arguments("meta")
+    problem, call = problem_of(a, b, **keywords), as_if_on_gpu(a, b, **keywords)
+    candidates = planner.candidates(problem, H100)
+    assert len(set(map(str, candidates))) == len(candidates)
+    for configuration in candidates:
+        plan = planner.build(configuration, problem, H100)
+        value = evaluator(plan, call)
+        for step in plan._steps:
+            x, y, z = map(value, step.grid)
+            assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16, plan
+            assert x % step.cluster[0] == y % step.cluster[1] == 0 and step.cluster[0] * step.cluster[1] <= 8, plan
+            assert step.shared_bytes <= 227 * 1024, plan
+            for argument in (each for each in step.arguments if each.kind == "tensor_map"):
+                itemsize, address, *sizes, pitch, inner, outer, box_width, box_rows = map(value, argument.values)
+                length = sizes[0] - OVERRUN * (argument in step.arguments[:4:2] and box_rows in (32, 64))
+                assert address % 16 == pitch % 16 == inner % 16 == outer % 16 == 0, plan
+                assert min(sizes) > 0 and pitch >= length * itemsize and min(inner, outer) > 0, plan
+                assert box_width * itemsize in (32, 64, 128) and 0 < box_rows <= 256, plan
+                if address >= WORKSPACE:
+                    end = address + pitch * sizes[1] + inner * (sizes[2] - 1) + outer * (sizes[3] - 1)
+                    assert end <= WORKSPACE + value(plan._workspace_bytes), plan
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 132, 4096, 65537, 2**31 - 1])
+def test_reciprocals_divide_exactly(divisor):
+    words = slots.divisor(divisor)
+    plan = Plan("hopper", "", "", (Step("", None, (1, 1, 1), 1, (words32(*words),)),))
+    _, multiplier, shift = (evaluator(plan, as_if_on_gpu(meta(1), meta(1)))(word) % 2**32 for word in words)
+    top = 2**31 - 1
+    for x in (0, divisor - 1, divisor, top // divisor * divisor - 1, top // divisor * divisor, top):
+        assert x * multiplier >> shift == x // divisor
+
+
+WEIGHTS = [(4096, 4096), (28672, 4096), (4096, 14336), (768, 768), (3072, 768), (50257, 768), (64, 7168), (1000, 4095)]
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("n", "k"), WEIGHTS)
+def test_every_m_against_one_weight_needs_at_most_12_kernels(n, k, with_bias):
+    keywords = {"bias": meta(n)} if with_bias else {}
+    rows = sorted({_native.top_of_range(m) for m in range(1, 8193)})
+    plans = [default_plan(meta(m, k), meta(n, k).mT, **keywords) for m in rows]
+    assert len({step.kernel for plan in plans for step in plan._steps}) <= 12
+
+
+def test_the_cost_model_picks_the_family_that_a_shape_calls_for():
+    def first_line(m, n, k):
+        return str(default_plan(meta(m, k), meta(n, k).mT)).splitlines()[0]
+
+    assert "stream" in first_line(1, 9000, 5120)
+    assert "swap" in first_line(24, 5000, 5120)
+    assert "split" in first_line(100, 100, 50000)
+    assert "persistent" in first_line(5000, 6000, 3072)
+
+
+def test_swapped_tiles_deal_out_the_live_rows_evenly():
+    a, b = meta(393, 4096), meta(4096, 4096).mT
+    problem, call = problem_of(a, b), as_if_on_gpu(a, b)
+    plan = ranking.ranked(problem, H100)["persistent-128x112-swap"]()  # four of them cover up to 448
+    *_, whole, edge = (evaluator(plan, call)(each.values[-1]) for each in plan._steps[0].arguments[:4])
+    assert (whole, edge) == (104, 393 - 3 * 104)
+
+
+def test_a_small_operand_that_is_slow_to_read_may_be_packed():
+    def may_pack(m):
+        return any("packed" in name for name in ranking.ranked(problem_of(meta(512, m).mT, meta(512, 4096)), H100))
+
+    assert may_pack(8) and may_pack(280)
+    assert not may_pack(256) and not may_pack(4104)
+
+
+def test_only_what_the_copy_engine_cannot_address_is_copied():
+    def steps(a, b):
+        return str(default_plan(a, b))
+
+    assert "copy" not in steps(meta(4096, 4096).mT, meta(4096, 4096))
+    assert "copy" not in steps(meta(4096, 768), meta(5001, 768).mT)
+    assert "directly" in steps(meta(4096, 768), meta(5001, 768).mT)
+    assert "copy a" not in steps(meta(4096, 4096), meta(4096, 4095))
+    assert "copy b" in steps(meta(4096, 4096), meta(4096, 4095))
+
+
+def test_8_bit_operands_are_copied_only_if_they_do_not_lie_along_k():
+    x, scale = meta(4096, 4096, dtype=torch.int8), meta(4096, 32, dtype=torch.float32)
+    assert len(default_plan(x, x.mT, a_scale=scale, b_scale=scale.mT)._steps) == 1
+    assert "copy b to aligned memory, transposed" in str(default_plan(x, x))
+    assert "copy a to aligned memory, transposed" in str(default_plan(x.mT, x.mT))
+
+
+def test_scales_fold_with_their_rows_unless_they_cover_several():
+    x, weight = meta(4, 256, 64, dtype=torch.int8), meta(64, 16, dtype=torch.int8)
+    for rows, sizes in {256: ((1, 1), 1024), 2: ((1, 4), 256), 1: ((1, 4), 256)}.items():
+        assert sizes_of(problem_of(x, weight, a_scale=meta(4, rows, 1, dtype=torch.float32)))[:2] == sizes
+
+
+def test_a_slower_or_smaller_gpu_gets_plans_that_fit_it():
+    small = replace(H100, multiprocessors=114, bandwidth=2e12)
+    a, b = meta(4096, 4096), meta(4096, 4096)
+    plan = default_plan(a, b, small)
+    assert evaluator(plan, as_if_on_gpu(a, b))(plan._steps[0].grid[0]) == 114
+
+
+def test_a_malformed_program_is_refused():
+    with pytest.raises(ValueError, match="malformed"):
+        _native.Program([1, 1, 0, 1, 1, 0, 1000, 0], [])

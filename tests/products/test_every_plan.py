@@ -1,0 +1,21 @@
+"""Every candidate plan, not just the one that the planner favours, is exact on the edge cases."""
+
+import pytest
+from support.edge_cases import EDGES, TF32_EDGES
+from support.plans import check_every_plan
+
+import matmill
+
+
+@pytest.mark.parametrize("edge", EDGES, ids=str)
+def test_every_plan_is_exact_and_stays_inside_its_tensors(edge, device):
+    a, b, keywords = edge.arguments(device)
+    check_every_plan(a, b, **keywords)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("edge", TF32_EDGES, ids=str)
+def test_every_plan_is_exact_in_tf32(edge):
+    a, b, keywords = edge.arguments("cuda")
+    with matmill.options(backend="hopper", allow_tf32=True):
+        check_every_plan(a, b, **keywords)

@@ -1,0 +1,60 @@
+"""Calls that are plainly in order run without being parsed in Python, and give what the others do."""
+
+import pytest
+import torch
+from support.tensors import whole_numbers
+
+import matmill
+from matmill._call import arguments
+
+pytestmark = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The calls that have gone the long way."""
+    seen, convert = [], arguments._convert
+    monkeypatch.setattr(arguments, "_convert", lambda arguments: seen.append(arguments) or convert(arguments))
+    return seen
+
+
+def test_plain_calls_are_not_parsed_once_they_have_a_plan(place, parsed):
+    x, weight = (whole_numbers((rows, 32), torch.float16, place) for rows in (8, 16))
+    q, scale, bias = x.to(torch.int8), torch.tensor(2.0, device=place), x[0, :16].clone()
+    offsets, out = torch.tensor([8], dtype=torch.int32, device=place), x.new_empty(8, 16)
+    product, square = x.double() @ weight.double().mT, x.double() @ x.double().mT
+    calls = [
+        (lambda: matmill.matmul(x, weight.mT, c=bias, alpha=2, beta=-1.0, out=out), 2 * product - bias),
+        (lambda: matmill.linear(x, torch.nn.Parameter(weight), bias, activation="relu"), (product + bias).relu()),
+        (lambda: matmill.linear(q, q, x_scale=scale, out_dtype=torch.float32), 2 * square),
+        (lambda: matmill.ragged_matmul(x, weight.mT[None], offsets), product),
+    ]
+    for options in ({}, {"batch_invariant": True}):
+        for call, expected in calls:
+            with torch.no_grad(), matmill.options(**options):
+                call()
+                parsed.clear()
+                out.zero_()
+                assert torch.equal(call().double(), expected) and not parsed
+
+
+def test_what_dlpack_does_not_tell_is_not_lost_once_there_is_a_plan(place, parsed):
+    a = whole_numbers((8, 8), torch.float16, place)
+    out, expected = torch.empty_like(a), (a.double() @ a.double()).half()
+    for _ in range(2):
+        version = out._version
+        assert matmill.matmul(a, a, out=out) is out and out._version > version
+    parsed.clear()
+    assert torch.equal(matmill.matmul(a, torch._neg_view(a), out=out), -expected)
+    assert torch.equal(matmill.matmul(a, a, out=a), expected) and len(parsed) == 2
+
+
+@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 1, 4, 3), (3, 1)), ((2, 0, 3), (3, 4)), ((2, 3), (3, 0))])
+def test_a_result_is_like_one_of_torchs(place, shapes):
+    a, b = (torch.ones(shape, dtype=torch.float16, device=place) for shape in shapes)
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            result = matmill.matmul(a, b)
+            like = a.new_empty(torch.matmul(a, b).shape)
+            assert (result.shape, result.stride(), result.device) == (like.shape, like.stride(), like.device)
+            assert result.is_inference() == inference and result.untyped_storage().resizable()

@@ -1,0 +1,160 @@
+"""Calls that between them reach every kernel configuration, on sizes just beside its tiles.
+
+The GPU tests run every candidate plan of each. Without a GPU, the same plans are checked against the hardware's limits.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from support.tensors import FLOAT8S, FLOATS, HALF, INTEGERS, blank, powers_of_two, scale_shape, whole_numbers
+
+F16, BF16, F32, F64 = FLOATS
+I8, I32 = INTEGERS
+E4M3, E5M2 = FLOAT8S
+# How many lines (rows of a, columns of b) and how much of K share a scale.
+GRAINS = {
+    "none": None,
+    "tensor": (None, None),
+    "line": (1, None),
+    "lines": (128, None),
+    "run": (1, 128),
+    "square": (128, 128),
+    "slab": (None, 128),
+}
+
+
+@dataclass(frozen=True)
+class Edge:
+    m: int
+    n: int
+    k: int
+    layouts: str = "N T N"  # of a, b and out; see support.laid_out
+    dtype: torch.dtype = HALF
+    out_dtype: torch.dtype | None = None
+    a_batch: tuple = ()
+    b_batch: tuple = ()
+    c: str = ""  # its layout, with "f" for float32
+    bias: str = ""  # "row", "column" or "scalar", with "32" for float32
+    activation: str | None = None
+    scales: str = ""  # of a and of b, as keys of GRAINS
+
+    def __str__(self):
+        fields = [f"{self.m}x{self.n}x{self.k}", *list(vars(self).values())[3:]]
+        return "-".join(str(x).removeprefix("torch.").replace(" ", ".") for x in fields if x)
+
+    def arguments(self, device):
+        a_layout, b_layout, out_layout = self.layouts.split()
+        out_dtype = self.out_dtype or self.dtype
+        shape = (*torch.broadcast_shapes(self.a_batch, self.b_batch), self.m, self.n)
+        keywords = {"out": blank(shape, out_dtype, device, out_layout), "activation": self.activation}
+        if self.c:
+            keywords |= {"c": whole_numbers(shape, F32 if "f" in self.c else out_dtype, device, self.c), "beta": -2}
+        if self.bias:
+            bias_shape = {"row": (self.n,), "column": (self.m, 1), "scalar": ()}[self.bias.removesuffix("32")]
+            keywords["bias"] = whole_numbers(bias_shape, F32 if "32" in self.bias else out_dtype, device, "Nu")
+        if self.c or self.activation:
+            keywords["alpha"] = -3 if out_dtype == I32 else 1 / 16
+        a = whole_numbers((*self.a_batch, self.m, self.k), self.dtype, device, a_layout)
+        b = whole_numbers((*self.b_batch, self.k, self.n), self.dtype, device, b_layout)
+        a_grain, b_grain = (GRAINS[name] for name in (self.scales or "none none").split())
+        if a_grain:
+            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_grain), device, a_layout)
+        if b_grain:
+            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_grain), device, b_layout).mT
+        return a, b, keywords
+
+
+TRANSPOSITIONS = ["N T N", "N N N", "T N N", "T T N"]
+SIZES = [(1, 1, 1), (1, 257, 1031), (3, 129, 2049), (17, 65, 513), (63, 255, 63), (129, 257, 65), (255, 3, 1023)]
+
+EDGES = [
+    *(Edge(*sizes, layouts) for layouts in TRANSPOSITIONS for sizes in SIZES),
+    # More tiles than blocks, an odd number of them, and K both shorter and longer than the ring.
+    *(Edge(2177, 4289, k, layouts) for k, layouts in [(8, "N T N"), (130, "N N N"), (1100, "T N N")]),
+    *(Edge(m, n, 577) for m, n in [(2, 127), (4, 64), (5, 63), (8, 8), (15, 191), (31, 193), (33, 128), (65, 127)]),
+    Edge(1, 3, 70001),
+    Edge(131, 145, 4100, "T N N", F32, c="N", bias="row", activation="relu"),  # Triton slices K
+    Edge(9, 17, 33001),
+    # What the copy engine cannot address.
+    *(
+        Edge(*sizes, layouts)
+        for layouts in ["Nu Tu Nu", "Tu Nu Nu", "Ns Ts Ns", "Nu T Ns", "N N T"]
+        for sizes in [(1, 131, 1301), (4, 131, 301), (193, 321, 131)]
+    ),
+    Edge(2177, 4289, 70, "N T Nu"),
+    # Batches.
+    Edge(3, 70, 200, a_batch=(5,), b_batch=(5,)),
+    Edge(130, 70, 200, "T N N", a_batch=(2, 1), b_batch=(3,)),
+    Edge(20, 70, 200, "Nu Tu N", a_batch=(3,), b_batch=(2, 1)),
+    Edge(4, 9, 4100, a_batch=(2, 1, 2), b_batch=(3, 2)),
+    # Types and epilogues.
+    *(
+        Edge(*sizes, **options)
+        for options in [
+            {"dtype": F16, "bias": "row", "activation": "gelu_tanh"},
+            {"c": "N", "bias": "row32", "activation": "relu"},
+            {"dtype": F16, "out_dtype": F32, "c": "N", "bias": "column", "activation": "silu"},
+            {"layouts": "N N Nu", "out_dtype": F16, "c": "Tf", "bias": "scalar", "activation": "gelu"},
+            {"layouts": "N T Nu", "out_dtype": F32, "bias": "row"},
+        ]
+        for sizes in [(3, 131, 2100), (1301, 3459, 70)]
+    ),
+    # Rows of whole 16 bytes, which the copy engine stores and brings c from.
+    Edge(2177, 4296, 130),
+    # Swapped tiles of those: narrower than any instruction, and with a tile that only fills a pair.
+    *(Edge(m, 1288, 600, layouts) for m, layouts in [(133, "N N N"), (393, "N T N"), (264, "T T N")]),
+    Edge(133, 264, 200, a_batch=(2, 1), b_batch=(3,), bias="row"),
+    Edge(264, 136, 200, "Nu Tu T", F16, bias="column"),
+    Edge(136, 264, 200, bias="scalar"),
+    *(
+        Edge(1301, 3464, 70, **options)
+        for options in [
+            {"bias": "row", "activation": "gelu_tanh"},
+            {"dtype": F16, "bias": "row32", "activation": "gelu"},
+            {"c": "N", "bias": "row"},
+            {"out_dtype": F32, "c": "N"},
+        ]
+    ),
+    Edge(70, 131, 300, out_dtype=F64, c="N"),
+    *(
+        Edge(3, 131, 1301, layouts, dtype, bias="row")
+        for dtype in (F32, F64)
+        for layouts in ["N T N", "N N N", "Nu Nu Nu"]
+    ),
+    Edge(33, 65, 97, "T Ns N", F64, BF16, c="N", activation="gelu"),
+    *(
+        Edge(*sizes, layouts, **options)
+        for options in [
+            {"dtype": I8, "out_dtype": I32, "c": "N", "bias": "row", "activation": "relu"},
+            {"dtype": I32, "out_dtype": I8, "c": "Nf"},
+            {"dtype": E4M3, "out_dtype": BF16},
+        ]
+        for sizes, layouts in [
+            ((3, 131, 1301), "N T N"),
+            ((1, 131, 1301), "N N N"),
+            ((3, 131, 1301), "N N N"),
+            ((131, 145, 161), "N T N"),
+        ]
+    ),
+    Edge(33, 65, 97, "T N N", E5M2, F32),
+    Edge(33, 65, 97, "Nu Tu N", I8, F16, bias="row32"),
+    *(Edge(131, 145, 161, layouts, dtype) for dtype in (F32, F64, I32) for layouts in ("N N N", "Tu T Nu")),
+    # Scales: on the stream kernel, on both sides of a swap with split-K, and with more tiles than blocks.
+    *(
+        Edge(*sizes, dtype=dtype, out_dtype=HALF, scales=scales)
+        for dtype, scales in [(I8, "line line"), (E4M3, "line line"), (E4M3, "run square"), (I8, "run run")]
+        for sizes in [(1, 300, 2049), (19, 391, 4200), (2113, 4296, 300)]
+    ),
+    Edge(300, 520, 300, dtype=E4M3, out_dtype=F32, scales="run square"),
+    Edge(300, 520, 1700, dtype=E4M3, out_dtype=F32, scales="square run", bias="row32", activation="silu"),
+    Edge(300, 520, 130, dtype=I8, out_dtype=HALF, scales="lines tensor", bias="row", activation="gelu_tanh"),
+    Edge(300, 528, 130, dtype=I8, out_dtype=I8, scales="tensor lines", bias="row", activation="relu"),
+    Edge(300, 521, 130, "N T Nu", I8, I8, c="N", bias="row32"),
+    Edge(300, 520, 130, dtype=I8, out_dtype=I32, c="N", bias="row"),
+    Edge(3, 131, 300, "Tu Nu Nu", I8, F64, scales="none line", c="T"),
+    Edge(259, 131, 300, "Tu Nu Nu", E5M2, F16, scales="slab line", c="T"),
+    Edge(131, 259, 257, "T N N", I8, F32, (2, 1), (3,), c="N", scales="line square"),
+]
+
+TF32_EDGES = [Edge(17, 65, 513, dtype=F32), Edge(1301, 3464, 70, "T N N", F32, c="N", bias="row")]

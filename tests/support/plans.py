@@ -1,0 +1,105 @@
+"""Runs every plan of a call, and plans calls for a GPU that need not be there."""
+
+import contextlib
+import itertools
+
+from matmill import _native
+from matmill._call import arguments, quantization
+from matmill._call.arrays import TORCH_DTYPES
+from matmill._plan.plan import Loaded, program_of
+from matmill._plan.problem import OPERANDS, Machine, Problem, Quantization
+from matmill._plan.slots import Encoder
+from matmill._planner import ranking
+from support.tensors import assert_right, laid_out, poison, reference, surroundings_intact
+
+WORKSPACE = 1 << 50  # a made-up address
+H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * 2**20, 3.352e12)
+
+
+def every_program(call):
+    """Yields the name and the loaded program of each candidate plan of a call on the GPU."""
+    signature = _native.signature(call)[0]
+    problem, machine = Problem.from_signature(signature), ranking.machine_of(signature[0])
+    plans = [build() for build in ranking.ranked(problem, machine).values()]
+    ranking.load_kernels(plans, signature[0])
+    for plan in plans:
+        yield plan._configuration, ranking.load(plan, signature[0])
+
+
+@contextlib.contextmanager
+def forced_cpu(isa, main_path=False):
+    _native.force_cpu(isa, main_path)
+    try:
+        yield
+    finally:
+        _native.force_cpu(_native.CPU_ISAS[0], False)
+
+
+def _every_way(call):
+    """Yields the name of each plan, its program, and a context to run it in."""
+    if not arguments.is_native(call) or _native.signature(call)[1]:
+        yield "default", None, contextlib.nullcontext()
+    elif call[0].is_cuda:
+        yield from ((name, program, contextlib.nullcontext()) for name, program in every_program(call))
+    else:
+        plans = {}  # by name, as the main path may be the default too
+        for forced in itertools.product(_native.CPU_ISAS, (False, True)):
+            with forced_cpu(*forced):
+                plans[_native.cpu_plan(call)] = forced
+        yield from ((name, None, forced_cpu(*forced)) for name, forced in plans.items())
+
+
+def every_plan(a, b, prepare=lambda out: out.fill_(poison(out.dtype)), **keywords):
+    """Yields the name and the result of each candidate plan. `prepare` resets `out` before each."""
+    kind, call = arguments.parse(a, b, **keywords)
+    out = keywords.get("out")
+    for name, program, context in _every_way(call):
+        if out is not None:
+            prepare(out)
+        with context:
+            result = arguments.run(kind, call, out, program)
+        yield name, result
+
+
+def check_every_plan(a, b, **keywords):
+    expected = reference(a, b, **keywords)
+    for name, result in every_plan(a, b, **keywords):
+        assert_right(result, expected, keywords.get("activation"), name)
+        assert "out" not in keywords or surroundings_intact(result), f"{name} wrote outside out"
+
+
+def _moved_to_gpu(call):
+    arrays = tuple(
+        None
+        if x is None
+        else (
+            (slot + 1 << 44) + x.storage_offset() * x.element_size(),
+            TORCH_DTYPES.index(x.dtype),
+            0,
+            tuple(x.shape),
+            x.stride(),
+        )
+        for slot, x in enumerate(call[: len(OPERANDS)])
+    )
+    return arrays + call[len(arrays) :]
+
+
+def as_if_on_gpu(a, b, **keywords):
+    """The native call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
+    return _moved_to_gpu(arguments.parse(a, b, **keywords)[1])
+
+
+def problem_of(a, b, **keywords):
+    return Problem.from_signature(_native.signature(as_if_on_gpu(a, b, **keywords))[0])
+
+
+def quantization_of(source, dtype, block, layout="N"):
+    call = quantization.parse(laid_out((4096, 4096), layout, source, "meta", 0), dtype, block)[2]
+    return Quantization.from_signature(_native.signature(_moved_to_gpu(call))[0])
+
+
+def evaluator(plan, call):
+    """Gives the values that the runtime would work out for this call."""
+    encoder = Encoder()
+    values = program_of(plan, [Loaded(0)] * len(plan._steps), encoder).evaluate(call, WORKSPACE)[0][0]
+    return lambda value: values[encoder.slot(value)]
