@@ -1,0 +1,116 @@
+"""The pickles and the quantized states that commit 35252b9 wrote still load, and give the outputs that they gave then.
+
+That commit made the data, with PyTorch 2.13, transformers 5.27 and PEFT 0.22. Never write it again with a later one.
+
+    pickles-v1/                 whole modules, each beside an input and its output, and a dict of public functions
+    states-v1/                  the state_dict of each model below, and in logits.safetensors its logits for TOKENS
+    pretrained-int8-v1/         save_pretrained of `llama()` in int8, whose logits are in that file too
+"""
+
+import functools
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import matmill
+
+transformers = pytest.importorskip("transformers", minversion="5")
+safetensors = pytest.importorskip("safetensors.torch")
+
+DATA = Path(__file__).parent / "data"
+TOKENS = torch.tensor([[3, 14, 15, 9, 2, 6], [5, 0, 23, 8, 19, 7]])
+
+# Weights this large make every layer matter to the logits.
+COMMON = {"vocab_size": 24, "initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2}
+SIZES = COMMON | {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, tie_word_embeddings=False))
+
+
+def experts():
+    """The release leaves its 3-D parameters wide."""
+    config = transformers.MixtralConfig(**SIZES, num_local_experts=3, num_experts_per_tok=2)
+    return transformers.MixtralForCausalLM(config)
+
+
+def linear_router():
+    """The release quantizes its router, which is an nn.Linear."""
+    mixture = {"num_dense_layers": 0, "num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return transformers.AfmoeForCausalLM(transformers.AfmoeConfig(**SIZES, **mixture, head_dim=8))
+
+
+def tied_head():
+    """The release leaves its head wide. Its other layers are Conv1D."""
+    return transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**COMMON, n_embd=16, n_layer=1, n_head=2, n_positions=8)
+    )
+
+
+def lora():
+    """The release quantizes its adapters."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj", "up_proj"], init_lora_weights=False)
+    return peft.get_peft_model(llama(), config)
+
+
+def unpickled(name):
+    return torch.load(DATA / "pickles-v1" / f"{name}.pt", weights_only=False)
+
+
+def pickled_again(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("kind", ["model", "graph"])
+@pytest.mark.parametrize("form", ["wide", "int8", "fp8"])
+def test_a_pickled_module_gives_the_released_output(kind, form):
+    """The model is Sequential(Linear, ReLU, Conv1D), converted. The graph is its trace by torch.fx."""
+    stored = unpickled(f"{kind}-{form}")
+    for module in (stored["module"], pickled_again(stored["module"])):
+        assert_close(module(stored["input"]), stored["output"])
+
+
+@pytest.mark.parametrize("form", ["wide", "int8", "fp8"])
+def test_pickled_layers_are_still_converted_ones(form):
+    linear, _, conv1d = unpickled(f"model-{form}")["module"]
+    assert isinstance(linear, matmill.nn.Linear) and isinstance(linear, torch.nn.Linear)
+    assert isinstance(conv1d, matmill.nn.Linear) and isinstance(conv1d, transformers.pytorch_utils.Conv1D)
+    assert (linear.weight.shape, conv1d.weight.shape) == ((24, 16), (24, 8))
+    assert linear.weight.dtype == conv1d.weight.dtype == torch.float32
+
+
+def test_pickled_functions_are_the_public_ones():
+    for name, function in unpickled("functions").items():
+        assert function is functools.reduce(getattr, name.split("."), matmill), name
+
+
+@torch.no_grad()
+def check_state(model, file, name):
+    """Any change in the last bit of an activation can move it to the next 8-bit value, so the logits get a margin."""
+    state = safetensors.load_file(file)
+    model.eval().load_state_dict(state, strict=True)
+    assert_close(dict(model.state_dict()), state, rtol=0, atol=0)
+    released = safetensors.load_file(DATA / "states-v1" / "logits.safetensors")[name]
+    assert (model(TOKENS).logits - released).norm() < 0.01 * released.norm()
+
+
+@pytest.mark.filterwarnings("ignore:matmill.nn.convert")
+@pytest.mark.parametrize("build", [experts, linear_router, tied_head, lora])
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_a_released_state_loads_into_a_model_converted_the_same_way(build, quantize):
+    name = f"{build.__name__}-{quantize}"
+    check_state(matmill.nn.convert(build(), quantize=quantize), DATA / "states-v1" / f"{name}.safetensors", name)
+
+
+def test_the_state_in_a_released_pretrained_folder_loads():
+    folder = DATA / "pretrained-int8-v1"
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    check_state(matmill.nn.convert(model, quantize="int8"), folder / "model.safetensors", "pretrained-int8")
