@@ -19,6 +19,8 @@ target_include_directories(core PUBLIC native)
 target_compile_options(core PRIVATE -Wall -Wextra -ffp-contract=off)
 # Otherwise their speed depends on where the linker puts them: by 8% at 16x4096x4096 in bfloat16, on an AMD EPYC.
 target_compile_options(core PRIVATE -falign-functions=64 -falign-loops=64)
+# An activation that a switch lacks must not compile.
+target_compile_options(core PRIVATE -Werror=switch)
 target_link_libraries(core PUBLIC ${CMAKE_DL_LIBS})
 if(OpenMP_CXX_FOUND)
   # Linked by name, so that the copy which PyTorch has loaded serves both: two thread pools would fight.

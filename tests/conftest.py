@@ -62,7 +62,7 @@ def device(backend):
 @pytest.fixture(autouse=INTERPRETED)
 def only_short_products(monkeypatch):
     """The interpreter takes some 20 ms for each step of each tile."""
-    build = planner.build
+    build = planner.Tiling.plan
 
     def build_if_short(tiling, problem, machine):
         whole, problem = problem, problem.typical()
@@ -72,7 +72,7 @@ def only_short_products(monkeypatch):
             pytest.skip("too long for the interpreter")
         return build(tiling, whole, machine)
 
-    monkeypatch.setattr(planner, "build", build_if_short)
+    monkeypatch.setattr(planner.Tiling, "plan", build_if_short)
 
 
 def pytest_collection_modifyitems(items):

@@ -19,7 +19,7 @@ import matmill
 from matmill._cli import c_library
 from matmill._cli.shapes import Row
 from matmill._cli.shapes.case import Case, Inputs
-from matmill._planner import ranking
+from matmill._planner import loading
 from matmill._tuner import timing
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ def time_calls(folder: Path) -> None:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as name:
-        folder, machines = Path(name), [ranking.machine_of(0)] if on_gpu else []
+        folder, machines = Path(name), [loading.machine_of(0)] if on_gpu else []
         c_library.write(folder, c_library.files([], [Row(case, case.m) for case in ON_GPU], machines))
         library = Library(folder)
         library.call("set_threads", torch.get_num_threads())

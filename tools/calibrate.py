@@ -1,14 +1,16 @@
-"""Fits the Hopper cost model to measurements, and tells how far its choices are from the best.
+"""Fits a chip's cost models to measurements, and tells how far their choices are from the best.
 
-    python tools/calibrate.py measure all.json                                       # on the GPU
-    python tools/calibrate.py measure large.json --seed 3 --count 350 --least-mb 30
-    python tools/calibrate.py measure models.json --seed 5 --models
-    python tools/calibrate.py fit all.json large.json models.json                    # anywhere; needs SciPy
-    python tools/calibrate.py compare                                                # on the GPU
+    python tools/calibrate.py measure FILE                                       # on the GPU; each appends to FILE
+    python tools/calibrate.py measure FILE --seed 3 --count 350 --least-mb 30
+    python tools/calibrate.py measure FILE --seed 5 --models
+    python tools/calibrate.py fit h100                                           # anywhere; needs SciPy
+    python tools/calibrate.py compare                                            # on the GPU
 
-The problems are random, so no benchmark's shape is favoured. `fit` prints the values for `costs.Constants`.
+The problems are random, so no benchmark's shape is favoured. `fit` takes the name of a file in src/matmill/_plan/chips,
+which names its measurements. Their first line describes the GPU, and each other a problem and its plans' microseconds.
 """
 
+import copy
 import functools
 import itertools
 import json
@@ -16,7 +18,7 @@ import math
 import random
 import statistics
 import tempfile
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,16 +29,21 @@ import typer
 
 import matmill
 from matmill import _cache, _native
-from matmill._backends.hopper import costs, planner
-from matmill._call import arguments
+from matmill._backends.cuda.costs import Costs
+from matmill._backends.hopper import planner
+from matmill._call import runtime
+from matmill._call.call import Call
 from matmill._cli.bench.suites import SUITES
 from matmill._cli.bench.sweep import sweep
 from matmill._cli.shapes.case import LAYOUTS, Case
+from matmill._cli.shapes.record import Record, Stored
+from matmill._plan.machine import Chip, Machine, chip_named
 from matmill._plan.plan import Plan
-from matmill._plan.problem import Machine, Problem
-from matmill._planner import ranking
+from matmill._planner import loading
 from matmill._tuner import timing, tuner
 
+ROOT = Path(__file__).parents[1]
+FORMAT = {"format": "matmill-measurements", "version": 1}
 _GPU = torch.device("cuda", 0)
 _LONG_US = 80
 _FILLER_BYTES_PER_US = 10**6  # reading and writing them takes 0.7 of the product's time, as in a training step
@@ -87,30 +94,39 @@ def random_cases(seed: int, count: int, least_mb: int = 0) -> list[Case]:
     return list(itertools.islice((case for case in cases if case.bytes >= least_mb * 1e6), count))
 
 
-def _contenders(case: Case, machine: Machine) -> tuple[tuple[Any, ...], list[Plan]]:
+def _problem(case: Case) -> Any:
+    """It needs no GPU."""
+    a, b, keywords = case.make_inputs(torch.device("meta"))
+    tensors = {name: x for name, x in ({"a": a, "b": b} | keywords).items() if isinstance(x, torch.Tensor)}
+    arrays = {name: Stored(str(x.dtype).removeprefix("torch."), x.shape, x.stride()) for name, x in tensors.items()}
+    return Record.of("matmul", dict(arrays), activation=keywords.get("activation", "none")).problem()
+
+
+def _rehearsals(case: Case) -> list[Call]:
     a, b, keywords = case.make_inputs(_GPU)
-    signature = _native.signature(arguments.parse(a, b, **keywords)[1])[0]
-    problem = Problem.from_signature(signature)
-    guesses = {each: planner.microseconds(each, problem, machine) for each in planner.candidates(problem, machine)}
-    ranked = sorted(guesses, key=guesses.__getitem__)[:28]
-    return signature, [
-        planner.build(each, problem, machine) for each in ranked if guesses[each] < 2 * guesses[ranked[0]]
-    ]
+    return tuner.rehearsals(Call(a, b, **keywords))
 
 
-def _times(plans: list[Plan], calls: list[arguments.Call]) -> dict[Plan, float]:
+def _contenders(case: Case, machine: Machine) -> list[Plan]:
+    problem = _problem(case)
+    prices = {each: each.price(problem, machine) for each in planner.candidates(problem, machine)}
+    ranked = sorted(prices, key=prices.__getitem__)[:28]
+    return [each.plan(problem, machine) for each in ranked if prices[each] < 2 * prices[ranked[0]]]
+
+
+def _times(plans: list[Plan], calls: list[Call]) -> dict[Plan, float]:
     """Long products run into the power limit in a loop, but less so in a model, where other plans win. Both count."""
     in_loop = tuner.measure(plans, calls, rounds=5, sample_us=300)
     if (least := min(in_loop.values())) < _LONG_US:
         return in_loop
     filler = torch.zeros(int(least * _FILLER_BYTES_PER_US) // 4, device=_GPU)
 
-    def after_filler(program: _native.Program | None, call: arguments.Call) -> None:
+    def after_filler(program: _native.Program | None, call: Call) -> None:
         filler.neg_()
         if program:
-            _native.multiply(call, None, program)
+            runtime.multiply(call, program)
 
-    programs = {plan: None if plan is None else ranking.load(plan, 0) for plan in (*plans, None)}
+    programs = {plan: None if plan is None else loading.load(plan, 0) for plan in (*plans, None)}
     runs = {plan: functools.partial(after_filler, program) for plan, program in programs.items()}
     times = timing.compare(runs, calls[:4], _GPU, rounds=7, sample_us=2000)
     return {plan: math.sqrt(in_loop[plan] * (times[plan] - times[None])) for plan in plans}
@@ -123,60 +139,88 @@ def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, mode
     With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0.
     """
     cases = [x for x in sweep(seed, count) if x.dtype != "float32"] if models else random_cases(seed, count, least_mb)
-    machine, records = ranking.machine_of(0), []
-    work = [(case, *_contenders(case, machine)) for case in cases]
-    ranking.load_kernels((plan for _, _, plans in work for plan in plans), 0)
-    for case, signature, plans in work:
-        times = _times(plans, tuner.rehearsals(*case.make_inputs(_GPU)))
-        named = {plan._configuration: round(time, 3) for plan, time in times.items()}
-        records.append({"case": str(case), "signature": signature, "times": named})
-        path.write_text(json.dumps({"machine": astuple(machine), "records": records}))
+    machine = loading.machine_of(0)
+    work = [(case, _contenders(case, machine)) for case in cases]
+    loading.load_kernels((plan for _, plans in work for plan in plans), 0)
+    with path.open("a", buffering=1) as file:
+        if not file.tell():
+            gpu = {field.name: getattr(machine, field.name) for field in fields(machine) if field.init}
+            print(json.dumps(FORMAT | {"gpu": gpu}), file=file)
+        for case, plans in work:
+            times = {plan._configuration: round(time, 2) for plan, time in _times(plans, _rehearsals(case)).items()}
+            described = {field.name: x for field in fields(case) if (x := getattr(case, field.name)) != field.default}
+            print(json.dumps({"case": described, "times": times}, separators=(",", ":")), file=file)
 
 
 class Sample:
     """One problem's measured candidates."""
 
     def __init__(self, record: dict[str, Any], machine: Machine) -> None:
-        problem = Problem.from_signature(record["signature"])
-        self.case, self.machine, self.sides = record["case"], machine, (problem, problem.transposed())
-        self.candidates = [each for each in planner.candidates(problem, machine) if str(each) in record["times"]]
-        self.logs = np.log([record["times"][str(each)] for each in self.candidates])
+        problem, times = _problem(Case(**record["case"])), record["times"]
+        self.sides = {False: problem, True: problem.transposed()}
+        self.candidates = [each for each in planner.candidates(problem, machine) if str(each) in times]
+        self.logs = np.log([times[str(each)] for each in self.candidates])
         self.losses = self.logs - self.logs.min()
 
-    def guesses(self, fit: costs.Constants) -> Any:
-        return np.log([costs.microseconds(x, self.sides[x.swap], self.machine, fit) for x in self.candidates])
+    def guesses(self, machine: Machine) -> Any:
+        return np.log([each.microseconds(self.sides[each.swap], machine) for each in self.candidates])
 
-    def residuals(self, fit: costs.Constants) -> Any:
+    def residuals(self, machine: Machine) -> Any:
         """Errors of order count for more than errors of scale, and those among the best most of all."""
-        guesses = self.guesses(fit)
+        guesses = self.guesses(machine)
         errors, weights = guesses - self.logs, 1 / (1 + 8 * self.losses)
         common = np.average(errors, weights=weights)
         chances = np.exp((guesses.min() - guesses) / 0.02)
         return np.append((errors - common) * weights, [0.5 * common, 4 * np.average(self.losses, weights=chances)])
 
 
-def load_samples(paths: list[Path]) -> list[Sample]:
-    documents = [json.loads(path.read_text()) for path in paths]
-    return [Sample(record, Machine(*each["machine"])) for each in documents for record in each["records"]]
+def load_samples(chip: Chip) -> tuple[Machine, list[Sample]]:
+    head, *records = map(json.loads, (ROOT / chip.measurements).read_text().splitlines())
+    if {name: head.get(name) for name in FORMAT} != FORMAT:
+        raise SystemExit(f"{chip.measurements} does not begin with {json.dumps(FORMAT)}")
+    machine = Machine(**head["gpu"])
+    return machine, [Sample(record, machine) for record in records]
+
+
+def _with_constants(machine: Machine, values: dict[tuple[str, str], float]) -> Machine:
+    fitted: dict[str, dict[str, float]] = {}
+    for (model, name), value in values.items():
+        fitted.setdefault(model, {})[name] = value
+    changed = copy.copy(machine)
+    vars(changed)["chip"] = replace(machine.chip, fitted=fitted)
+    return changed
+
+
+def losses(samples: list[Sample], machine: Machine) -> Any:
+    """For each problem, the logarithm of the chosen plan's time over the best one's."""
+    return np.array([sample.losses[sample.guesses(machine).argmin()] for sample in samples])
 
 
 @app.command()
-def fit(paths: list[Path], steps: int = 15) -> None:
-    """Prints fitted constants, and the loss of the model's choices before and after."""
-    from scipy.optimize import least_squares
+def fit(chip: str, steps: int = 15) -> None:
+    """Prints the chip's file with fitted constants, unless --steps is 0, and what its choices lose to the best."""
+    machine, samples = load_samples(chip_named(chip))
+    machines = {"before": machine}
+    if steps:
+        from scipy.optimize import least_squares
 
-    samples, start = load_samples(paths), np.log(astuple(costs.FITTED))
+        values = {
+            (x.__name__, name): value for x in Costs.__subclasses__() for name, value in asdict(x.on(machine)).items()
+        }
+        start = np.log(list(values.values()))
 
-    def residuals(logs: Any) -> Any:
-        constants = costs.Constants(*np.exp(logs).tolist())
-        return np.concatenate([*(sample.residuals(constants) for sample in samples), 0.1 * (logs - start)])
+        def residuals(logs: Any) -> Any:
+            changed = _with_constants(machine, dict(zip(values, np.exp(logs).tolist(), strict=True)))
+            return np.concatenate([*(sample.residuals(changed) for sample in samples), 0.1 * (logs - start)])
 
-    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=steps, diff_step=1e-4)
-    fitted = costs.Constants(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
-    print(json.dumps(asdict(fitted)))
-    for name, constants in (("before", costs.FITTED), ("after", fitted)):
-        losses = [sample.losses[sample.guesses(constants).argmin()] for sample in samples]
-        print(f"{name}: {math.expm1(np.mean(losses)):.2%} slower than the best, in geometric mean")
+        solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=steps, diff_step=1e-4)
+        rounded = (float(f"{value:.3g}") for value in np.exp(solution.x))
+        machines["after"] = _with_constants(machine, dict(zip(values, rounded, strict=True)))
+        print(json.dumps(asdict(machines["after"].chip), indent=2))
+    for name, each in machines.items():
+        found = losses(samples, each)
+        over = f"{(found > math.log(1.1)).sum()} of {len(found)} problems lose over 10%"
+        print(f"{name}: {math.expm1(found.mean()):.2%} slower than the best, in geometric mean; {over}")
 
 
 @app.command()
@@ -199,7 +243,7 @@ def compare(seed: int = 2, count: int = 80, suites: bool = True) -> None:
                 if default._configuration == tuned._configuration:
                     ratios.append(1.0)
                     continue
-                times = tuner.measure([default, tuned], tuner.rehearsals(a, b, keywords), rounds=9, sample_us=1000)
+                times = tuner.measure([default, tuned], _rehearsals(case), rounds=9, sample_us=1000)
             ratios.append(times[default] / times[tuned])
             print(f"{ratios[-1]:.3f} {case}: {default._configuration} against {tuned._configuration}")
         print(f"{name}: default over tuned {statistics.geometric_mean(ratios):.3f}, at worst {max(ratios):.2f}")

@@ -26,15 +26,16 @@ from matmill import _native
 from matmill._backends.cuda import nvrtc
 from matmill._call.quantization import scale_shape
 from matmill._cli.shapes.record import Record, Stored
+from matmill._plan.machine import Machine
+from matmill._plan.operands import SCALE_BLOCK
 from matmill._plan.plan import Plan
-from matmill._plan.problem import SCALE_BLOCK, Machine, Problem, is_quantization
-from matmill._planner import ranking
+from matmill._plan.problem import Problem, Quantization
+from matmill._planner import loading, ranking
 from matmill.compat import wgmma
 
 BF16, F32, I8, E4M3 = torch.bfloat16, torch.float32, torch.int8, torch.float8_e4m3fn
 Block = tuple[int | None, int | None]
 Tensors = dict[str, Tensor]
-_plan_for = ranking.plan_for
 
 
 def whole_numbers(shape: tuple[int, ...], dtype: torch.dtype, layout: str = "N") -> Tensor:
@@ -203,12 +204,12 @@ CASES: list[Case] = [
 ]
 
 
-def pick(case: Case, signature: tuple[Any, ...], machine: Machine) -> Plan:
-    if is_quantization(signature):
-        plan = _plan_for(signature, machine)
+def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
+    if isinstance(problem, Quantization):
+        plan = ranking.cheapest(problem, machine)
         builders: dict[str, Any] = {plan._configuration: lambda: plan}
     else:
-        builders = ranking.ranked(Problem.from_signature(signature), machine)
+        builders = ranking.ranked(problem, machine)
     for name in sorted(builders):
         if re.fullmatch(case.plan, name):
             return builders[name]()  # type: ignore[no-any-return]
@@ -217,12 +218,12 @@ def pick(case: Case, signature: tuple[Any, ...], machine: Machine) -> Plan:
 
 def planned(case: Case, machine: Machine) -> Plan:
     """Needs no GPU."""
-    return wgmma._plan() if isinstance(case, SingleTile) else pick(case, case.record().signature() or (), machine)
+    return wgmma._plan() if isinstance(case, SingleTile) else pick(case, case.record().problem(), machine)
 
 
 def missing_from(plans: list[Plan]) -> set[str]:
     """The kernels that none of these has. The probe only measures the memory's speed, for the benchmark."""
-    ours = {name.removesuffix(".cu") for name in nvrtc._sources() if name.endswith(".cu")} - {"probe"}
+    ours = {path.stem for path in nvrtc.KERNELS.parents[1].glob("*/kernels/*.cu")} - {"probe"}
     return (ours | {"product", "quantize"}) - {step.kernel.name for plan in plans for step in plan._steps}
 
 
@@ -232,8 +233,8 @@ def forced(case: Case) -> Iterator[list[Plan]]:
     ran: list[Plan] = []
     _native.forget_programs()
     with (
-        mock.patch.object(ranking, "plan_for", lambda *arguments: pick(case, *arguments)),
-        mock.patch.object(ranking, "load", wraps=ranking.load) as load,
+        mock.patch.object(ranking, "choose", lambda *arguments: pick(case, *arguments)),
+        mock.patch.object(loading, "load", wraps=loading.load) as load,
         matmill.options(backend=case.backend),
     ):
         yield ran
@@ -254,12 +255,13 @@ def main() -> None:
     torch.empty(1, device="cuda")
     if torch.cuda.memory_reserved():
         parser.error("torch caches its memory, which would hide faults; set PYTORCH_NO_CUDA_MEMORY_CACHING=1")
-    ranking.load_kernels([planned(case, ranking.machine_of(0)) for case in cases], 0)  # in parallel
+    loading.load_kernels([planned(case, loading.machine_of(0)) for case in cases], 0)  # in parallel
     plans, wrong = [], []
     for case in cases:
         print(case.name, end=": ", flush=True)
         with forced(case) as ran:
-            wrong += [case.name] * (not case.is_right("cuda"))
+            if not case.is_right("cuda"):
+                wrong.append(case.name)
         print(*(plan._configuration for plan in ran), "WRONG" if case.name in wrong else "right", flush=True)
         plans += ran
     if wrong:

@@ -102,9 +102,21 @@ matmill_status matmill_plan_workspace_size(const matmill_plan* plan, size_t* byt
 matmill_status matmill_plan_execute(const matmill_plan* plan, void* out, const void* a, const void* b, const void* c,
                                     const void* bias, const void* a_scale, const void* b_scale, double alpha,
                                     double beta, void* workspace, size_t workspace_bytes, void* stream) {
+  const void* const operands[] = {a, b, c, bias, out, a_scale, b_scale};
+  return matmill_plan_execute_operands(plan, operands, std::size(operands), alpha, beta, workspace, workspace_bytes,
+                                       stream);
+}
+
+matmill_status matmill_plan_execute_operands(const matmill_plan* plan, const void* const* operands, int32_t count,
+                                             double alpha, double beta, void* workspace, size_t workspace_bytes,
+                                             void* stream) {
   return guarded([&] {
     require_pointer(plan, "plan");
-    plan->execute({a, b, c, bias, out, a_scale, b_scale}, alpha, beta, workspace, workspace_bytes, stream, threads());
+    require_pointer(operands, "operands");
+    capi::require_within(MATMILL_BAD_VALUE, "count", count, OPERANDS);
+    matmill_plan::Pointers pointers{};
+    std::copy_n(operands, count, pointers.begin());
+    plan->execute(pointers, alpha, beta, workspace, workspace_bytes, stream, threads());
   });
 }
 
@@ -112,9 +124,7 @@ void matmill_plan_destroy(matmill_plan* plan) { delete plan; }
 
 matmill_status matmill_set_threads(int32_t count) {
   return guarded([&] {
-    if (count < 0 || count > MOST_THREADS)
-      throw capi::Failure(MATMILL_BAD_VALUE, "the count of threads is " + std::to_string(count) +
-                                                 ", but must be from 0 to " + std::to_string(MOST_THREADS));
+    capi::require_within(MATMILL_BAD_VALUE, "the count of threads", count, MOST_THREADS);
     chosen_threads = count;
   });
 }

@@ -35,7 +35,7 @@ matmill_plan::matmill_plan(const matmill_product& product, Device device, int th
   check_device(device);
   const Call call = product_.call_on(device);
   variants_ = variants_of(call);
-  c_is_like_out_ = call.c && same_view(*call.c, *call.out);
+  c_is_like_out_ = call[C] && same_view(*call[C], *call[OUT]);
   record_product(call, true, variants_.back().problem);
 
   std::vector<Request> requests;
@@ -53,8 +53,8 @@ matmill_plan::matmill_plan(const matmill_product& product, Device device, int th
 
 void matmill_plan::check_pointers(const Pointers& pointers, bool reads_c) const {
   const auto& tensors = product_.tensors;
-  for (int x = 0; x < OFFSETS; ++x) {
-    const char* name = OPERAND_NAMES[x];
+  for (int x = 0; x < OPERANDS; ++x) {
+    const char* name = OPERAND_INFO[x].name;
     if (!tensors[x] && pointers[x])
       throw Failure(MATMILL_BAD_VALUE, name + std::string(" is given, but the product was described without it"));
     if (!tensors[x] || tensors[x]->empty() || (x == C && !reads_c)) continue;
@@ -63,10 +63,10 @@ void matmill_plan::check_pointers(const Pointers& pointers, bool reads_c) const 
       throw Failure(MATMILL_BAD_VALUE, std::string("the address of ") + name + " is not a multiple of the size of " +
                                            name_of(tensors[x]->dtype));
   }
-  for (int x = 0; x < OFFSETS; ++x) {
+  for (int x = 0; x < OPERANDS; ++x) {
     if (!tensors[x] || x == OUT || (x == C && (!reads_c || (c_is_like_out_ && pointers[C] == pointers[OUT])))) continue;
     if (share_memory(*tensors[OUT], pointers[OUT], *tensors[x], pointers[x]))
-      throw Failure(MATMILL_OVERLAP, std::string("out overlaps ") + OPERAND_NAMES[x] +
+      throw Failure(MATMILL_OVERLAP, std::string("out overlaps ") + OPERAND_INFO[x].name +
                                          "; it needs its own memory, unless it is c, with the same description");
   }
 }
@@ -78,9 +78,9 @@ void matmill_plan::check_workspace(const Pointers& pointers, bool reads_c, void*
   capi::require_pointer(workspace, "the workspace");
   Array used;
   used.data = nullptr, used.dtype = DType::int8, used.rank = 1, used.shape[0] = workspace_bytes_, used.strides[0] = 1;
-  for (int x = 0; x < OFFSETS; ++x)
+  for (int x = 0; x < OPERANDS; ++x)
     if (product_.tensors[x] && (x != C || reads_c) && share_memory(used, workspace, *product_.tensors[x], pointers[x]))
-      throw Failure(MATMILL_OVERLAP, std::string("the workspace overlaps ") + OPERAND_NAMES[x]);
+      throw Failure(MATMILL_OVERLAP, std::string("the workspace overlaps ") + OPERAND_INFO[x].name);
 }
 
 void matmill_plan::execute(const Pointers& pointers, double alpha, double beta, void* workspace,
@@ -95,13 +95,13 @@ void matmill_plan::execute(const Pointers& pointers, double alpha, double beta, 
   if (problem.empty()) return;
 
   Pointers ordered = pointers;
-  if (problem.transposed) std::swap(ordered[A], ordered[B]), std::swap(ordered[A_SCALE], ordered[B_SCALE]);
-  for (int x = 0; x < OFFSETS; ++x)
+  if (problem.transposed) swap_partners(ordered);
+  for (int x = 0; x < OPERANDS; ++x)
     if (problem.matrices[x].present) problem.matrices[x].data = static_cast<char*>(const_cast<void*>(ordered[x]));
   if (problem.device == CPU) return cpu::multiply(problem, threads);
 
   bool falls_back = false;
-  for (int x = A; x <= OUT; ++x)
+  for (int x = 0; x < OPERANDS; ++x)
     falls_back |= variant.requests[0].signature.layouts[x].aligned && address_of(ordered[x]) % 16 != 0;
   const std::uintptr_t aligned = (address_of(workspace) + WORKSPACE_ALIGNMENT - 1) & -WORKSPACE_ALIGNMENT;
   programs_[2 * reads_c + falls_back]->launch(problem, reinterpret_cast<void*>(aligned), stream);

@@ -6,7 +6,7 @@
 
 struct matmill_plan {
  public:
-  using Pointers = std::array<const void*, matmill::OFFSETS>;
+  using Pointers = std::array<const void*, matmill::OPERANDS>;
 
   matmill_plan(const matmill_product& product, matmill::Device device, int threads);
 

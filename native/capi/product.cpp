@@ -8,16 +8,14 @@
 
 using namespace matmill;
 using capi::Failure;
+using capi::require_within;
 
 static_assert(MATMILL_FLOAT8_E5M2 == int(DType::float8_e5m2) && MATMILL_B_SCALE == int(B_SCALE) &&
               MATMILL_SILU == int(Activation::silu) && MATMILL_CPU == CPU);
 
 namespace {
 
-void require_within(matmill_status status, const std::string& name, i64 value, i64 most) {
-  if (value < 0 || value > most)
-    throw Failure(status, name + " is " + std::to_string(value) + ", but must be from 0 to " + std::to_string(most));
-}
+constexpr int last_operand() { return OPERANDS - 1 == OFFSETS ? OFFSETS - 1 : OPERANDS - 1; }
 
 void check_extent(Named x) {
   if (is_too_large(*x.array))
@@ -29,8 +27,9 @@ void check_extent(Named x) {
 
 void matmill_product::set_tensor(matmill_operand operand, matmill_dtype dtype, int rank, const int64_t* shape,
                                  const int64_t* strides) {
-  require_within(MATMILL_BAD_VALUE, "operand", operand, MATMILL_B_SCALE);
-  const std::string name = OPERAND_NAMES[operand];
+  require_within(MATMILL_BAD_VALUE, "operand", operand, last_operand());
+  const std::string name = OPERAND_INFO[operand].name;
+  if (operand == OFFSETS) throw Failure(MATMILL_BAD_VALUE, "operand is 7, but the C library has no ragged products");
   require_within(MATMILL_BAD_TYPE, "the dtype of " + name, dtype, std::size(DTYPES) - 1);
   require_within(MATMILL_BAD_SHAPE, "the rank of " + name, rank, MAX_RANK);
   if (rank) capi::require_pointer(shape, ("the shape of " + name).c_str());
@@ -59,25 +58,12 @@ void matmill_product::set_option(matmill_option option, int64_t value) {
 Call matmill_product::call_on(Device device) {
   for (int x : {A, B, OUT})
     if (!tensors[x])
-      throw Failure(MATMILL_BAD_SHAPE, std::string("the product has no ") + OPERAND_NAMES[x] + "; set a, b and out");
-  const auto on_device = [&](int x) -> const Array* {
-    return tensors[x] ? tensors[x]->device = device, &*tensors[x] : nullptr;
-  };
-  Call call{on_device(A),
-            on_device(B),
-            on_device(C),
-            on_device(BIAS),
-            on_device(OUT),
-            on_device(A_SCALE),
-            on_device(B_SCALE),
-            nullptr,
-            {},
-            1,
-            1,
-            activation,
-            options,
-            false};
-  call.options.allow_tf32 &= device != CPU && call.a->dtype == DType::float32;  // as in Python, whose plans it shares
+      throw Failure(MATMILL_BAD_SHAPE,
+                    std::string("the product has no ") + OPERAND_INFO[x].name + "; set a, b and out");
+  Call call{{}, {}, 1, 1, activation, options, false};
+  for (int x = 0; x < OPERANDS; ++x)
+    if (tensors[x]) tensors[x]->device = device, call.arrays[x] = &*tensors[x];
+  call.options.allow_tf32 &= device != CPU && call[A]->dtype == DType::float32;  // as in Python, whose plans it shares
   Array result;
   check(call, result);
   return call;

@@ -5,7 +5,7 @@
 #include "runtime/problem.h"
 
 struct matmill_product {
-  std::optional<matmill::Array> tensors[matmill::OFFSETS];  // with null addresses
+  std::optional<matmill::Array> tensors[matmill::OPERANDS];  // with null addresses
   matmill::Activation activation{};
   matmill::Options options{};
 

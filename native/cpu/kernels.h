@@ -70,16 +70,15 @@ struct Scales {
 
 // A scale applies either to each block's sum or to the whole sum. For the other of the two, it counts as 1.
 inline Scales scales_of(const Product& product, Operand scale, bool for_blocks, i64 line, i64 k = 0) {
-  constexpr int BYTES = sizeof(float), BLOCK_SHIFT = 7, WHOLE_SHIFT = 63;
-  static_assert(1 << BLOCK_SHIFT == SCALE_BLOCK);
+  constexpr int BYTES = sizeof(float), WHOLE_SHIFT = 63;
   static constexpr float ONE = 1;
   const Matrix& x = product.matrices[scale];
   if (!x.present || scales_blocks(product.matrices, scale) != for_blocks)
     return {reinterpret_cast<const char*>(&ONE), 0, 0, line, WHOLE_SHIFT};
   const i64 across = (scale == A_SCALE ? x.row : x.column) * BYTES,
             along = (scale == A_SCALE ? x.column : x.row) * BYTES;
-  const Grain grain = x.grain[scale == B_SCALE];
-  const int shift = grain == Grain::element ? 0 : grain == Grain::block ? BLOCK_SHIFT : WHOLE_SHIFT;
+  const GroupSize group_size = x.group_size[scale == A_SCALE ? 0 : 1];  // a power of two
+  const int shift = group_size == WHOLE_AXIS ? WHOLE_SHIFT : __builtin_ctz(group_size);
   return {x.data + k / SCALE_BLOCK * along, across, along, line, shift};
 }
 

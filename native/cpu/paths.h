@@ -16,7 +16,7 @@ struct Job : Product {
   const Kernels& kernels(Operand operand) const { return (*isa->kernels)[int(matrices[operand].dtype)]; }
 
   // Whether the micro-kernel can read the rows of a where they lie.
-  bool a_is_words() const { return matrices[A].column == 1 && bytes_of(matrices[A].dtype) >= 4; }
+  bool a_is_words() const { return matrices[A].column == 1 && bits_of(matrices[A].dtype) >= 32; }
 
   bool has_block_scales() const { return scales_blocks(matrices, A_SCALE) || scales_blocks(matrices, B_SCALE); }
 
@@ -31,7 +31,7 @@ struct Job : Product {
     const i64 outer = index < batch[1] ? 0 : index / batch[1], inner = index - outer * batch[1];
     for (int operand = 0; operand < OPERANDS; ++operand) {
       const Matrix& x = matrices[operand];
-      one.matrices[operand].data = x.data + (outer * x.batch[0] + inner * x.batch[1]) * bytes_of(x.dtype);
+      one.matrices[operand].data = x.data + bytes_of(x.dtype, outer * x.batch[0] + inner * x.batch[1]);
     }
   }
 

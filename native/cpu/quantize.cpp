@@ -30,15 +30,13 @@ struct Tiling {
 };
 
 Tiling tiling_of(const Problem& problem) {
-  const Matrix& source = problem.matrices[A];
-  const Grain* grain = problem.matrices[A_SCALE].grain;
+  const Matrix& source = problem.matrices[SOURCE];
+  const GroupSize* group_size = problem.matrices[NEW_SCALE].group_size;
   const i64 m = problem.m, n = problem.n, run = RUN_BYTES / bytes_of(source.dtype);
-  const auto length = [](Grain each, i64 whole) {
-    return each == Grain::whole ? whole : each == Grain::block ? SCALE_BLOCK : 1;
-  };
+  const auto length = [](GroupSize each, i64 whole) { return each == WHOLE_AXIS ? whole : i64(each); };
   const bool transposed = m > 1 && source.row == 1 && source.column != 1;
   Tiling x;
-  x.block = {length(grain[0], m), length(grain[1], n)};
+  x.block = {length(group_size[0], m), length(group_size[1], n)};
   // Both start long in the direction that is contiguous, and grow in the other until a tile is full.
   if (transposed) {
     x.region.rows = std::min(m, round_up(SCALE_BLOCK, x.block.rows));
@@ -54,7 +52,7 @@ Tiling tiling_of(const Problem& problem) {
   }
   x.regions_m = ceil_div(m, x.region.rows);
   x.regions_n = ceil_div(n, x.region.columns);
-  x.each_column = grain[1] == Grain::element;
+  x.each_column = group_size[1] == 1;
   x.scales_pitch =
       x.each_column ? round_up(x.region.columns, WIDEST_VECTOR) : ceil_div(x.region.columns, x.block.columns);
   x.scales = ceil_div(x.region.rows, x.block.rows) * x.scales_pitch;
@@ -80,19 +78,20 @@ class Share {
   // Raises `largest` to the magnitudes in this share.
   void measure(float* largest) {
     for_each_block([&](i64, i64, int rows, int columns, Words values, i64 index) {
-      job.kernels(OUT).measure(rows, columns, values, x.each_column, largest + index);
+      job.kernels(QUANTIZED).measure(rows, columns, values, x.each_column, largest + index);
     });
   }
 
   void encode(const float* scales) {
-    const Matrix& q = matrix.matrices[OUT];
+    const Matrix& q = matrix.matrices[QUANTIZED];
     for_each_block([&](i64 i, i64 j, int rows, int columns, Words values, i64 index) {
-      job.kernels(OUT).encode(rows, columns, values, x.each_column, scales + index, {q.data + i * q.row + j, q.row});
+      job.kernels(QUANTIZED).encode(rows, columns, values, x.each_column, scales + index,
+                                    {q.data + i * q.row + j, q.row});
     });
   }
 
   void write_scales(const float* scales) const {
-    const Matrix& to = matrix.matrices[A_SCALE];
+    const Matrix& to = matrix.matrices[NEW_SCALE];
     const i64 rows = ceil_div(size.rows, x.block.rows), columns = ceil_div(size.columns, x.block.columns);
     const i64 first = row / x.block.rows * to.row + column / x.block.columns * to.column;
     for (i64 i = 0; i < rows; ++i)
@@ -110,10 +109,10 @@ class Share {
   i64 row, column, tiles_n, first_tile, end_tile, packed_tile = -1;
 
   Words values_of(i64 tile, const Lines& lines) {
-    const Matrix& source = matrix.matrices[A];
-    if (source.dtype == DType::float32 && source.column == 1 && lines.depth % job.kernels(A).lanes == 0)
+    const Matrix& source = matrix.matrices[SOURCE];
+    if (source.dtype == DType::float32 && source.column == 1 && lines.depth % job.kernels(SOURCE).lanes == 0)
       return {lines.data, lines.line_stride};
-    if (std::exchange(packed_tile, tile) != tile) job.kernels(A).pack_float32(lines, packed);
+    if (std::exchange(packed_tile, tile) != tile) job.kernels(SOURCE).pack_float32(lines, packed);
     return packed;
   }
 
@@ -138,7 +137,7 @@ class Share {
 
 // In place. NaN stays NaN.
 void magnitudes_to_scales(float* values, i64 count, DType dtype) {
-  const float top = dtype == DType::int8 ? 127 : dtype == DType::float8_e4m3fn ? 448 : 57344;
+  const float top = DTYPES[int(dtype)].largest;
   for (i64 i = 0; i < count; ++i) values[i] = std::max(values[i] / top, std::numeric_limits<float>::min());
 }
 
@@ -166,7 +165,7 @@ void quantize_batch(const Job& job, const Tiling& x) {
       for (i64 part = 0; part < parts; ++part, found += x.scales)
         for (i64 i = 0; i < x.scales; ++i) scales[i] = std::isnan(found[i]) ? found[i] : std::max(scales[i], found[i]);
     }
-    magnitudes_to_scales(scales, x.scales, job.matrices[OUT].dtype);
+    magnitudes_to_scales(scales, x.scales, job.matrices[QUANTIZED].dtype);
     if (task % parts == 0) share.write_scales(scales);
     share.encode(scales);
   });

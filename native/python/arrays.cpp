@@ -11,7 +11,6 @@ namespace {
 
 // The parts of DLPack's binary interface, version 1, that we use.
 enum DeviceType { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3 };
-enum TypeCode { DL_INT = 0, DL_FLOAT = 2, DL_BFLOAT = 4, DL_E4M3FN = 10, DL_E5M2 = 12 };
 
 struct DLTensor {
   char* data;
@@ -30,7 +29,10 @@ struct ExchangeApi {
   int (*current_stream)(int device_type, std::int32_t device_index, void** stream);
 };
 
+// Looked up once, and held for the life of the process.
 const ExchangeApi* exchange_api;
+nb::handle description_type, ordinary_types[2], torch_int8, is_neg, storage_offset, dtype, requires_grad_property,
+    is_meta;
 
 [[noreturn]] void refuse(const char* name, const char* reason) { throw TypeError(std::string(name) + " " + reason); }
 
@@ -41,12 +43,9 @@ void set_rank(Array& array, std::size_t rank, const char* name) {
 }
 
 DType dtype_of(const DLTensor& view, const char* name) {
-  if (view.code == DL_BFLOAT) return DType::bfloat16;
-  if (view.code == DL_E4M3FN) return DType::float8_e4m3fn;
-  if (view.code == DL_E5M2) return DType::float8_e5m2;
-  if (view.code == DL_INT && (view.bits == 8 || view.bits == 32)) return view.bits == 8 ? DType::int8 : DType::int32;
-  if (view.code != DL_FLOAT) refuse(name, "has an unsupported dtype");
-  return view.bits == 16 ? DType::float16 : view.bits == 32 ? DType::float32 : DType::float64;
+  for (const auto& each : DTYPES)
+    if (each.dlpack_code == view.code && each.bits == view.bits) return DType(&each - DTYPES);
+  refuse(name, "has an unsupported dtype");
 }
 
 void read_tensor(nb::handle tensor, const char* name, Array& array) {
@@ -69,7 +68,7 @@ void read_tensor(nb::handle tensor, const char* name, Array& array) {
   if (!view.data && !array.empty()) refuse(name, NO_DATA);
 }
 
-void read_tuple(nb::tuple fields, const char* name, Array& array) {
+void read_description(nb::tuple fields, const char* name, Array& array) {
   const auto shape = nb::cast<nb::tuple>(fields[3]), strides = nb::cast<nb::tuple>(fields[4]);
   array.data = reinterpret_cast<char*>(nb::cast<std::uintptr_t>(fields[0]));
   array.dtype = DType(nb::cast<int>(fields[1]));
@@ -81,31 +80,82 @@ void read_tuple(nb::tuple fields, const char* name, Array& array) {
   }
 }
 
+nb::object checked(PyObject* answer) {
+  if (!answer) throw nb::python_error();
+  return nb::steal(answer);
+}
+
+nb::object call(nb::handle method, nb::handle x) { return checked(PyObject_CallOneArg(method.ptr(), x.ptr())); }
+
+nb::object get(nb::handle property, nb::handle x) {
+  return checked(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), x.ptr(), x.type().ptr()));
+}
+
+bool has_ordinary_type(nb::handle x) { return x.type().is(ordinary_types[0]) || x.type().is(ordinary_types[1]); }
+
+// DLPack gives a view of freed storage its bare offset as an address. Few real tensors lie so low, so few are asked.
+bool is_freed(nb::handle x, const Array& array) {
+  const auto address = reinterpret_cast<std::intptr_t>(array.data);
+  return address < i64(1) << 40 && address == bytes_of(array.dtype, nb::cast<i64>(call(storage_offset, x)));
+}
+
 }  // namespace
 
-void use_exchange_api(nb::capsule api) {
-  exchange_api = static_cast<const ExchangeApi*>(api.data());
+void connect_arrays(nb::handle hooks) {
+  const auto hold = [](nb::object x) { return x.release(); };
+  description_type = hold(hooks.attr("Description"));
+  torch_int8 = hold(hooks.attr("dtypes")[int(DType::int8)]);
+  for (int i = 0; i < 2; ++i) ordinary_types[i] = hold(hooks.attr("ordinary_types")[i]);
+  const nb::handle tensor = ordinary_types[0];
+  is_neg = hold(tensor.attr("is_neg"));
+  storage_offset = hold(tensor.attr("storage_offset"));
+  is_meta = hold(tensor.attr("is_meta"));
+  dtype = hold(tensor.attr("dtype"));
+  requires_grad_property = hold(tensor.attr("requires_grad"));
+  exchange_api =
+      static_cast<const ExchangeApi*>(nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")).data());
   while (exchange_api && exchange_api->major != 1) exchange_api = exchange_api->older;
   if (!exchange_api) throw RuntimeError("this PyTorch does not offer version 1 of DLPack; upgrade matmill");
 }
 
-const Array* read_array(nb::handle object, const char* name, Array& array) {
-  if (object.is_none()) return nullptr;
-  if (nb::isinstance<nb::tuple>(object)) {
-    read_tuple(nb::borrow<nb::tuple>(object), name, array);
-  } else {
-    read_tensor(object, name, array);
-  }
-  return &array;
+bool is_description(nb::handle x) { return x.type().is(description_type); }
+
+const Array& read_array(nb::handle x, const char* name, Array& array) {
+  is_description(x) ? read_description(nb::borrow<nb::tuple>(x), name, array) : read_tensor(x, name, array);
+  return array;
 }
 
-bool try_read_tensor(nb::handle tensor, Array& array) {
+bool read_ordinary(nb::handle x, Array& array) {
+  if (!has_ordinary_type(x)) return false;
   try {
-    read_tensor(tensor, "", array);
-    return true;
+    read_tensor(x, "", array);
   } catch (const std::exception&) {
     return false;
   }
+  if (array.dtype == DType::int8 && !get(dtype, x).is(torch_int8)) return false;  // DLPack calls torch.int4 that too
+  return !is_freed(x, array) && call(is_neg, x).is(Py_False);
+}
+
+bool requires_grad(nb::handle x) { return get(requires_grad_property, x).is(Py_True); }
+
+Finding inspect(PyObject* const* arrays, std::size_t count) {
+  Finding finding = Finding::ordinary;
+  for (std::size_t i = 0; i < count; ++i) {
+    const nb::handle x = arrays[i];
+    if (i > 0 && x.is_none()) continue;
+    if (!has_ordinary_type(x))
+      return nb::isinstance(x, ordinary_types[0]) ? Finding::needs_operator : Finding::not_a_tensor;
+    if (i == 0 && get(is_meta, x).is(Py_True)) return Finding::needs_operator;
+    if (finding == Finding::ordinary && requires_grad(x)) finding = Finding::requires_grad;
+  }
+  return finding;
+}
+
+// A tensor's metadata is seldom in the cache. Its address is the first member of the object: a wrong guess is harmless.
+void prefetch(nb::handle x) {
+  if (!has_ordinary_type(x)) return;
+  const char* metadata = *reinterpret_cast<const char* const*>(x.ptr() + 1);
+  for (int line = 0; line < 4; ++line) __builtin_prefetch(metadata + 64 * line);
 }
 
 driver::Stream current_stream(Device device) {

@@ -8,15 +8,27 @@
 
 namespace matmill::python {
 
-// Takes torch.Tensor.__dlpack_c_exchange_api__, which the other two functions go through.
-void use_exchange_api(nanobind::capsule api);
+// Looks up what the functions below need, in the namespace that _call/runtime.py connects.
+void connect_arrays(nanobind::handle hooks);
 
-// `object` is None, a plain torch tensor, or a tuple (address, dtype code, device, shape, strides in elements).
-// Returns null for None and `array` otherwise. Throws TypeError for a tensor with no strided data to read.
-const Array* read_array(nanobind::handle object, const char* name, Array& array);
+// Whether it is a `Description` of _call/call.py: an address, a dtype's code, a device, a shape and strides.
+bool is_description(nanobind::handle x);
 
-// For a plain torch tensor. Returns false where read_array() would throw.
-bool try_read_tensor(nanobind::handle tensor, Array& array);
+// `x` is a Description, or a tensor that Python has vetted. Throws for a tensor with no strided data to read.
+const Array& read_array(nanobind::handle x, const char* name, Array& array);
+
+// Reads `x` if it is an ordinary tensor: DLPack tells all that matters of it, so no Python code need look at it.
+bool read_ordinary(nanobind::handle x, Array& array);
+
+// For an ordinary tensor.
+bool requires_grad(nanobind::handle x);
+
+// What `count` arrays ask of torch. Any but the first may be None.
+enum class Finding { ordinary, requires_grad, needs_operator, not_a_tensor };
+Finding inspect(PyObject* const* arrays, std::size_t count);
+
+// Prepares for read_ordinary().
+void prefetch(nanobind::handle x);
 
 driver::Stream current_stream(Device device);
 

@@ -9,53 +9,47 @@ namespace nb = nanobind;
 
 namespace matmill::python {
 
+Hooks hooks;
 ProgramCache programs;
-nb::handle torch_dtypes, empty_on_cpu, find_program, cpu_threads;
 thread_local cpu::Forced forced_on_cpu;
 
-Options options_of(nb::handle object) {
-  const auto fields = nb::cast<nb::tuple>(object);
-  return {Backend(nb::cast<int>(fields[0])), nb::cast<bool>(fields[1]), nb::cast<bool>(fields[2]), 0,
-          nb::cast<std::uint16_t>(fields[3])};
+Backend backend_of(nb::handle name) {
+  if (name.is_none()) return Backend::any;
+  for (const char* const& each : BACKENDS)
+    if (nb::cast<std::string>(name) == each) return Backend(&each - BACKENDS);
+  throw ValueError("backend is '" + nb::cast<std::string>(name) + "', which is not one of matmill's");
 }
 
-Call settings_of(const nb::tuple& fields) {
-  const auto field = [&](int index) -> nb::handle { return fields[index]; };
-  Call call{};
-  if (!field(OUT_DTYPE).is_none()) call.out_dtype = DType(nb::cast<int>(field(OUT_DTYPE)));
-  call.alpha = nb::cast<double>(field(ALPHA));
-  call.beta = nb::cast<double>(field(BETA));
-  call.activation = Activation(nb::cast<int>(field(ACTIVATION)));
-  call.options = options_of(field(OPTIONS));
-  call.linear = nb::cast<bool>(field(LINEAR));
-  return call;
+// The fields of a `Scale` or a `Layout`, or None.
+static nb::object to_python(const Layout& x, Role role) {
+  const auto size = [&](int axis) {
+    return x.group_size[axis] == WHOLE_AXIS ? nb::none() : nb::cast(x.group_size[axis]);
+  };
+  if (x.order == Order::absent) return nb::none();
+  if (role == Role::scale) return nb::make_tuple(size(0), size(1), name_of(x.dtype));
+  return nb::make_tuple(name_of(x.dtype), ORDERS[int(x.order)], x.aligned, x.whole_vectors, x.on_cache_lines,
+                        nb::make_tuple(x.repeats[0], x.repeats[1], x.repeats[2], x.repeats[3]));
 }
 
-const Array* read_scale(nb::handle object, const char* name, const Scaled& side, Array& array) {
-  try {
-    return read_array(object, name, array);
-  } catch (const TypeError& error) {
-    throw TypeError(error.what() + ("; " + side.rule()));
-  } catch (const ValueError& error) {
-    throw ValueError(error.what() + ("; " + side.rule()));
+nb::dict to_python(const Signature& x) {
+  const auto operand = [&](int index) { return to_python(x.layouts[index], OPERAND_INFO[index].role); };
+  nb::dict fields;
+  fields["kind"] = KINDS[int(x.kind)], fields["device"] = x.device,
+  fields["backend"] = BACKENDS[int(x.options.backend)];
+  fields["batch"] = nb::make_tuple(x.batch[0], x.batch[1]), fields["m"] = x.m, fields["n"] = x.n;
+  if (x.kind == Kind::quantization) {
+    fields["x"] = operand(SOURCE), fields["q"] = operand(QUANTIZED), fields["scale"] = operand(NEW_SCALE);
+    return fields;
   }
-}
-
-nb::tuple to_python(const Signature& signature) {
-  nb::list layouts, scales;
-  for (const auto& [dtype, order, aligned, whole_vectors, on_cache_lines, repeats] : signature.layouts) {
-    const nb::object layout = nb::make_tuple(name_of(dtype), ORDERS[int(order)], aligned, whole_vectors, on_cache_lines,
-                                             nb::make_tuple(repeats[0], repeats[1], repeats[2], repeats[3]));
-    layouts.append(order == Order::absent ? nb::none() : layout);
-  }
-  for (const auto& [present, grain] : signature.scales)
-    scales.append(present ? nb::object(nb::make_tuple(GRAINS[int(grain[0])], GRAINS[int(grain[1])])) : nb::none());
-  const Options& options = signature.options;
-  return nb::make_tuple(signature.device, nb::make_tuple(signature.batch[0], signature.batch[1]), signature.m,
-                        signature.n, signature.k, nb::tuple(layouts), nb::tuple(scales), FORMS[int(signature.form)],
-                        ACTIVATIONS[int(signature.activation)], name_of(signature.sum_dtype),
-                        name_of(signature.epilogue_dtype), BACKENDS[int(options.backend)], options.allow_tf32,
-                        options.batch_invariant, options.sm_limit);
+  nb::list operands;
+  for (int index = 0; index < OPERANDS; ++index) operands.append(operand(index));
+  fields["k"] = x.k, fields["operands"] = operands;
+  fields["form"] = FORMS[int(x.form)], fields["activation"] = name_of(x.activation);
+  fields["multiply_dtype"] = name_of(multiply_dtype(x.layouts[A].dtype, x.layouts[B].dtype));
+  fields["accumulator_dtype"] = name_of(x.accumulator_dtype), fields["epilogue_dtype"] = name_of(x.epilogue_dtype);
+  fields["allow_tf32"] = x.options.allow_tf32, fields["batch_invariant"] = x.options.batch_invariant;
+  fields["sm_limit"] = x.options.sm_limit;
+  return fields;
 }
 
 static nb::object tuple_of(const i64* values, int count) {
@@ -69,7 +63,9 @@ nb::object shape_of(const Array& array) { return tuple_of(array.shape, array.ran
 ProgramCache::Entry program_for(const Signature& signature) {
   ProgramCache::Entry program = programs.find(signature);
   if (!program) {
-    program = nb::cast<ProgramHandle>(find_program(to_python(signature))).program;
+    const nb::object found = hooks.find_program(to_python(signature));
+    if (found.is_none()) return nullptr;
+    program = nb::cast<ProgramHandle>(found).program;
     programs.insert(signature, program);
   }
   return program;
@@ -77,13 +73,15 @@ ProgramCache::Entry program_for(const Signature& signature) {
 
 nb::object Allocator::operator()(Array& array) const {
   const nb::object shape = shape_of(array);
-  if (!function.is_none()) {
+  if (function) {
     const auto made = nb::cast<nb::tuple>(function(shape, int(array.dtype)));
     read_array(made[1], "the result", array);
     return made[0];
   }
-  if (array.device == CPU && !empty_on_cpu.is_none() && !array.empty()) {  // torch gives an empty one other strides
-    const nb::object made = empty_on_cpu(shape, tuple_of(array.strides, array.rank), torch_dtypes[int(array.dtype)]);
+  if (array.device == CPU && !hooks.empty_on_cpu.is_none() &&
+      !array.empty()) {  // torch gives an empty one other strides
+    const nb::object made =
+        hooks.empty_on_cpu(shape, tuple_of(array.strides, array.rank), hooks.dtypes[int(array.dtype)]);
     read_array(made, "the result", array);
     return made;
   }
@@ -91,7 +89,7 @@ nb::object Allocator::operator()(Array& array) const {
   static const nb::handle name = PyUnicode_InternFromString("new_empty");
   const nb::object new_empty = nb::getattr(like, name);
   const nb::object made = array.dtype != like_dtype || array.rank == 0
-                              ? new_empty(shape, nb::arg("dtype") = torch_dtypes[int(array.dtype)])
+                              ? new_empty(shape, nb::arg("dtype") = hooks.dtypes[int(array.dtype)])
                               : nb::steal(PyObject_Call(new_empty.ptr(), shape.ptr(), nullptr));
   if (!made) throw nb::python_error();
   read_array(made, "the result", array);
@@ -114,11 +112,11 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
 
 void run_on_cpu(const Problem& problem) {
   constexpr double TINY = 1 << 13;  // too little work to ask for threads, or to release the GIL
-  const bool is_product = problem.matrices[B].present, is_dense = problem.form == Form::dense;
+  const bool is_product = problem.kind == Kind::product, is_dense = problem.form == Form::dense;
   if (is_dense && problem.empty()) return;
   if (is_dense && is_product && !problem.outer.axes && cpu::work_of(problem) < TINY)
     return cpu::multiply(problem, 1, forced_on_cpu);
-  const int threads = nb::cast<int>(cpu_threads());
+  const int threads = nb::cast<int>(hooks.cpu_threads());
   const nb::gil_scoped_release unlocked;
   if (!is_dense) return cpu::multiply_all(groups_of(problem), threads, forced_on_cpu);
   (is_product ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);

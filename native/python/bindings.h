@@ -1,4 +1,4 @@
-// What the bindings share: the cached programs, and the Python objects that _calls.py connects.
+// What the bindings share: the cached programs, the Python objects that they call, and how a Problem is run.
 #pragma once
 
 #include "cpu/multiply.h"
@@ -7,39 +7,33 @@
 
 namespace matmill::python {
 
-extern ProgramCache programs;
-extern nanobind::handle torch_dtypes, empty_on_cpu, find_program, cpu_threads;  // held for the life of the process
-extern thread_local cpu::Forced forced_on_cpu;
+// _call/runtime.py gives and describes these. They are held for the life of the process.
+struct Hooks {
+  nanobind::handle dtypes, view, checked_settings, check_backend, torch_allows_tf32, is_native, allocate_numpy,
+      empty_on_cpu, deliver, mark_written, find_program, cpu_threads;
+};
 
-// Where a Call keeps each operand.
-constexpr const Array* Call::* CALL_ARRAYS[OPERANDS] = {&Call::a,   &Call::b,       &Call::c,       &Call::bias,
-                                                        &Call::out, &Call::a_scale, &Call::b_scale, &Call::offsets};
+extern Hooks hooks;
+extern ProgramCache programs;
+extern thread_local cpu::Forced forced_on_cpu;
 
 struct ProgramHandle {
   ProgramCache::Entry program;
 };
 
-// The fields that follow the arrays in the tuple of a product.
-enum ProductField { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, OPTIONS };
+// From its name, or None.
+Backend backend_of(nanobind::handle name);
 
-// From the tuple of _calls.options_for().
-Options options_of(nanobind::handle fields);
-
-// Reads those fields, and leaves the arrays absent.
-Call settings_of(const nanobind::tuple& fields);
-
-// As read_array(), but an error says what would do as a scale.
-const Array* read_scale(nanobind::handle object, const char* name, const Scaled& side, Array& array);
-
-nanobind::tuple to_python(const Signature& signature);
+// The keywords of a `Problem` or a `Quantization` of _plan/problem.py, with its kind and its device.
+nanobind::dict to_python(const Signature& signature);
 nanobind::object shape_of(const Array& array);
 
-// From the cache, or else from the planner.
+// From the cache, or else from the planner. Null if only Triton's own launcher can run the plan.
 ProgramCache::Entry program_for(const Signature& signature);
 
 // Makes the array that `array` describes, and fills in its address.
 struct Allocator {
-  nanobind::handle function;  // None for a tensor
+  nanobind::handle function;  // gives an array and its Description; without one, it is a tensor beside `like`
   nanobind::handle like;
   DType like_dtype;
 
@@ -52,13 +46,8 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
 
 void run_on_cpu(const Problem& problem);
 
-// shortcut.cpp
-void connect_shortcut(nanobind::object unset, nanobind::object options, nanobind::object written,
-                      nanobind::object otherwise);
-nanobind::object product(nanobind::tuple fields);
-
 // lists.cpp
-nanobind::list multiply_list(nanobind::tuple fields, nanobind::handle view, nanobind::handle allocator, bool gradients,
-                             nanobind::handle hand_over);
+nanobind::object multiply_list(nanobind::handle record, nanobind::handle view, bool gradients,
+                               nanobind::handle launcher);
 
 }  // namespace matmill::python

@@ -7,8 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "python/bindings.h"
-#include "python/plain.h"
+#include "python/reader.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
 #include "runtime/record.h"
@@ -19,72 +18,69 @@ namespace nb = nanobind;
 namespace matmill::python {
 namespace {
 
-// The fields that follow the arrays in the tuple of a quantization.
-enum QuantizationField { ROW_GRAIN = OPERANDS, COLUMN_GRAIN, QUANTIZATION_OPTIONS };
+// For questions about a call that the native runtime can run.
+struct CheckedCall : Reader {
+  Array result;
 
-// A checked Call.
-struct ParsedCall : Call {
-  Array arrays[OPERANDS], result;
-
-  explicit ParsedCall(const nb::tuple& fields) : Call(settings_of(fields)) {
-    const auto field = [&](int index) -> nb::handle { return fields[index]; };
-    a = read_array(field(A), linear ? "x" : "a", arrays[A]);
-    b = read_array(field(B), linear ? "weight" : "b", arrays[B]);
-    c = read_array(field(C), "c", arrays[C]);
-    bias = read_array(field(BIAS), "bias", arrays[BIAS]);
-    out = read_array(field(OUT), "out", arrays[OUT]);
-    a_scale = read_scale(field(A_SCALE), linear ? "x_scale" : "a_scale", scaled_a(), arrays[A_SCALE]);
-    b_scale = read_scale(field(B_SCALE), linear ? "weight_scale" : "b_scale", scaled_b(), arrays[B_SCALE]);
-    offsets = read_array(field(OFFSETS), "offsets", arrays[OFFSETS]);
+  explicit CheckedCall(nb::handle record) : Reader(record) {
+    if (!read()) throw ValueError("the native runtime does not take these arrays; describe them first");
     check(*this, result);
   }
 
-  bool in_place() const { return out && !out_clobbers_input(*this); }
-  Problem problem() const { return canonical(*this, in_place() ? *out : result); }
+  bool in_place() const { return arrays[OUT] && !out_clobbers_input(*this); }
+  Problem problem() const { return canonical(*this, in_place() ? *arrays[OUT] : result); }
 };
 
-Problem read_quantization(const nb::tuple& fields, bool runs) {
-  const auto number = [&](int index) { return nb::cast<int>(fields[index]); };
+// From a `QuantizeCall` of _call/call.py. With `runs`, it is about to run, and so is recorded.
+Problem read_quantization(nb::handle record, bool runs) {
+  const auto [source, quantized, new_scale, block, backend] =
+      nb::cast<std::tuple<nb::handle, nb::handle, nb::handle, std::array<std::optional<GroupSize>, 2>, nb::handle>>(
+          record);
   Array x, q, scale;
-  read_array(fields[int(A)], "x", x);
-  read_array(fields[int(OUT)], "the result", q);
-  read_array(fields[int(A_SCALE)], "the scale", scale);
-  const std::array<Grain, 2> grain = {Grain(number(ROW_GRAIN)), Grain(number(COLUMN_GRAIN))};
-  const Problem problem = quantization(x, q, scale, grain, options_of(fields[int(QUANTIZATION_OPTIONS)]));
+  const Problem problem = quantization(
+      read_array(source, "x", x), read_array(quantized, "the result", q), read_array(new_scale, "the scale", scale),
+      {block[0].value_or(WHOLE_AXIS), block[1].value_or(WHOLE_AXIS)}, backend_of(backend));
   if (runs) record_quantization(x, q, scale, problem);
   return problem;
 }
 
-// With `runs`, the call is about to run, and so is recorded.
-Problem read_problem(const nb::tuple& fields, bool runs) {
-  if (fields[int(B)].is_none()) return read_quantization(fields, runs);
-  const ParsedCall call(fields);
+Problem read_problem(nb::handle record, bool runs) {
+  if (!is_call(record)) return read_quantization(record, runs);
+  const CheckedCall call(record);
   const Problem problem = call.problem();
   if (runs) record_product(call, call.in_place(), problem);
   return problem;
 }
 
-void run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
-  if (problem.device == CPU) return run_on_cpu(problem);
-  launch(*(forced ? forced->program : program_for(signature_of(problem))), problem, allocate);
+// Returns false, with nothing launched, if only Triton's own launcher can run it.
+bool run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
+  if (problem.device == CPU) return run_on_cpu(problem), true;
+  const ProgramCache::Entry program = forced ? forced->program : program_for(signature_of(problem));
+  if (program) launch(*program, problem, allocate);
+  return bool(program);
 }
 
-nb::object multiply(nb::tuple fields, nb::handle allocator, const ProgramHandle* forced) {
-  ParsedCall call(fields);
-  const Allocator allocate{allocator, fields[0], call.a->dtype};
-  const bool in_place = call.in_place();
-  const nb::object made = in_place ? nb::none() : allocate(call.result);
-  // On the CPU, offsets are checked whatever the result.
-  if (call.result.empty() && !(call.offsets && call.a->device == CPU)) return made;
-  const Problem problem = canonical(call, in_place ? *call.out : call.result);
-  if (!forced) record_product(call, in_place, problem);
-  run(problem, allocate, forced);
-  return made;
+nb::object multiply(nb::handle record, const ProgramHandle* forced) {
+  Reader call(record);
+  if (!call.read()) return nb::not_implemented();
+  Array result;
+  check(call, result);
+  const bool in_place = call[OUT] && !out_clobbers_input(call);
+  const nb::object made = in_place ? nb::object() : call.allocator(result);
+  if (!result.empty() || (call[OFFSETS] && result.device == CPU)) {  // on the CPU, offsets are always checked
+    const Problem problem = canonical(call, in_place ? *call[OUT] : result);
+    if (!forced) record_product(call, in_place, problem);
+    if (!run(problem, call.allocator, forced)) return nb::not_implemented();
+  }
+  if (!call[OUT]) return made;
+  if (made) hooks.deliver(call.field(OUT), made);
+  if (!call.allocator.function) hooks.mark_written(call.field(OUT));
+  return nb::borrow(call.field(OUT));
 }
 
-void quantize(nb::tuple fields) {
-  const Problem problem = read_quantization(fields, true);
-  run(problem, {nb::none(), fields[0], problem.matrices[A].dtype}, nullptr);
+bool quantize(nb::tuple record) {
+  const Problem problem = read_quantization(record, true);
+  return run(problem, {{}, record[0], problem.matrices[SOURCE].dtype}, nullptr);
 }
 
 void make_program(ProgramHandle* self, const std::vector<i64>& words, const std::vector<std::uintptr_t>& addresses) {
@@ -98,9 +94,9 @@ std::string from_bytes(const nb::bytes& content) { return {content.c_str(), cont
 
 // What the planner of the C library needs.
 void define_stored_plans(nb::module_& module) {
-  module.def("requests", [](nb::tuple fields) {
-    ParsedCall call(fields);
-    if (!call.out) call.out = &call.result;
+  module.def("requests", [](nb::handle record) {
+    CheckedCall call(record);
+    if (!call[OUT]) call.arrays[OUT] = &call.result;
     std::vector<nb::bytes> requests;
     for (const Variant& variant : variants_of(call))
       for (const Request& request : variant.requests) requests.push_back(to_bytes(request.bytes()));
@@ -108,7 +104,7 @@ void define_stored_plans(nb::module_& module) {
   });
   module.def("read_request", [](nb::bytes content) {
     const Request request = Request::from_bytes(from_bytes(content));
-    return nb::make_tuple(to_python(request.signature), request.is_fallback);
+    return nb::make_tuple(to_python(request.signature), request.is_fallback, request.version);
   });
   module.def("kernel_file", [](nb::bytes cubin, const std::string& name) {
     const StoredFile file = kernel_file(from_bytes(cubin), name);
@@ -137,21 +133,49 @@ void translate(const std::exception_ptr& exception, void*) {
   }
 }
 
-void connect(nb::capsule exchange_api, nb::tuple dtypes, nb::tuple plain_types, nb::object empty, nb::object planner,
-             nb::object threads) {
-  use_exchange_api(exchange_api);
-  use_plain_types(plain_types, dtypes[int(DType::int8)]);
-  torch_dtypes = dtypes.release();
-  empty_on_cpu = empty.release();
-  find_program = planner.release();
-  cpu_threads = threads.release();
+void connect(nb::handle given) {
+  connect_arrays(given);
+  connect_call_type(given.attr("Call"));
+  const auto hold = [&](const char* name) { return nb::getattr(given, name).release(); };
+  hooks = {hold("dtypes"),
+           hold("view"),
+           hold("checked_settings"),
+           hold("check_backend"),
+           hold("torch_allows_tf32"),
+           hold("is_native"),
+           hold("allocate_numpy"),
+           hold("empty_on_cpu"),
+           hold("deliver"),
+           hold("mark_written"),
+           hold("find_program"),
+           hold("cpu_threads")};
+}
+
+void define_tables(nb::module_& module) {
+  nb::list operands;
+  nb::dict dtypes, activations;
+  for (const OperandInfo& x : OPERAND_INFO)
+    operands.append(nb::make_tuple(x.name, x.name_in_linear, DIMENSIONS[int(x.rows)], DIMENSIONS[int(x.columns)],
+                                   OPERAND_INFO[x.partner].name, ROLES[int(x.role)]));
+  for (const auto& x : DTYPES) dtypes[x.name] = nb::make_tuple(x.bits, x.is_integer, x.largest);
+  for (const auto& x : ACTIVATIONS) activations[x.name] = EFFORTS[int(x.effort)];
+  module.attr("OPERANDS") = operands;
+  module.attr("DTYPES") = dtypes;
+  module.attr("ACTIVATIONS") = activations;
+  module.attr("BACKENDS") = names(BACKENDS);
+  module.attr("FORMS") = names(FORMS);
+  module.attr("OPERATIONS") = names(OPERATIONS);
+  module.attr("ARGUMENTS") = names(ARGUMENTS);
+  module.attr("SCALE_BLOCK") = SCALE_BLOCK;
+  module.attr("CPU") = CPU;
 }
 
 void define_cpu(nb::module_& module) {
   nb::list isas;
   for (const cpu::Isa& isa : cpu::usable_isas()) isas.append(isa.name);
   module.attr("CPU_ISAS") = nb::tuple(isas);
-  module.def("cpu_plan", [](nb::tuple fields) { return cpu::plan_name(ParsedCall(fields).problem(), forced_on_cpu); });
+  module.def("cpu_plan",
+             [](nb::handle record) { return cpu::plan_name(CheckedCall(record).problem(), forced_on_cpu); });
   module.def("force_cpu", [](const std::string& name, bool main_path) {
     for (const cpu::Isa& isa : cpu::usable_isas())
       if (name == isa.name) return void(forced_on_cpu = {&isa, main_path});
@@ -163,23 +187,14 @@ void define(nb::module_& module) {
   nb::register_exception_translator(translate);
   nb::set_leak_warnings(false);
 
-  nb::dict dtypes;
-  for (const auto& dtype : DTYPES) dtypes[dtype.name] = dtype.bytes;
-  module.attr("DTYPES") = dtypes;
-  module.attr("ACTIVATIONS") = names(ACTIVATIONS);
-  module.attr("BACKENDS") = names(BACKENDS);
-  module.attr("SCALE_BLOCK") = SCALE_BLOCK;
-  module.attr("OPERATIONS") = names(OPERATIONS);
-  module.attr("ARGUMENTS") = names(ARGUMENTS);
-  module.attr("INPUT_SLOTS") = INPUT_SLOTS;
-  module.attr("CPU") = CPU;
+  define_tables(module);
   define_cpu(module);
   define_stored_plans(module);
 
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", make_program)
-      .def("evaluate", [](const ProgramHandle& self, nb::tuple fields, std::uintptr_t workspace) {
-        const Problem problem = read_problem(fields, true);
+      .def("evaluate", [](const ProgramHandle& self, nb::handle record, std::uintptr_t workspace) {
+        const Problem problem = read_problem(record, true);
         std::vector<std::vector<i64>> launches;
         for_each_launch(problem, [&](const Matrices& matrices) {
           launches.push_back(self.program->evaluate(problem, matrices, reinterpret_cast<void*>(workspace)));
@@ -187,32 +202,32 @@ void define(nb::module_& module) {
         return std::pair(launches, problem.transposed);
       });
 
-  module.def("connect", connect, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
-  module.def("connect_shortcut", connect_shortcut);
-  module.def("product", product);
-  module.def("multiply", multiply, nb::arg(), nb::arg().none(), nb::arg().none());
-  module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-             nb::arg("hand_over") = nb::none());
+  module.def("connect", connect);
+  module.def("inspect", [](nb::tuple arrays) {
+    return int(inspect(&PyTuple_GET_ITEM(arrays.ptr(), 0), is_call(arrays) ? std::size_t(OPERANDS) : arrays.size()));
+  });
+  module.def("multiply", multiply, nb::arg(), nb::arg().none());
+  module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("quantize", quantize);
-  module.def("signature", [](nb::tuple fields) {
-    const Problem problem = read_problem(fields, false);
+  module.def("signature", [](nb::handle record) {
+    const Problem problem = read_problem(record, false);
     return nb::make_tuple(to_python(signature_of(problem)), problem.empty());
   });
-  module.def("scale_rule", [](const char* name, nb::tuple fields, bool k_is_last) {
+  module.def("scale_rule", [](const char* name, nb::handle description, bool k_is_last) {
     Array operand;
-    return Scaled{name, *read_array(fields, name, operand), k_is_last}.rule();
+    return Scaled{name, read_array(description, name, operand), k_is_last}.rule();
   });
-  module.def("result", [](nb::tuple fields) {
-    const ParsedCall call(fields);
+  module.def("result", [](nb::handle record) {
+    const CheckedCall call(record);
     return nb::make_tuple(shape_of(call.result), int(call.result.dtype), call.in_place());
   });
-  module.def("overlaps_itself", [](nb::tuple fields) {
+  module.def("overlaps_itself", [](nb::handle description) {
     Array array;
-    return overlaps_itself(*read_array(fields, "out", array));
+    return overlaps_itself(read_array(description, "out", array));
   });
-  module.def("listed_signature", [](nb::tuple fields) {
+  module.def("listed_signature", [](nb::handle record) {
     List list(1);
-    list.add(ParsedCall(fields));
+    list.add(CheckedCall(record));
     const std::vector<Table> tables = tables_of(list.problems);
     return tables.empty() ? nb::object(nb::none()) : nb::object(to_python(tables[0].signature));
   });

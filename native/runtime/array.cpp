@@ -65,7 +65,7 @@ Span span_of(const Array& x) {
   i64 low = 0, high = 1;
   for (int d = 0; d < x.rank; ++d) (x.strides[d] < 0 ? low : high) += (x.shape[d] - 1) * x.strides[d];
   const auto base = reinterpret_cast<std::intptr_t>(x.data);
-  return {base + low * bytes_of(x.dtype), base + high * bytes_of(x.dtype)};
+  return {base + bytes_of(x.dtype, low), base + bytes_of(x.dtype, high)};
 }
 
 bool may_overlap(const Array& x, const Array& y) {
@@ -91,7 +91,7 @@ bool share_memory(const Array& x, const void* x_data, const Array& y, const void
   for (const Array* z : {&x, &y}) {
     for (int d = 0; d < z->rank; ++d) {
       if (z->shape[d] == 1 || z->strides[d] == 0) continue;
-      const i64 stride = std::abs(z->strides[d]) * bytes_of(z->dtype);
+      const i64 stride = bytes_of(z->dtype, std::abs(z->strides[d]));
       Axis* axis = std::find_if(axes, axes + count, [&](const Axis& each) { return each.stride == stride; });
       count += axis == axes + count;
       *axis = {stride, axis->last + z->shape[d] - 1, 0};

@@ -1,6 +1,7 @@
 // A view of somebody else's memory, of any rank.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <string>
 
@@ -11,17 +12,32 @@ using i64 = std::int64_t;
 constexpr i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
 constexpr i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
 
+// These are also the codes of matmill.h and of stored plans, so a new one goes last.
 enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int8, int32, float8_e4m3fn, float8_e5m2 };
 constexpr struct {
   const char* name;
-  int bytes;
-} DTYPES[] = {{"float16", 2}, {"bfloat16", 2}, {"float32", 4},       {"float64", 8},
-              {"int8", 1},    {"int32", 4},    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}};
+  int bits;
+  bool is_integer;
+  double largest;
+  int dlpack_code;
+} DTYPES[] = {
+    {"float16", 16, false, 65504, 2},
+    {"bfloat16", 16, false, 0x1.fep127, 4},
+    {"float32", 32, false, FLT_MAX, 2},
+    {"float64", 64, false, DBL_MAX, 2},
+    {"int8", 8, true, 127, 0},
+    {"int32", 32, true, INT32_MAX, 0},
+    {"float8_e4m3fn", 8, false, 448, 10},
+    {"float8_e5m2", 8, false, 57344, 12},
+};
 
 inline std::string name_of(DType dtype) { return DTYPES[int(dtype)].name; }
-constexpr int bytes_of(DType dtype) { return DTYPES[int(dtype)].bytes; }
-constexpr bool is_integer(DType dtype) { return dtype == DType::int8 || dtype == DType::int32; }
-constexpr bool is_float8(DType dtype) { return dtype == DType::float8_e4m3fn || dtype == DType::float8_e5m2; }
+constexpr int bits_of(DType dtype) { return DTYPES[int(dtype)].bits; }
+constexpr bool is_integer(DType dtype) { return DTYPES[int(dtype)].is_integer; }
+constexpr bool is_float8(DType dtype) { return bits_of(dtype) == 8 && !is_integer(dtype); }
+
+// The whole bytes that `count` elements take, or lie apart.
+constexpr i64 bytes_of(DType dtype, i64 count = 1) { return count * bits_of(dtype) >> 3; }
 
 using Device = int;  // the index of a CUDA device, or CPU
 constexpr Device CPU = -1;
@@ -69,7 +85,7 @@ bool may_overlap(const Array& x, const Array& y);
 // slicing and permuting, and gives true for any that it cannot decide quickly.
 bool share_memory(const Array& x, const void* x_data, const Array& y, const void* y_data);
 
-// Whether it has, or spans, 2^56 elements. Below that, their bytes and the sum of a few such numbers fit 63 bits.
+// Whether it has, or spans, 2^56 elements. Below that, their bits, and the sum of a few byte counts, fit 63 bits.
 bool is_too_large(const Array& x);
 
 // Whether two indices lead to one element.

@@ -14,16 +14,16 @@ namespace {
 DType result_dtype(const Call& call, Named a, Named b) {
   if (a->dtype != b->dtype && !(is_float8(a->dtype) && is_float8(b->dtype)))
     throw TypeError(a.has_dtype() + " and " + b.has_dtype() + "; convert one, so that both have the same dtype");
-  const Named out{"out", call.out};
-  if (call.out && call.out_dtype && out->dtype != *call.out_dtype)
+  const Named out = call.named(OUT);
+  if (call[OUT] && call.out_dtype && out->dtype != *call.out_dtype)
     throw TypeError(out.has_dtype() + ", but out_dtype is " + name_of(*call.out_dtype) +
                     "; pass only one of them, or make them agree");
-  const bool scaled = call.a_scale || call.b_scale;
-  if (!call.out && !call.out_dtype)
+  const bool scaled = call[A_SCALE] || call[B_SCALE];
+  if (!call[OUT] && !call.out_dtype)
     return is_float8(a->dtype) || scaled ? DType::bfloat16 : is_integer(a->dtype) ? DType::int32 : a->dtype;
-  const DType asked = call.out ? out->dtype : *call.out_dtype;
+  const DType asked = call[OUT] ? out->dtype : *call.out_dtype;
   if (is_float8(asked) || (is_integer(asked) && !is_integer(a->dtype)) || (asked == DType::int32 && scaled))
-    throw TypeError((call.out ? out.has_dtype() : "out_dtype is " + name_of(asked)) + ", but a product of " +
+    throw TypeError((call[OUT] ? out.has_dtype() : "out_dtype is " + name_of(asked)) + ", but a product of " +
                     name_of(a->dtype) + (scaled ? " with scales" : "") + " must give float16, bfloat16, float32" +
                     (!is_integer(a->dtype) ? " or float64"
                      : scaled              ? ", float64 or int8"
@@ -38,9 +38,9 @@ std::string number_text(double value) {
 
 // An int32 result is computed in integers from end to end.
 void check_integer_epilogue(const Call& call) {
-  check_whole_factors(call.alpha, call.c ? call.beta : 0);
+  check_whole_factors(call.alpha, call[C] ? call.beta : 0);
   if (call.activation != Activation::none && call.activation != Activation::relu)
-    throw NumberError(std::string("activation is '") + ACTIVATIONS[int(call.activation)] +
+    throw NumberError("activation is '" + name_of(call.activation) +
                       "', but an int32 result takes only 'relu'; ask for a float or int8 out_dtype");
 }
 
@@ -68,7 +68,7 @@ void find_shape(const Call& call, Named a, Named b, Array& result) {
   if (b->rank > 1) result.shape[result.rank++] = b->shape[call.b_n_axis()];
 }
 
-void check_addend_dtype(Named x, const Array& result) {
+void check_elementwise_dtype(Named x, const Array& result) {
   const bool or_float32 = result.dtype != DType::int32 && result.dtype != DType::float32;
   if (x->dtype != result.dtype && !(or_float32 && x->dtype == DType::float32))
     throw TypeError(x.has_dtype() + ", but must have the result's dtype (" + name_of(result.dtype) + ")" +
@@ -85,10 +85,10 @@ void check_broadcasts(Named x, const Array& result) {
 void check_dense_shapes(const Call& call, Named a, Named b, Array& result) {
   find_shape(call, a, b, result);
   const int batch_rank = std::max({a->rank, b->rank, 2}) - 2;
-  if (call.a_scale) call.scaled_a().check(*call.a_scale, result, batch_rank);
-  if (call.b_scale) call.scaled_b().check(*call.b_scale, result, batch_rank);
-  for (Named x : {Named{"c", call.c}, Named{"bias", call.bias}})
-    if (x.array) check_broadcasts(x, result);
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (call[x] && info.role == Role::scale) call.scaled_by(x).check(*call[x], result, batch_rank);
+    if (call[x] && info.is_elementwise()) check_broadcasts(call.named(x), result);
+  });
 }
 
 void check_out(Named out, const Array& result) {
@@ -109,35 +109,36 @@ void check_whole_factors(double alpha, double beta) {
 }
 
 void check(const Call& call, Array& result) {
-  const Named a{call.scaled_a().name, call.a}, b{call.scaled_b().name, call.b};
-  const Named c{"c", call.c}, bias{"bias", call.bias}, out{"out", call.out};
-  for (Named x : {b, c, bias, out, Named{"offsets", call.offsets}})
-    if (x.array && x->device != a->device)
-      throw ValueError(a.is_on() + " and " + x.is_on() + "; move all the tensors to one device");
+  const Named a = call.named(A), b = call.named(B);
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (call[x] && call[x]->device != a->device && info.role != Role::scale)  // a scale's check says more
+      throw ValueError(a.is_on() + " and " + call.named(x).is_on() + "; move all the tensors to one device");
+  });
   result.data = nullptr;
   result.device = a->device;
   result.dtype = result_dtype(call, a, b);
-  call.offsets ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
+  call[OFFSETS] ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
   for (Named x : {a, b})  // no other input is larger than these or the result
     if (is_too_large(*x.array)) throw ValueError(x.has_shape() + ", but must have and span fewer than 2^56 elements");
   std::fill_n(result.strides, result.rank, 0);
   if (is_too_large(result))
     throw ValueError("the result has shape " + result.shape_text() + ", but must have fewer than 2^56 elements");
   result.make_contiguous();
-  for (Named x : {c, bias})
-    if (x.array) check_addend_dtype(x, result);
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (call[x] && info.is_elementwise()) check_elementwise_dtype(call.named(x), result);
+  });
   if (result.dtype == DType::int32) check_integer_epilogue(call);
-  if (call.out) check_out(out, result);
+  if (call[OUT]) check_out(call.named(OUT), result);
 }
 
 bool out_clobbers_input(const Call& call) {
-  if (!call.out) return false;
-  const Array& out = *call.out;
-  for (const Array* x : {call.a, call.b, call.a_scale, call.b_scale, call.offsets, call.offsets ? call.bias : nullptr})
-    if (x && may_overlap(out, *x)) return true;
-  // Every kernel reads an element of c or bias just before it writes that element of out.
-  const auto clobbers = [&](const Array* addend) { return !same_view(out, *addend) && may_overlap(out, *addend); };
-  return (call.reads_c() && clobbers(call.c)) || (call.bias && clobbers(call.bias));
+  for (int x = 0; call[OUT] && x < OPERANDS; ++x) {
+    // Every kernel reads such an element just before it writes the same element of out. A ragged bias is not such.
+    const bool in_step = OPERAND_INFO[x].is_elementwise() && !call[OFFSETS];
+    if (call.reads(x) && may_overlap(*call[OUT], *call[x]) && !(in_step && same_view(*call[OUT], *call[x])))
+      return true;
+  }
+  return false;
 }
 
 }  // namespace matmill

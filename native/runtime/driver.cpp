@@ -160,8 +160,8 @@ Properties properties(Device device) { return gpu(device).properties; }
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]) {
   const unsigned box_sizes[4] = {unsigned(box[0]), unsigned(box[1]), 1, 1}, element_steps[4] = {1, 1, 1, 1};
-  const i64 line_bytes = box[0] * element_bytes;
-  const MapOption swizzle = line_bytes == 32 ? SWIZZLE_32B : line_bytes == 64 ? SWIZZLE_64B : SWIZZLE_128B;
+  const i64 row_bytes = box[0] * element_bytes;
+  const MapOption swizzle = row_bytes == 32 ? SWIZZLE_32B : row_bytes == 64 ? SWIZZLE_64B : SWIZZLE_128B;
   api().encode_tiled(&map,
                      element_bytes == 1   ? UINT8
                      : element_bytes == 2 ? UINT16

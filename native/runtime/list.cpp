@@ -8,13 +8,15 @@
 namespace matmill {
 namespace {
 
-// Makes the layouts of c, bias and out true of `other` too. Returns false, and changes nothing, if anything else
-// differs.
+// Makes the layouts of the result and the elementwise operands true of `other` too. Returns false, and changes nothing,
+// if anything else differs.
 bool narrow(Signature& signature, const Signature& other) {
   Signature rest = other;
-  std::copy(signature.layouts + C, signature.layouts + OUT + 1, rest.layouts + C);
+  for (int x = 0; x < OPERANDS; ++x)
+    if (OPERAND_INFO[x].has_shape_of_result()) rest.layouts[x] = signature.layouts[x];
   if (!(rest == signature)) return false;
-  for (int x = C; x <= OUT; ++x) {
+  for (int x = 0; x < OPERANDS; ++x) {
+    if (!OPERAND_INFO[x].has_shape_of_result()) continue;
     Layout& layout = signature.layouts[x];
     if (layout.order != other.layouts[x].order) layout.order = Order::strided;
     layout.aligned &= other.layouts[x].aligned && layout.order != Order::strided;
@@ -30,43 +32,41 @@ Signature shared_signature(const Problem& problem) {
   Signature signature = signature_of(problem);
   signature.m = signature.n = signature.k = 0;
   const bool in_vectors = problem.k > 0 && signature.layouts[A].whole_vectors && signature.layouts[B].whole_vectors;
-  for (int x = A; x <= OUT; ++x) {
+  for_each_operand([&](Operand x, const OperandInfo& info) {
     Layout& layout = signature.layouts[x];
-    if (layout.order == Order::absent) continue;
+    if (layout.order == Order::absent) return;
     layout.on_cache_lines = layout.repeats[3] = false;
-    layout.repeats[2] = x >= C && x <= BIAS && (layout.repeats[2] || problem.m == 1);
-    if (x <= B && !in_vectors) layout = {layout.dtype, Order::strided, false, false, false, {}};
-  }
-  Grain& rows = signature.scales[0].grain[0];  // a stride of 0 makes the two alike
-  if (rows == Grain::whole) rows = Grain::element;
-  Grain& columns = signature.scales[1].grain[1];
-  if (columns == Grain::whole) columns = scales_blocks(problem.matrices, B_SCALE) ? Grain::block : Grain::element;
+    layout.repeats[2] = info.is_elementwise() && (layout.repeats[2] || problem.m == 1);
+    if (info.role == Role::factor && !in_vectors) layout = Layout::strided(layout.dtype);
+    if (info.role != Role::scale) return;
+    // With its stride of 0, a whole axis is read like any other. Blocks of b are the cheaper for a kernel.
+    GroupSize& across_k = layout.group_size[factor_of(x) == A ? 0 : 1];
+    if (across_k == WHOLE_AXIS) across_k = factor_of(x) == B && scales_blocks(problem.matrices, x) ? SCALE_BLOCK : 1;
+  });
   return signature;
 }
 
 void List::add(const Call& call) {
-  for (Named x : {Named{"a", call.a}, Named{"b", call.b}}) {
+  for (Named x : {call.named(A), call.named(B)}) {
     if (x->rank != 2) throw ValueError(x.has_shape() + ", but must be a matrix");
     if (std::max(x->shape[0], x->shape[1]) > LONGEST_IN_GROUPS)
       throw ValueError(x.has_shape() + ", but no dimension in a list may exceed 2^30");
   }
   Array result;
   check(call, result);
-  const Problem& problem = problems.emplace_back(listed(call, call.out ? *call.out : result));
+  const Problem& problem = problems.emplace_back(listed(call, call[OUT] ? *call[OUT] : result));
   const Problem& first = problems.front();
   if (problem.device != first.device)
-    throw ValueError(Named{"a", call.a}.is_on() + ", unlike problem 0; move all the tensors to one device");
-  const Named named[] = {{"a", call.a}, {"b", call.b}, {"c", call.c}, {"bias", call.bias}, {"out", call.out}};
-  for (int x = A; x <= OUT; ++x)
-    if (problem.matrices[x].dtype != first.matrices[x].dtype)
-      throw TypeError(named[x].has_dtype() + ", but has " + name_of(first.matrices[x].dtype) +
+    throw ValueError(call.named(A).is_on() + ", unlike problem 0; move all the tensors to one device");
+  has_outs_ = call[OUT];
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (info.has_layout() && problem.matrices[x].dtype != first.matrices[x].dtype)
+      throw TypeError(call.named(x).has_dtype() + ", but has " + name_of(first.matrices[x].dtype) +
                       " in problem 0; the types are one for all the problems");
-  has_outs_ = call.out;
-  if (!call.out) return;
-  // An addend that is its own problem's `out` is read just before it is written, and no other `out` may meet it.
-  for (const Array* x : {call.a, call.b, call.a_scale, call.b_scale, call.reads_c() ? call.c : nullptr, call.bias})
-    if (x && !x->empty() && !((x == call.c || x == call.bias) && same_view(*x, *call.out)))
-      inputs_.push_back(span_of(*x));
+    // An addend that is its own problem's `out` is read just before it is written, and no other `out` may meet it.
+    if (has_outs_ && call.reads(x) && !call[x]->empty() && !(info.is_elementwise() && same_view(*call[x], *call[OUT])))
+      inputs_.push_back(span_of(*call[x]));
+  });
 }
 
 std::vector<std::size_t> List::without_a_place() const {

@@ -15,7 +15,7 @@ using Outs = std::vector<Written>;
                    "] overlap; each result needs its own memory");
 }
 
-// Turns it so that its rows are the lines with the smaller stride, and finds its span.
+// Transposes it if need be, so that the smaller stride runs along its rows, and finds its span.
 void orient(Written& x) {
   Matrix& matrix = x.matrix;
   if (x.rows > 1 && (x.columns == 1 ? std::abs(matrix.row) == 1 : std::abs(matrix.row) < std::abs(matrix.column)))

@@ -22,22 +22,20 @@ void describe(Matrix& matrix, const Array* x, i64 row, i64 column) {
     matrix.data = x->data, matrix.row = row, matrix.column = column, matrix.dtype = x->dtype, matrix.present = true;
 }
 
-// With K as its columns.
-void describe_scale(Matrix& x, const Scaled& side, const Array& scale) {
-  const Scaled::Axis lines = side.across_lines(scale);
-  describe(x, &scale, lines.stride, side.along_k(scale).stride);
-  x.grain[0] = lines.size == side.across_lines(side.operand).size || !x.row ? Grain::element : Grain::block;
-  x.grain[1] = Grain::block;
+void describe_scale(Matrix& x, const Call& call, Operand scale) {
+  const Scaled side = call.scaled_by(scale);
+  const Scaled::Axis across = side.across_k(*call[scale]);
+  describe(x, call[scale], across.stride, side.along_k(*call[scale]).stride);
+  x.group_size[0] = across.size == side.across_k(side.operand).size || !x.row ? 1 : SCALE_BLOCK;
+  x.group_size[1] = SCALE_BLOCK;
+  if (factor_of(scale) == B) x.transpose();
 }
 
 void transpose(Problem& problem, Axes& axes) {
   problem.transposed = !problem.transposed;
   std::swap(problem.m, problem.n);
   transpose(problem.matrices);
-  for (BatchAxis& axis : axes) {
-    std::swap(axis.strides[A], axis.strides[B]);
-    std::swap(axis.strides[A_SCALE], axis.strides[B_SCALE]);
-  }
+  for (BatchAxis& axis : axes) swap_partners(axis.strides);
 }
 
 // Leaves the axes in order of their stride in `out`, smallest first.
@@ -59,17 +57,20 @@ void merge_axes(Axes& axes) {
 
 // An axis along which b stays the same is only more rows, if they follow on at the same stride.
 void fold_into_rows(Problem& problem, Axes& axes) {
-  if (problem.matrices[A_SCALE].grain[0] != Grain::element) return;
   for (auto axis = axes.begin(); axis != axes.end();) {
-    bool folds = axis->strides[B] == 0 && axis->strides[B_SCALE] == 0 && problem.m * axis->size <= LONGEST_FOLD;
-    for (int x : {A, C, BIAS, OUT, A_SCALE})
-      folds &= problem.m == 1 || axis->strides[x] == problem.matrices[x].row * problem.m;
+    bool folds = problem.m * axis->size <= LONGEST_FOLD;
+    for_each_operand([&](Operand x, const OperandInfo& info) {
+      const Matrix& matrix = problem.matrices[x];
+      if (info.rows != Dimension::m) return void(folds &= axis->strides[x] == 0);
+      folds &= problem.m == 1 || axis->strides[x] == matrix.row * problem.m;
+      if (info.role == Role::scale && matrix.present) folds &= matrix.group_size[0] == 1;
+    });
     if (!folds) {
       ++axis;
       continue;
     }
-    if (problem.m == 1)
-      for (int x : {A, C, BIAS, OUT, A_SCALE}) problem.matrices[x].row = axis->strides[x];
+    for (int x = 0; problem.m == 1 && x < OPERANDS; ++x)
+      if (OPERAND_INFO[x].rows == Dimension::m) problem.matrices[x].row = axis->strides[x];
     problem.m *= axis->size;
     axis = axes.erase(axis);
   }
@@ -86,12 +87,13 @@ void place_axes(Problem& problem, Axes& axes) {
   if (!axes.empty()) problem.outer = {std::make_shared<const Axes>(std::move(axes))};
 }
 
-// The axes that lie before the last `ranks[x]` of each array.
-Axes batch_axes(const Arrays& arrays, const std::array<int, OPERANDS>& ranks) {
+// The axes that lie before each array's matrix. One with the result's shape has `result_rank` axes in its matrix.
+Axes batch_axes(const Arrays& arrays, int result_rank) {
   Axes axes;
-  for (int back = 1, count = arrays[OUT]->rank - ranks[OUT]; back <= count; ++back) {
+  for (int back = 1, count = arrays[OUT]->rank - result_rank; back <= count; ++back) {
     BatchAxis axis{arrays[OUT]->shape[count - back], {}};
-    for (int x = 0; x < OPERANDS; ++x) axis.strides[x] = stride_from_end(arrays[x], back + ranks[x]);
+    for (int x = 0; x < OPERANDS; ++x)
+      axis.strides[x] = stride_from_end(arrays[x], back + (OPERAND_INFO[x].has_shape_of_result() ? result_rank : 2));
     if (axis.size != 1) axes.push_back(axis);
   }
   merge_axes(axes);
@@ -100,20 +102,18 @@ Axes batch_axes(const Arrays& arrays, const std::array<int, OPERANDS>& ranks) {
 
 // Those that are read or written.
 Arrays arrays_of(const Call& call, const Array& out) {
-  const bool sums = call.a->shape[call.a->rank - 1] > 0;
-  return {call.a,
-          call.b,
-          call.reads_c() ? call.c : nullptr,
-          call.bias,
-          &out,
-          sums ? call.a_scale : nullptr,
-          sums ? call.b_scale : nullptr};
+  const bool has_terms = call[A]->shape[call[A]->rank - 1] > 0;
+  Arrays arrays;
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    arrays[x] = call.reads(x) && (has_terms || info.role != Role::scale) ? call[x] : nullptr;
+  });
+  arrays[OUT] = &out;
+  return arrays;
 }
 
 // The last two axes of each array.
-Problem as_written(const Call& call, const Array& out) {
-  const Array *a = call.a, *b = call.b;
-  const Arrays arrays = arrays_of(call, out);
+Problem as_written(const Call& call, const Arrays& arrays) {
+  const Array *a = call[A], *b = call[B];
   const bool has_m = a->rank > 1, has_n = b->rank > 1;  // a vector's axis is missing from the result
 
   Problem problem{};
@@ -122,44 +122,45 @@ Problem as_written(const Call& call, const Array& out) {
   problem.n = has_n ? b->shape[call.b_n_axis()] : 1;
   problem.k = a->shape[a->rank - 1];
   problem.alpha = call.alpha;
-  problem.beta = call.c ? call.beta : 0;
+  problem.beta = call[C] ? call.beta : 0;
   problem.activation = call.activation;
   problem.options = call.options;
   problem.device = a->device;
   Matrices& matrices = problem.matrices;
   describe(matrices[A], a, stride_from_end(a, 2), stride_from_end(a, 1));
   describe(matrices[B], b, b->strides[call.b_k_axis()], has_n ? b->strides[call.b_n_axis()] : 0);
-  for (int x : {C, BIAS, OUT})
-    describe(matrices[x], arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
-             has_n ? stride_from_end(arrays[x], 1) : 0);
-  if (arrays[A_SCALE]) describe_scale(matrices[A_SCALE], call.scaled_a(), *arrays[A_SCALE]);
-  if (arrays[B_SCALE]) describe_scale(matrices[B_SCALE], call.scaled_b(), *arrays[B_SCALE]);
-  matrices[B_SCALE].transpose();
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (!arrays[x]) return;
+    if (info.has_shape_of_result())
+      describe(matrices[x], arrays[x], has_m ? stride_from_end(arrays[x], 1 + has_n) : 0,
+               has_n ? stride_from_end(arrays[x], 1) : 0);
+    if (info.role == Role::scale) describe_scale(matrices[x], call, x);
+    if (info.role == Role::index) describe(matrices[x], arrays[x], 0, 0);
+  });
   return problem;
 }
 
-// Removes what does not matter to the result from the strides and the grains.
+// Removes what does not matter to the result from the strides and the group sizes.
 void settle(Problem& problem) {
-  for (int x = A; x <= OUT; ++x) settle_unit_axes(problem.matrices[x], problem.rows(x), problem.columns(x));
-  for (int x : {A_SCALE, B_SCALE}) {
-    Matrix& scale = problem.matrices[x];
-    if (!scale.row) scale.grain[0] = Grain::whole;
-    if (!scale.column) scale.grain[1] = Grain::whole;
-  }
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    Matrix& matrix = problem.matrices[x];
+    if (info.has_layout() && matrix.present) settle_unit_axes(matrix, problem.rows(x), problem.columns(x));
+    if (info.role == Role::scale && !matrix.row) matrix.group_size[0] = WHOLE_AXIS;
+    if (info.role == Role::scale && !matrix.column) matrix.group_size[1] = WHOLE_AXIS;
+  });
 }
 
 // The groups are the one batch axis, even if there is only one.
 Problem ragged(const Call& call, const Array& out) {
-  Problem problem = as_written(call, out);
   const Arrays arrays = arrays_of(call, out);
-  Axes axes = {{call.offsets->shape[0], {}}};
+  Problem problem = as_written(call, arrays);
+  Axes axes = {{call[OFFSETS]->shape[0], {}}};
   for (int x = 0; x < OPERANDS; ++x) axes[0].strides[x] = stride_from_end(arrays[x], x == BIAS ? 2 : 3);
-  axes[0].strides[OFFSETS] = call.offsets->strides[0];
-  describe(problem.matrices[OFFSETS], call.offsets, 0, 0);
+  axes[0].strides[OFFSETS] = call[OFFSETS]->strides[0];
   problem.matrices[BIAS].row = 0;
   problem.form = out.rank == 3 ? Form::ragged_sum : Form::ragged_rows;
   const Matrix& result = problem.matrices[OUT];
-  if (call.a->rank == 3 ||
+  if (call[A]->rank == 3 ||
       (out.rank == 3 && problem.n > 1 && problem.m > 1 && std::abs(result.row) < std::abs(result.column)))
     transpose(problem, axes);
   settle(problem);
@@ -170,20 +171,21 @@ Problem ragged(const Call& call, const Array& out) {
 }  // namespace
 
 void transpose(Matrices& matrices) {
-  std::swap(matrices[A], matrices[B]);
-  std::swap(matrices[A_SCALE], matrices[B_SCALE]);
+  swap_partners(matrices);
   for (Matrix& x : matrices) x.transpose();
 }
 
-DType sum_dtype(const Matrices& x) {
-  if (is_integer(x[A].dtype) && !scales_blocks(x, A_SCALE) && !scales_blocks(x, B_SCALE)) return DType::int32;
-  return x[A].dtype == DType::float64 ? DType::float64 : DType::float32;
+DType accumulator_dtype(const Matrices& x) {
+  const DType multiplied = multiply_dtype(x[A].dtype, x[B].dtype);
+  if (is_integer(multiplied) && !scales_blocks(x, A_SCALE) && !scales_blocks(x, B_SCALE)) return DType::int32;
+  return multiplied == DType::float64 ? DType::float64 : DType::float32;
 }
 
 DType epilogue_dtype(const Matrices& x) {
   const DType out = x[OUT].dtype;
   if (out == DType::int32) return out;
-  const bool wide = x[A].dtype == DType::float64 || out == DType::float64 || (out == DType::int8 && !has_scales(x));
+  const bool wide =
+      accumulator_dtype(x) == DType::float64 || out == DType::float64 || (out == DType::int8 && !has_scales(x));
   return wide ? DType::float64 : DType::float32;
 }
 
@@ -197,10 +199,10 @@ void settle_unit_axes(Matrix& x, i64 rows, i64 columns) {
 }
 
 Problem canonical(const Call& call, const Array& out) {
-  if (call.offsets) return ragged(call, out);
-  Problem problem = as_written(call, out);
-  const int rank = (call.a->rank > 1) + (call.b->rank > 1);
-  Axes axes = batch_axes(arrays_of(call, out), {2, 2, rank, rank, rank, 2, 2});
+  if (call[OFFSETS]) return ragged(call, out);
+  const Arrays arrays = arrays_of(call, out);
+  Problem problem = as_written(call, arrays);
+  Axes axes = batch_axes(arrays, (call[A]->rank > 1) + (call[B]->rank > 1));
   for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
     fold_into_rows(problem, axes);
     transpose(problem, axes);
@@ -213,36 +215,40 @@ Problem canonical(const Call& call, const Array& out) {
 }
 
 Problem listed(const Call& call, const Array& out) {
-  Problem problem = as_written(call, out);
+  Problem problem = as_written(call, arrays_of(call, out));
   problem.form = Form::list;
   settle(problem);
   return problem;
 }
 
 Problem zeros_for(Problem problem) {
-  for (int x : {C, BIAS, A_SCALE, B_SCALE, OFFSETS}) problem.matrices[x] = {};
+  for (int x = 0; x < OPERANDS; ++x)
+    if (OPERAND_INFO[x].role != Role::factor && x != OUT) problem.matrices[x] = {};
   problem.form = Form::dense;
   problem.activation = Activation::none;
   problem.batch[1] = 1, problem.k = 0;
   return problem;
 }
 
-Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<Grain, 2> grain, Options options) {
+Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<GroupSize, 2> group_size,
+                     Backend backend) {
   Problem problem{};
+  problem.kind = Kind::quantization;
   problem.batch[0] = problem.batch[1] = 1;
   problem.m = x.rank > 1 ? x.shape[x.rank - 2] : 1;
   problem.n = problem.k = x.shape[x.rank - 1];
-  problem.options = options;
+  problem.options.backend = backend;
   problem.device = x.device;
-  const Arrays arrays = {&x, nullptr, nullptr, nullptr, &q, &scale};
-  for (int operand : {A, OUT, A_SCALE})
+  Arrays arrays{};
+  arrays[SOURCE] = &x, arrays[QUANTIZED] = &q, arrays[NEW_SCALE] = &scale;
+  for (int operand : {SOURCE, QUANTIZED, NEW_SCALE})
     describe(problem.matrices[operand], arrays[operand], stride_from_end(arrays[operand], 2),
              stride_from_end(arrays[operand], 1));
-  std::copy(grain.begin(), grain.end(), problem.matrices[A_SCALE].grain);
+  std::copy(group_size.begin(), group_size.end(), problem.matrices[NEW_SCALE].group_size);
 
-  Axes axes = batch_axes(arrays, {2, 2, 2, 2, 2, 2, 2});
+  Axes axes = batch_axes(arrays, 2);
   fold_into_rows(problem, axes);
-  for (int operand : {A, OUT}) settle_unit_axes(problem.matrices[operand], problem.m, problem.n);
+  for (int operand : {SOURCE, QUANTIZED}) settle_unit_axes(problem.matrices[operand], problem.m, problem.n);
   place_axes(problem, axes);
   return problem;
 }

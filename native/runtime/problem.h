@@ -1,4 +1,4 @@
-// A product in canonical form: what every back end computes, whichever entry point it came from.
+// A product or a quantization in canonical form: what every back end computes, whichever entry point it came from.
 #pragma once
 
 #include <algorithm>
@@ -11,39 +11,51 @@
 
 namespace matmill {
 
-enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OFFSETS, OPERANDS };
-constexpr const char* OPERAND_NAMES[] = {"a", "b", "c", "bias", "out", "a_scale", "b_scale", "offsets"};
+enum class Kind : std::uint8_t { product, quantization };
+constexpr const char* KINDS[] = {"product", "quantization"};
+
+// The places of a quantization's three matrices, which are M x N. They fold and launch as a product's do.
+constexpr Operand SOURCE = A, QUANTIZED = OUT, NEW_SCALE = A_SCALE;
 
 // How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h and list.h.
 enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list };
 constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list"};
 constexpr i64 LONGEST_IN_GROUPS = i64(1) << 30;  // their kernels count in 32 bits
 
-// A batch of matrices, with strides in elements. a is M x K, b is K x N, and c, bias and out are M x N.
-// A scale lies over its operand, with strides from one block to the next, which are 0 where the grain is whole.
+// A batch of matrices, with strides in elements. A scale lies over its factor, with strides from one group to the
+// next, which are 0 along a whole axis.
 struct Matrix {
   char* data;
   i64 batch[2], row, column;
   DType dtype;
   bool present;
-  Grain grain[2];  // of a scale, along rows and along columns
+  GroupSize group_size[2];  // of a scale: the rows and the columns that share one value
 
+  void advance(i64 elements) { data += bytes_of(dtype, elements); }
   void transpose() {
     std::swap(row, column);
-    std::swap(grain[0], grain[1]);
+    std::swap(group_size[0], group_size[1]);
   }
 };
 
 using Matrices = std::array<Matrix, OPERANDS>;
+
+// Puts each operand's item in its partner's place, as transposing a product does.
+template <class Items>
+void swap_partners(Items& items) {
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    if (x < info.partner) std::swap(items[x], items[info.partner]);
+  });
+}
 
 // Makes them those of the product of b's transpose and a's.
 void transpose(Matrices& matrices);
 
 inline bool has_scales(const Matrices& x) { return x[A_SCALE].present || x[B_SCALE].present; }
 
-// Whether this scale changes along K, so that it applies to each block's sum. Any other applies to the whole sum.
+// Whether this scale changes along K, so that it applies to the sum of each group. Any other applies to the whole sum.
 inline bool scales_blocks(const Matrices& x, Operand scale) {
-  return x[scale].present && x[scale].grain[scale == A_SCALE] == Grain::block;
+  return x[scale].present && x[scale].group_size[factor_of(scale) == A ? 1 : 0] != WHOLE_AXIS;
 }
 
 struct BatchAxis {
@@ -64,8 +76,6 @@ struct OuterAxes {
 // - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row;
 // - the stride of an axis of length 1 does not depend on what the caller had there;
 // - c is absent if beta is 0, and scales are if K is.
-//
-// Without b, it is a quantization: from a, it makes out and a_scale, and N equals K.
 struct Problem {
   Matrices matrices;
   i64 batch[2], m, n, k;
@@ -76,17 +86,24 @@ struct Problem {
   bool transposed;  // matrices[A] is the caller's b
   OuterAxes outer;  // kernels take two batch axes, and for_each_launch() walks any others
   Form form = Form::dense;
+  Kind kind = Kind::product;
 
   bool empty() const {
     const auto vanishes = [](const BatchAxis& axis) { return axis.size == 0; };
     return !m || !n || !batch[0] || !batch[1] || std::any_of(outer.begin(), outer.end(), vanishes);
   }
-  i64 rows(int operand) const { return operand == B || operand == B_SCALE ? k : m; }
-  i64 columns(int operand) const { return operand == A || operand == A_SCALE ? k : n; }
+  i64 size(Dimension along) const { return std::array<i64, 4>{1, m, n, k}[int(along)]; }
+  i64 rows(int operand) const { return size(OPERAND_INFO[operand].rows); }
+  i64 columns(int operand) const { return size(OPERAND_INFO[operand].columns); }
 };
 
-// The type of the sums: float64 for float64; int32, which wraps, for integers without block scales; else float32.
-DType sum_dtype(const Matrices& matrices);
+// The type in which factors that are stored in these two are multiplied: the wider one. Two of one width, such as the
+// two kinds of float8, are multiplied as they are, and this gives a's.
+constexpr DType multiply_dtype(DType a, DType b) { return bits_of(b) > bits_of(a) ? b : a; }
+
+// The type of the accumulators: float64 for float64; int32, which wraps, for integers without block scales; else
+// float32.
+DType accumulator_dtype(const Matrices& matrices);
 
 // The type that the epilogue computes in. float64 keeps an unscaled int8 result exact for whole alpha and beta.
 DType epilogue_dtype(const Matrices& matrices);
@@ -100,12 +117,13 @@ Problem listed(const Call& call, const Array& out);
 // A product that only fills this one's `out` with zeros.
 Problem zeros_for(Problem problem);
 
-// Makes a contiguous vector look like one line of a well-aligned matrix.
+// Makes a contiguous vector look like one row or column of a well-aligned matrix.
 void settle_unit_axes(Matrix& x, i64 rows, i64 columns);
 
-// `q` is contiguous and has the shape of `x`. `scale` is contiguous, with one value for each grain of the last two
+// `q` is contiguous and has the shape of `x`. `scale` is contiguous, with one value for each group of the last two
 // axes.
-Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<Grain, 2> grain, Options options);
+Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<GroupSize, 2> group_size,
+                     Backend backend);
 
 // Calls `launch` with the matrices at each index of the outer batch axes: once, if there are none.
 template <class Launch>
@@ -116,8 +134,7 @@ void for_each_launch(const Problem& problem, Launch&& launch) {
     Matrices matrices = problem.matrices;
     i64 rest = index;
     for (const BatchAxis& axis : problem.outer) {
-      for (int x = 0; x < OPERANDS; ++x)
-        matrices[x].data += rest % axis.size * axis.strides[x] * bytes_of(matrices[x].dtype);
+      for (int x = 0; x < OPERANDS; ++x) matrices[x].advance(rest % axis.size * axis.strides[x]);
       rest /= axis.size;
     }
     launch(matrices);

@@ -8,15 +8,10 @@
 namespace matmill {
 namespace {
 
-constexpr std::size_t MAX_ARGUMENTS = 64, MAX_WORDS = 40, TENSOR_MAP_SLOTS = 11, MAX_SLOTS = 1024, MAX_STEPS = 16;
+constexpr int PARAMETER_BYTES = 4096;  // of one launch: CUDA's own limit
+constexpr int TENSOR_MAP_SLOTS = 11, MAX_SLOTS = 1024, MAX_STEPS = 16;
 
-union alignas(64) Parameter {
-  std::int32_t words32[MAX_WORDS];
-  i64 words64[MAX_WORDS];
-  driver::TensorMap map;
-};
-
-i64 bits_of(double value, DType dtype) {
+i64 bit_pattern(double value, DType dtype) {
   if (dtype == DType::int32) return std::uint32_t(i64(value));
   const float narrow = value;
   i64 bits = 0;
@@ -34,39 +29,33 @@ i64 reciprocal_of(i64 divisor) {
 
 i64 apply(Operation::Kind kind, i64 x, i64 y) {
   switch (kind) {
-    case Operation::add:
-      return std::uint64_t(x) + y;
-    case Operation::multiply:
-      return std::uint64_t(x) * y;
-    case Operation::divide:
-      return x / std::max<i64>(y, 1);
-    case Operation::minimum:
-      return std::min(x, y);
-    default:
-      return reciprocal_of(std::max<i64>(x, 1));
+    case Operation::add: return std::uint64_t(x) + y;
+    case Operation::multiply: return std::uint64_t(x) * y;
+    case Operation::divide: return x / std::max<i64>(y, 1);
+    case Operation::minimum: return std::min(x, y);
+    default: return reciprocal_of(std::max<i64>(x, 1));
   }
 }
 
-void fill(Parameter& parameter, const Argument& argument, const i64* values) {
-  const std::size_t count = argument.slots.size();
-  i64 words[MAX_WORDS];
-  for (std::size_t i = 0; i < count; ++i) words[i] = values[argument.slots[i]];
-  if (argument.kind == Argument::words32) {
-    std::copy_n(words, count, parameter.words32);
-  } else if (argument.kind == Argument::words64) {
-    std::copy_n(words, count, parameter.words64);
-  } else if (argument.kind == Argument::tensor_map) {
-    driver::encode_tensor_map(parameter.map, words[0], words[1], words + 2, words + 6, words + 9);
+void fill(char* parameter, const Argument& argument, const i64* values) {
+  if (argument.kind == Argument::tensor_map) {
+    i64 words[TENSOR_MAP_SLOTS];
+    for (int i = 0; i < TENSOR_MAP_SLOTS; ++i) words[i] = values[argument.slots[i]];
+    driver::encode_tensor_map(*new (parameter) driver::TensorMap, words[0], words[1], words + 2, words + 6, words + 9);
+  } else if (argument.kind == Argument::words32) {  // the low half, as every GPU's host is little-endian
+    for (Slot slot : argument.slots) std::memcpy(std::exchange(parameter, parameter + 4), values + slot, 4);
+  } else {
+    for (Slot slot : argument.slots) std::memcpy(std::exchange(parameter, parameter + 8), values + slot, 8);
   }
 }
 
 void launch_step(const Step& step, const i64* values, const driver::DeviceScope& scope, driver::Stream stream,
                  i64* piece = nullptr) {
-  Parameter parameters[MAX_ARGUMENTS];
-  void* addresses[MAX_ARGUMENTS];
-  for (std::size_t i = 0; i < step.arguments.size(); ++i) {
-    fill(parameters[i], step.arguments[i], values);
-    addresses[i] = &parameters[i];
+  alignas(driver::TensorMap) char parameters[PARAMETER_BYTES];
+  void *addresses[PARAMETER_BYTES / 8], **next = addresses;
+  for (const Argument& argument : step.arguments) {
+    fill(parameters + argument.offset, argument, values);
+    *next++ = parameters + argument.offset;
   }
   if (piece) addresses[0] = piece;
   const auto extent = [&](int d) {
@@ -112,6 +101,12 @@ class Reader {
     return word;
   }
   int below(i64 end) { return between(0, end - 1); }
+  int count(int most, const char* what) { return within(between(0, 1 << 30), most, what); }
+
+  static int within(i64 count, int most, const char* what) {
+    if (count <= most) return count;
+    throw ValueError("the plan has " + std::to_string(count) + " " + what + ", but may have " + std::to_string(most));
+  }
 
  private:
   std::vector<i64>::const_iterator next_, end_;
@@ -125,14 +120,20 @@ Step read_step(Reader& reader, driver::Function function, Slot slots) {
   step.threads = reader.between(1, 1024);
   step.shared_bytes = reader.below(1 << 20);
   step.dependent = reader.below(2);
-  step.arguments.resize(reader.between(0, MAX_ARGUMENTS));
+  step.arguments.resize(reader.count(PARAMETER_BYTES / 8, "arguments in a step"));
+  int bytes = 0;
   for (Argument& argument : step.arguments) {
     argument.kind = Argument::Kind(reader.below(Argument::KINDS));
-    argument.slots.resize(reader.between(0, MAX_WORDS));
+    argument.slots.resize(reader.count(PARAMETER_BYTES / 4, "words in an argument"));
     for (Slot& slot : argument.slots) slot = reader.below(slots);
     Reader::require(argument.kind != Argument::tensor_map || argument.slots.size() == TENSOR_MAP_SLOTS);
     Reader::require(argument.kind != Argument::table ||
                     (&argument == &step.arguments[0] && argument.slots.size() == 1));
+    const bool is_map = argument.kind == Argument::tensor_map;
+    const i64 size =
+        is_map ? sizeof(driver::TensorMap) : argument.slots.size() * (argument.kind == Argument::words32 ? 4 : 8);
+    argument.offset = round_up(bytes, is_map ? alignof(driver::TensorMap) : 8);
+    bytes = Reader::within(argument.offset + size, PARAMETER_BYTES, "bytes of parameters in a step");
   }
   return step;
 }
@@ -142,15 +143,15 @@ Step read_step(Reader& reader, driver::Function function, Slot slots) {
 Program::Program(const std::vector<i64>& words, const std::vector<driver::Function>& functions) {
   Reader reader(words);
   for (i64& size : tile) size = reader.between(1, 1 << 20);
-  workspace_bytes_ = reader.below(MAX_SLOTS);
-  operations_.resize(reader.between(0, MAX_SLOTS - INPUT_SLOTS));
-  Slot slots = INPUT_SLOTS;
+  workspace_bytes_ = reader.below(1 << 30);
+  operations_.resize(reader.count(MAX_SLOTS, "operations"));
+  Slot slots = 0;
   for (auto& [kind, x, y] : operations_) {
     kind = Operation::Kind(reader.below(Operation::KINDS));
-    x = kind == Operation::constant ? reader.any() : reader.below(slots);
-    y = reader.below(slots++);
+    x = kind == Operation::constant ? reader.any() : reader.below(kind == Operation::input ? INPUTS : slots);
+    y = reader.below(std::max(slots++, 1));
   }
-  Reader::require(workspace_bytes_ < slots && std::size_t(reader.between(0, MAX_STEPS)) == functions.size());
+  Reader::require(workspace_bytes_ < slots && std::size_t(reader.count(MAX_STEPS, "steps")) == functions.size());
   for (driver::Function function : functions) {
     Step step = read_step(reader, function, slots);
     const bool uploads = !step.arguments.empty() && step.arguments[0].kind == Argument::table;
@@ -161,25 +162,29 @@ Program::Program(const std::vector<i64>& words, const std::vector<driver::Functi
 
 void Program::fill_slots(const Problem& problem, const Matrices& matrices, void* workspace, i64* values) const {
   const DType real = epilogue_dtype(matrices);
-  i64* next = values;
+  i64 inputs[INPUTS], *next = inputs;
+  for (i64 input :
+       {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bit_pattern(problem.alpha, real),
+        bit_pattern(problem.beta, real), reinterpret_cast<i64>(workspace)})
+    *next++ = input;
   for (const Matrix& x : matrices)
     for (i64 input : {reinterpret_cast<i64>(x.data), x.batch[0], x.batch[1], x.row, x.column}) *next++ = input;
-  for (i64 input : {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bits_of(problem.alpha, real),
-                    bits_of(problem.beta, real), reinterpret_cast<i64>(workspace)})
-    *next++ = input;
+  next = values;
   for (const auto& [kind, x, y] : operations_)
-    *next++ = kind == Operation::constant ? x : apply(kind, values[x], values[y]);
+    *next++ = kind == Operation::constant ? x
+              : kind == Operation::input  ? inputs[x]
+                                          : apply(kind, values[x], values[y]);
 }
 
 std::vector<i64> Program::evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const {
-  std::vector<i64> values(INPUT_SLOTS + operations_.size());
+  std::vector<i64> values(operations_.size());
   fill_slots(problem, matrices, workspace, values.data());
   return values;
 }
 
 i64 Program::workspace_bytes(const Problem& problem) const {
-  if (const Slot index = workspace_bytes_ - INPUT_SLOTS; index >= 0 && operations_[index].kind == Operation::constant)
-    return operations_[index].x;  // most plans need none
+  if (const Operation& size = operations_[workspace_bytes_]; size.kind == Operation::constant)
+    return size.x;  // most plans need none
   return evaluate(problem, problem.matrices, nullptr)[workspace_bytes_];
 }
 

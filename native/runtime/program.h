@@ -6,18 +6,19 @@
 
 namespace matmill {
 
-// Every number in a program is a slot: an index into one array of 64-bit values. The live inputs come first, in this
-// order, and each Operation appends one more value.
-//   for a, b, c, bias, out, a_scale, b_scale and offsets: data, batch[0], batch[1], row, column
-//   batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, the workspace's address
+// Every number in a program is a slot: an index into one array of 64-bit values, of which each Operation makes one.
+// The kinds of operations and arguments, and the numbers of the inputs, are stored in plans, so new ones go last.
 using Slot = int;
-constexpr int INPUT_SLOTS = 5 * OPERANDS + 8;
 
 struct Operation {
-  enum Kind { constant, add, multiply, divide, minimum, reciprocal, KINDS } kind;
-  i64 x, y;  // two earlier slots; for a constant, x is the value
+  enum Kind { constant, add, multiply, divide, minimum, reciprocal, input, KINDS } kind;
+  i64 x, y;  // two earlier slots; but for a constant x is the value, and for an input its number
 };
-constexpr const char* OPERATIONS[] = {"constant", "add", "multiply", "divide", "minimum", "reciprocal"};
+constexpr const char* OPERATIONS[] = {"constant", "add", "multiply", "divide", "minimum", "reciprocal", "input"};
+
+// The inputs are first batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, and the
+// workspace's address; and then for each operand: data, batch[0], batch[1], row, column.
+constexpr int SCALAR_INPUTS = 8, MATRIX_INPUTS = 5, INPUTS = SCALAR_INPUTS + MATRIX_INPUTS * OPERANDS;
 
 // One kernel parameter: a struct of 32-bit or of 64-bit words, a tensor map, or a piece of a list's table.
 struct Argument {
@@ -26,6 +27,7 @@ struct Argument {
   // For a table: the words that the parameter holds. The first two are the number of its first entry and how many it
   // has.
   std::vector<Slot> slots;
+  int offset;  // in the buffer that holds a launch's parameters
 };
 constexpr const char* ARGUMENTS[] = {"words32", "words64", "tensor_map", "table"};
 
@@ -40,12 +42,13 @@ struct Step {
 
 class Program {
  public:
-  // From a loaded function for each step, and the words that `_plan.encode` writes. A list starts with its length.
+  // From a loaded function for each step, and the words that `encode` in _plan/plan.py writes. A list starts with its
+  // length.
   //   the tile's 2 sizes, the slot of the workspace's size
   //   a list of operations: kind, x, y
   //   a list of steps: 3 slots of the grid, 2 sizes of the cluster, threads, shared bytes, dependent,
   //     and a list of arguments: kind, and a list of slots
-  // Throws ValueError if they are malformed, or a step has more arguments than a launch can hold.
+  // Throws ValueError if they are malformed, or exceed a limit, which it then names.
   Program(const std::vector<i64>& words, const std::vector<driver::Function>& functions);
 
   std::vector<i64> evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const;

@@ -9,31 +9,25 @@ namespace {
 
 constexpr i64 MOST_GROUPS = 1 << 20;  // the CPU makes a Problem of each
 
-void check_scale(const Scaled& side, const Array* scale, const Array& offsets, bool splits_sum) {
-  if (!scale) return;
-  side.check(*scale, offsets, splits_sum || side.operand.rank == 3);  // the groups are its only batch axis
-  if (splits_sum && side.along_k(*scale).size > 1)
-    throw ValueError(side.name + ("_scale has shape " + scale->shape_text()) +
+void check_scale(const Scaled& side, const Array& scale, const Array& offsets, bool splits_sum) {
+  side.check(scale, offsets, splits_sum || side.operand.rank == 3);  // the groups are its only batch axis
+  if (splits_sum && side.along_k(scale).size > 1)
+    throw ValueError(side.name + ("_scale has shape " + scale.shape_text()) +
                      ", but the groups would cut its blocks along the sum; give it length 1 there");
 }
 
 // The part of a ragged product from `begin` to `end`, for one group.
 Problem part_of(Problem part, i64 group, i64 begin, i64 end) {
-  const auto move = [&](int operand, i64 elements) {
-    part.matrices[operand].data += elements * bytes_of(part.matrices[operand].dtype);
-  };
-  for (int x = 0; x < OPERANDS; ++x) move(x, group * part.matrices[x].batch[1]);
-  if (part.form == Form::ragged_rows) {
-    for (int x : {A, BIAS, OUT}) move(x, begin * part.matrices[x].row);
-    const Matrix& scale = part.matrices[A_SCALE];
-    move(A_SCALE, (scale.grain[0] == Grain::block ? begin / SCALE_BLOCK : begin) * scale.row);
-    part.m = end - begin;
-  } else {
-    move(A, begin * part.matrices[A].column);
-    move(B, begin * part.matrices[B].row);
-    part.k = end - begin;
-    if (!part.k) part.matrices[A_SCALE].present = part.matrices[B_SCALE].present = false;
-  }
+  const Dimension ragged = part.form == Form::ragged_rows ? Dimension::m : Dimension::k;
+  (ragged == Dimension::m ? part.m : part.k) = end - begin;
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    Matrix& matrix = part.matrices[x];
+    const auto index = [&](int axis) { return begin / std::max<i64>(matrix.group_size[axis], 1); };
+    matrix.advance(group * matrix.batch[1]);
+    if (info.rows == ragged) matrix.advance(index(0) * matrix.row);
+    if (info.columns == ragged) matrix.advance(index(1) * matrix.column);
+    if (info.role == Role::scale && !part.k) matrix.present = false;
+  });
   part.form = Form::dense;
   part.batch[1] = 1;
   return part;
@@ -42,7 +36,7 @@ Problem part_of(Problem part, i64 group, i64 begin, i64 end) {
 }  // namespace
 
 void check_ragged_shapes(const Call& call, Array& result) {
-  const Named a{"a", call.a}, b{"b", call.b}, offsets{"offsets", call.offsets}, bias{"bias", call.bias};
+  const Named a = call.named(A), b = call.named(B), offsets = call.named(OFFSETS), bias = call.named(BIAS);
   if (offsets->dtype != DType::int32) throw TypeError(offsets.has_dtype() + ", but must be int32");
   if (offsets->rank != 1)
     throw ValueError(offsets.has_shape() + ", but must have one dimension: the end of each group");
@@ -69,14 +63,15 @@ void check_ragged_shapes(const Call& call, Array& result) {
   if (bias.array && (bias->rank != 2 || bias->shape[0] != groups || bias->shape[1] != n))
     throw ValueError(bias.has_shape() + ", but needs a row for each group: (" + std::to_string(groups) + ", " +
                      std::to_string(n) + ")");
-  check_scale(call.scaled_a(), call.a_scale, *call.offsets, splits_sum);
-  check_scale(call.scaled_b(), call.b_scale, *call.offsets, splits_sum);
+  for (int x = 0; x < OPERANDS; ++x)
+    if (call[x] && OPERAND_INFO[x].role == Role::scale)
+      check_scale(call.scaled_by(x), *call[x], *call[OFFSETS], splits_sum);
 }
 
 std::vector<Problem> groups_of(const Problem& problem) {
   const Matrix& offsets = problem.matrices[OFFSETS];
   const bool splits_rows = problem.form == Form::ragged_rows;
-  const i64 length = splits_rows ? problem.m : problem.k;
+  const i64 length = splits_rows ? problem.m : problem.k, rows_to_a_scale = problem.matrices[A_SCALE].group_size[0];
   std::vector<Problem> parts;
   i64 begin = 0;
   for (i64 group = 0; group < problem.batch[1]; ++group) {
@@ -86,8 +81,8 @@ std::vector<Problem> groups_of(const Problem& problem) {
       throw ValueError("offsets[" + std::to_string(group) + "] is " + std::to_string(end) + ", but must be from " +
                        std::to_string(begin) + " to " + std::to_string(length) +
                        ": offsets are the groups' cumulative ends, so they neither fall nor pass the length");
-    if (splits_rows && problem.matrices[A_SCALE].grain[0] == Grain::block) {  // a part starts with a block of scales
-      const i64 boundary = std::min<i64>(round_up(begin, SCALE_BLOCK), end);
+    if (splits_rows && rows_to_a_scale > 1) {  // each part must start where a scale's rows do
+      const i64 boundary = std::min<i64>(round_up(begin, rows_to_a_scale), end);
       parts.push_back(part_of(problem, group, std::exchange(begin, boundary), boundary));
     }
     parts.push_back(part_of(problem, group, std::exchange(begin, end), end));

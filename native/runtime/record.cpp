@@ -75,17 +75,15 @@ std::string list_text(const i64* values, int count) {
   return text + "]";
 }
 
-std::string array_field(int operand, const Array* array, bool transposed = false) {
-  if (!array) return "";
-  Array x = *array;
+std::string array_field(const char* name, Array x, bool transposed = false) {
   if (transposed && x.rank > 1) {
     std::swap(x.shape[x.rank - 1], x.shape[x.rank - 2]);
     std::swap(x.strides[x.rank - 1], x.strides[x.rank - 2]);
   }
-  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(x.data) % 16 / bytes_of(x.dtype);
-  return field(OPERAND_NAMES[operand],
-               R"({"dtype": )" + quoted(name_of(x.dtype)) + field("shape", list_text(x.shape, x.rank)) +
-                   field("strides", list_text(x.strides, x.rank)) + field("offset", std::to_string(offset)) + "}");
+  const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(x.data) % 16 * 8 / bits_of(x.dtype);
+  return field(name, R"({"dtype": )" + quoted(name_of(x.dtype)) + field("shape", list_text(x.shape, x.rank)) +
+                         field("strides", list_text(x.strides, x.rank)) + field("offset", std::to_string(offset)) +
+                         "}");
 }
 
 }  // namespace
@@ -93,19 +91,13 @@ std::string array_field(int operand, const Array* array, bool transposed = false
 void record_product(const Call& call, bool in_place, const Problem& problem) {
   Log* const log = Log::instance();
   if (!log || !log->is_new(problem)) return;
-  const Array* arrays[OPERANDS] = {call.a,
-                                   call.b,
-                                   call.reads_c() ? call.c : nullptr,
-                                   call.bias,
-                                   in_place ? call.out : nullptr,
-                                   call.a_scale,
-                                   call.b_scale,
-                                   call.offsets};
   std::string fields;
-  for (int x = 0; x < OPERANDS; ++x) fields += array_field(x, arrays[x], call.linear && (x == B || x == B_SCALE));
+  for (int x = 0; x < OPERANDS; ++x)
+    if (x == OUT ? in_place : call.reads(x))
+      fields += array_field(OPERAND_INFO[x].name, *call[x], call.linear && OPERAND_INFO[x].rows == Dimension::k);
   fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));
-  fields += field("activation", quoted(ACTIVATIONS[int(call.activation)]));
-  const char* function = call.offsets ? "ragged_matmul" : problem.form == Form::list ? "grouped_matmul" : "matmul";
+  fields += field("activation", quoted(name_of(call.activation)));
+  const char* function = call[OFFSETS] ? "ragged_matmul" : problem.form == Form::list ? "grouped_matmul" : "matmul";
   log->append(function, fields, call.options);
 }
 
@@ -113,11 +105,11 @@ void record_quantization(const Array& x, const Array& q, const Array& scale, con
   Log* const log = Log::instance();
   if (!log || !log->is_new(problem)) return;
   const auto extent = [&](int axis) {
-    const Grain grain = problem.matrices[A_SCALE].grain[axis];
-    return grain == Grain::whole ? "null" : std::to_string(grain == Grain::block ? SCALE_BLOCK : 1);
+    const GroupSize size = problem.matrices[NEW_SCALE].group_size[axis];
+    return size == WHOLE_AXIS ? "null" : std::to_string(size);
   };
   const std::string block = field("block", "[" + extent(0) + ", " + extent(1) + "]");
-  log->append("quantize", array_field(A, &x) + array_field(OUT, &q) + array_field(A_SCALE, &scale) + block,
+  log->append("quantize", array_field("a", x) + array_field("out", q) + array_field("a_scale", scale) + block,
               problem.options);
 }
 

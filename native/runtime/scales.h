@@ -5,13 +5,12 @@
 
 namespace matmill {
 
-constexpr i64 SCALE_BLOCK = 128;
+// How many elements along one axis share a scale.
+using GroupSize = std::uint16_t;
+constexpr GroupSize WHOLE_AXIS = 0;
+constexpr i64 SCALE_BLOCK = 128;  // the one group size that a caller may have, other than 1 and WHOLE_AXIS
 
-// What shares one scale along an axis: each element has its own, or SCALE_BLOCK of them have, or the whole axis has.
-enum class Grain : std::uint8_t { element, block, whole };
-constexpr const char* GRAINS[] = {"element", "block", "whole"};
-
-// An operand of a product, as its scale sees it. A line is a row of a or a column of b.
+// A factor of a product, as its scale sees it.
 struct Scaled {
   const char* name;
   const Array& operand;
@@ -20,8 +19,9 @@ struct Scaled {
   struct Axis {
     i64 size, stride;
   };
-  Axis along_k(const Array& x) const;  // x is the operand or its scale; a missing axis has size 1
-  Axis across_lines(const Array& x) const;
+  // `x` is the factor or its scale. A missing axis has size 1.
+  Axis along_k(const Array& x) const;
+  Axis across_k(const Array& x) const;  // M for a, and N for b
 
   // What would do as its scale.
   std::string rule() const;

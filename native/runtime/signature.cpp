@@ -19,19 +19,21 @@ Layout layout_of(const Problem& problem, int operand) {
   const Matrix& x = problem.matrices[operand];
   Layout layout{};
   if (!x.present) return layout;
+  if (!OPERAND_INFO[operand].has_layout()) return Layout::strided(x.dtype, x.group_size[0], x.group_size[1]);
   const i64 rows = problem.rows(operand), columns = problem.columns(operand);
   layout.dtype = x.dtype;
   layout.order = x.column == 1 ? Order::row_major : x.row == 1 ? Order::column_major : Order::strided;
 
+  const int bits = bits_of(x.dtype);
   const auto addressable = [&](i64 stride) {
-    return stride >= 0 && stride < (i64(1) << 40) / bytes_of(x.dtype) && stride * bytes_of(x.dtype) % 16 == 0;
+    return stride >= 0 && stride < (i64(8) << 40) / bits && stride * bits % 128 == 0;
   };
-  const i64 pitch = x.column == 1 ? x.row : x.column, line = x.column == 1 ? columns : rows;
+  const i64 pitch = x.column == 1 ? x.row : x.column, length = x.column == 1 ? columns : rows;
   layout.aligned = layout.order != Order::strided && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 &&
-                   pitch >= line && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
-  for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bytes_of(x.dtype) % 16 == 0;
-  layout.whole_vectors = layout.aligned && line * bytes_of(x.dtype) % 16 == 0;
-  layout.on_cache_lines = layout.aligned && pitch * bytes_of(x.dtype) % 128 == 0;
+                   pitch >= length && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
+  for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bits % 128 == 0;
+  layout.whole_vectors = layout.aligned && length * bits % 128 == 0;
+  layout.on_cache_lines = layout.aligned && pitch * bits % 1024 == 0;
 
   for (int d = 0; d < 2; ++d) layout.repeats[d] = problem.batch[d] > 1 && x.batch[d] == 0;
   layout.repeats[2] = rows > 1 && x.row == 0;
@@ -51,13 +53,11 @@ Signature signature_of(const Problem& problem) {
   signature.n = top_of_range(problem.n);
   signature.k = top_of_range(problem.k);
   signature.device = problem.device;
-  for (int x = A; x <= OUT; ++x) signature.layouts[x] = layout_of(problem, x);
-  for (int x : {A_SCALE, B_SCALE})
-    if (const Matrix& scale = problem.matrices[x]; scale.present)
-      signature.scales[x - A_SCALE] = {true, {scale.grain[0], scale.grain[1]}};
-  signature.sum_dtype = sum_dtype(problem.matrices);
+  for (int x = 0; x < OPERANDS; ++x) signature.layouts[x] = layout_of(problem, x);
+  signature.accumulator_dtype = accumulator_dtype(problem.matrices);
   signature.epilogue_dtype = epilogue_dtype(problem.matrices);
   signature.activation = problem.activation;
+  signature.kind = problem.kind;
   signature.form = problem.form;
   signature.options = problem.options;
   return signature;

@@ -13,33 +13,32 @@ enum class Order : std::uint8_t {
 };
 constexpr const char* ORDERS[] = {"absent", "row_major", "column_major", "strided"};
 
+// Compared and hashed as bytes, so neither struct has padding. Stored plans have their own encoding: see plan_key.h.
 struct Layout {
   DType dtype;
-  Order order;
-  bool aligned;         // every contiguous line starts on 16 bytes, at strides that the copy engine takes
+  Order order;          // `strided` for a scale or an index
+  bool aligned;         // every contiguous row or column starts on 16 bytes, at strides that TMA takes
   bool whole_vectors;   // and ends on 16 bytes too
-  bool on_cache_lines;  // the lines lie a multiple of 128 bytes apart, which only matters for speed
+  bool on_cache_lines;  // they lie a multiple of 128 bytes apart, which only matters for speed
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
+  bool unused[3];
+  GroupSize group_size[2];  // of a scale
+
+  static Layout strided(DType dtype, GroupSize rows = 0, GroupSize columns = 0) {
+    return {dtype, Order::strided, false, false, false, {}, {}, {rows, columns}};
+  }
 };
 
-// Kernels read a scale with any strides, so only this matters.
-struct ScaleLayout {
-  bool present;
-  Grain grain[2];
-};
-
-// Compared and hashed as bytes, so it has no padding.
 struct Signature {
   i64 batch[2], m, n, k;  // each rounded up to the top of its range
+  Layout layouts[OPERANDS];
   Device device;
-  Layout layouts[OUT + 1];
-  ScaleLayout scales[2];
-  DType sum_dtype, epilogue_dtype;
-  Activation activation;
+  Kind kind;
   Form form;
+  Activation activation;
+  DType accumulator_dtype, epilogue_dtype;
   bool unused;
   Options options;
-  bool also_unused[6];
 
   bool operator==(const Signature& other) const;
   struct Hash {

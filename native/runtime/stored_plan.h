@@ -3,9 +3,11 @@
 //   HASH.kernel   a function's name and its binary. HASH is that of the content.
 //   HASH.plan     its key, the words of a Program, and the file of each step's kernel. HASH is that of the key.
 //
-// Each is "matmill plan 1\n", the hash of the rest in 16 digits, and then fields, each after its length in 8 bytes.
-// A key holds a Signature's bytes, and a Program counts on the order of its input slots. Changing either takes a new
-// version, beside which this one must still be read.
+// Each is "matmill plan V\n" for its version V, the hash of the rest in 16 digits, and then fields, each after its
+// length in 8 bytes. Kernels have version 1. A plan has the version of the request that it answers:
+//
+//   1   The first 48 slots are inputs, made by no operation: those of eight operands, and then the eight scalars.
+//   2   Every slot is made by an operation, as in program.h, so the count of operands does not matter.
 #pragma once
 
 #include <memory>
@@ -16,10 +18,13 @@
 
 namespace matmill {
 
+constexpr int PLAN_VERSION = 2;
+
 // One plan that the C library needs.
 struct Request {
   Signature signature;  // with device 0
   bool is_fallback;     // it is for unaligned pointers, and should need no workspace
+  int version = PLAN_VERSION;
 
   std::string bytes() const;
   static Request from_bytes(const std::string& bytes);  // throws ValueError
@@ -45,7 +50,7 @@ struct DamagedPlan : RuntimeError {
   using RuntimeError::RuntimeError;
 };
 
-// Loads its kernels too, each once for a process. Returns null if the folder has no such plan.
+// Loads its kernels too, each once for a process. Returns null if the folder has no such plan, of any version.
 std::unique_ptr<const Program> read_plan(const std::string& folder, const Request& request, Device device);
 
 // 16 hexadecimal digits.

@@ -1,30 +1,51 @@
 """The public functions."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from numpy import ndarray
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _native, _ops
-from matmill._call import lists, offload, quantization
-from matmill._call.arguments import Array, parse
-from matmill._call.dispatch import AUTOCAST, watcher
-from matmill._ops import Product
+from matmill import _ops
+from matmill._call import lists, offload, quantization, runtime
+from matmill._call.call import Call
+from matmill._call.dispatch import AUTOCAST, dispatch_level
 from matmill._options import passed
 
 if TYPE_CHECKING:
     from matmill._plan.plan import Plan
 
+Array = TypeVar("Array", torch.Tensor, ndarray[Any, Any])
 
-def _outside_the_graph(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
-    """Calls the function again, from its `locals()`. For NumPy arrays under torch.compile, whose graph breaks here."""
 
-    def call() -> Any:
-        return function(**offload.arguments_of(function, variables))
+def _multiply_elsewhere(function: Callable[[Call], Any], call: Call) -> Any:
+    """NumPy arrays leave a graph of torch.compile, which breaks here, and go to any device that the options name."""
+    if is_dynamo_compiling():
+        return torch.compiler.disable(function)(call)
+    with torch._C._DisableAutocast():
+        return offload.to_array(function(offload.with_tensors(call)), call.out)
 
-    return torch.compiler.disable(call)()
+
+def _multiply(call: Call) -> Any:
+    if level := dispatch_level(call):
+        return _ops.multiply(call, level)
+    if isinstance(call.a, ndarray) and (is_dynamo_compiling() or offload.device()):
+        return _multiply_elsewhere(_multiply, call)
+    return runtime.multiply(call)
+
+
+def _multiply_lists(call: Call) -> Any:
+    first = call.a[0] if isinstance(call.a, (list, tuple)) and call.a else None
+    if dispatch_level((first,)):
+        return _ops.multiply_lists(call)
+    if isinstance(first, ndarray) and (is_dynamo_compiling() or offload.device()):
+        return _multiply_elsewhere(_multiply_lists, call)
+    try:
+        return lists.multiply(call, torch_has_seen_it=False)
+    except lists.NeedsTorchError:
+        pass
+    return _ops.multiply_lists(call)
 
 
 def matmul(
@@ -51,7 +72,7 @@ def matmul(
             or are each float8.
         c, bias: arrays that broadcast to the result, with its dtype or float32. With `beta=0`, `c` is not read.
         alpha, beta: real numbers. `beta` counts only with `c`.
-        activation: None, "relu", "gelu", "gelu_tanh" or "silu".
+        activation: None, or the name of one, such as "relu", "gelu", "gelu_tanh" or "silu".
         a_scale, b_scale: float32 scales of int8 or float8 operands, oriented like them. Each of the last two
             dimensions is 1, the operand's length, or ceil(length / 128) for blocks; along K only 1 or blocks.
         out: where to write the result. It may be `c`, or overlap any input.
@@ -63,17 +84,10 @@ def matmul(
         ValueError: for a wrong shape, device or value. Nothing has been written.
         NotImplementedError: for a gradient of an 8-bit operand or a scale, through an integer result, or with `out`.
     """
-    if level := watcher(a, b, c, bias, a_scale, b_scale, out):
-        p = Product(a, b, c, bias, a_scale, b_scale, None, alpha, beta, activation, out_dtype, False, *passed())
-        return _ops.multiply(p, out, level)
-    if isinstance(a, ndarray):
-        if is_dynamo_compiling():
-            return _outside_the_graph(matmul, locals())
-        if offload.device():
-            return offload.run(matmul, locals())
-    return _native.product(
-        (a, b, c, bias, out, a_scale, b_scale, None, out_dtype, alpha, beta, activation, False, passed())
-    )
+    return _multiply(Call(
+        a, b, c=c, alpha=alpha, beta=beta, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale,
+        out=out, out_dtype=out_dtype, options=passed(),
+    ))  # fmt: skip
 
 
 def linear(
@@ -91,19 +105,10 @@ def linear(
 
     The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
     """
-    if level := watcher(x, weight, bias, x_scale, weight_scale, out):
-        p = Product(
-            x, weight, None, bias, x_scale, weight_scale, None, 1.0, 1.0, activation, out_dtype, True, *passed()
-        )
-        return _ops.multiply(p, out, level)
-    if isinstance(x, ndarray):
-        if is_dynamo_compiling():
-            return _outside_the_graph(linear, locals())
-        if offload.device():
-            return offload.run(linear, locals())
-    return _native.product(
-        (x, weight, None, bias, out, x_scale, weight_scale, None, out_dtype, 1.0, 1.0, activation, True, passed())
-    )
+    return _multiply(Call(
+        x, weight, bias=bias, activation=activation, a_scale=x_scale, b_scale=weight_scale, out=out,
+        out_dtype=out_dtype, linear=True, options=passed(),
+    ))  # fmt: skip
 
 
 def grouped_matmul(
@@ -126,20 +131,10 @@ def grouped_matmul(
     types, the device, `alpha`, `beta` and `activation` are one for all. Every input is read before any `out` that
     overlaps it is written. An error names the problem's index, and nothing has been written.
     """
-    first = a[0] if isinstance(a, (list, tuple)) and a else None
-    if watcher(first):
-        return _ops.multiply_lists((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype)
-    if isinstance(first, ndarray):
-        if is_dynamo_compiling():
-            return _outside_the_graph(grouped_matmul, locals())
-        if offload.device():
-            return offload.run(grouped_matmul, locals())
-    arrays = (a, b, c, bias, out, a_scale, b_scale)
-    try:
-        return lists.multiply(arrays, alpha, beta, activation, out_dtype)
-    except lists.WatchedError:
-        pass
-    return _ops.multiply_lists(arrays, alpha, beta, activation, out_dtype)
+    return _multiply_lists(Call(
+        a, b, c=c, alpha=alpha, beta=beta, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale,
+        out=out, out_dtype=out_dtype, options=passed(),
+    ))  # fmt: skip
 
 
 def _check_offsets(a: Any, offsets: Any) -> None:
@@ -176,17 +171,10 @@ def ragged_matmul(
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
     _check_offsets(a, offsets)
-    if level := watcher(a, b, offsets, bias, a_scale, b_scale, out):
-        p = Product(a, b, None, bias, a_scale, b_scale, offsets, 1.0, 1.0, activation, out_dtype, False, *passed())
-        return _ops.multiply(p, out, level)
-    if isinstance(a, ndarray):
-        if is_dynamo_compiling():
-            return _outside_the_graph(ragged_matmul, locals())
-        if offload.device():
-            return offload.run(ragged_matmul, locals())
-    return _native.product(
-        (a, b, None, bias, out, a_scale, b_scale, offsets, out_dtype, 1.0, 1.0, activation, False, passed())
-    )
+    return _multiply(Call(
+        a, b, offsets=offsets, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale, out=out,
+        out_dtype=out_dtype, options=passed(),
+    ))  # fmt: skip
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:
@@ -200,21 +188,21 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         dtype: int8, float8_e4m3fn or float8_e5m2.
         block: how many rows and columns of the last two dimensions share a scale: 1, 128, or None for all.
     """
-    if watcher(x) > AUTOCAST:
+    if dispatch_level((x,)) > AUTOCAST:
         return _ops.quantize(x, dtype, block)
-    if isinstance(x, ndarray):
-        if is_dynamo_compiling():
-            return _outside_the_graph(quantize, locals())
-        if offload.device():
-            return offload.run(quantize, locals())
-    return quantization.quantize(x, dtype, block)
+    if isinstance(x, ndarray) and is_dynamo_compiling():
+        return torch.compiler.disable(quantize)(x, dtype, block)
+    if isinstance(x, ndarray) and offload.device():
+        return offload.to_array(quantize(offload.to_tensor("x", x), offload.to_torch_dtype(dtype), block))
+    return quantization.quantize(x, dtype, block, passed()[0])
 
 
-def _keywords_of_matmul(function: str, keywords: dict[str, Any]) -> dict[str, Any]:
+def _call_of_matmul(function: str, a: Any, b: Any, keywords: dict[str, Any]) -> Call:
     known = matmul.__kwdefaults__ or {}
     for name in keywords.keys() - known.keys():
         raise TypeError(f"{function}() has no keyword {name!r}; it takes those of matmul: {', '.join(known)}")
-    return keywords
+    call = Call(a, b, **keywords, options=passed())
+    return offload.with_tensors(call) if isinstance(a, ndarray) and offload.device() else call
 
 
 def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
@@ -222,11 +210,9 @@ def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
 
     A plan is opaque, but for `str(plan)`, which is meant for people, and `plan.backend`.
     """
-    if isinstance(a, ndarray) and offload.device():
-        return offload.ask(explain, {"a": a, "b": b} | keywords)
-    from matmill._planner import ranking
+    from matmill._call.explain import explain
 
-    return ranking.explain(parse(a, b, **_keywords_of_matmul("explain", keywords))[1])
+    return explain(_call_of_matmul("explain", a, b, keywords))
 
 
 def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
@@ -235,8 +221,6 @@ def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
     From then on, every process on the same GPU model uses it for products of this kind and about this size. No
     argument is written to. Only NVIDIA GPUs are tuned: elsewhere the default plan is returned.
     """
-    if isinstance(a, ndarray) and offload.device():
-        return offload.ask(tune, {"a": a, "b": b} | keywords)
     from matmill._tuner import tuner
 
-    return tuner.tune(a, b, _keywords_of_matmul("tune", keywords))
+    return tuner.tune(_call_of_matmul("tune", a, b, keywords))

@@ -1,15 +1,17 @@
-"""The native runtime (native/python/module.cpp). A `call` is a tuple from `_calls.parse` or `_quantize.parse`."""
+"""The native runtime (native/python/module.cpp). A `call` is one of the two records of _call/call.py."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-DTYPES: dict[str, int]  # bytes per element by name, in the order of their codes
-ACTIVATIONS: tuple[str, ...]
+# _plan/operands.py gives names to the fields of these three.
+OPERANDS: list[tuple[str, str, str, str, str, str]]
+DTYPES: dict[str, tuple[int, bool, float]]
+ACTIVATIONS: dict[str, str]
 BACKENDS: tuple[str, ...]
-SCALE_BLOCK: int
+FORMS: tuple[str, ...]
 OPERATIONS: tuple[str, ...]
 ARGUMENTS: tuple[str, ...]
-INPUT_SLOTS: int
+SCALE_BLOCK: int
 CPU: int  # the device number of the CPU; a GPU's is its index
 
 class Program:
@@ -17,68 +19,35 @@ class Program:
 
     def __init__(self, words: Sequence[int], functions: Sequence[int], /) -> None: ...
     def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> tuple[list[list[int]], bool]:
-        """The value of every slot in each launch of this call, and whether a and b changed places. Needs no GPU."""
+        """The value of every slot in each launch of either kind of call, and whether a and b changed places."""
 
-def connect(
-    exchange_api: object,
-    dtypes: tuple[Any, ...],
-    plain_types: tuple[type, type],
-    empty_on_cpu: Callable[..., Any] | None,
-    find_program: Callable[[tuple[Any, ...]], Program],
-    cpu_threads: Callable[[], int],
-    /,
-) -> None:
-    """Gives the runtime torch's DLPack functions, types and allocator, the planner, and the thread count."""
+def connect(hooks: object, /) -> None:
+    """Gives the runtime the Python objects that it needs. _call/runtime.py lists them."""
 
-def connect_shortcut(
-    unset: tuple[Any, ...],
-    options_for: Callable[[str, Any, tuple[Any, ...]], tuple[Any, ...]],
-    mark_written: Callable[[Any], None],
-    long_way: Callable[[tuple[Any, ...]], Any],
-    /,
-) -> None:
-    """Gives `product` the options that ask for nothing, what converts any others, and what it does with an `out`."""
+def inspect(arrays: tuple[Any, ...], /) -> int:
+    """The `Finding` of native/python/arrays.h, for some arrays or those of a call."""
 
-def product(arguments: tuple[Any, ...], /) -> Any:
-    """Checks and runs a call whose fields are still as the user gave them. Returns `out` or the new result.
+def multiply(call: tuple[Any, ...], forced: Program | None, /) -> Any:
+    """Checks and runs a Call. Returns `out` or the new result, or NotImplemented if Triton's launcher must."""
 
-    It leaves the call to `long_way(arguments)` unless every argument is plainly in order (native/python/plain.h), the
-    result can be written in place, and a GPU's plan is in the cache.
-    """
-
-def multiply(call: tuple[Any, ...], allocate: Callable[..., tuple[Any, Any]] | None, forced: Program | None, /) -> Any:
-    """Checks and runs the call. Returns None if the result went to `out`, and otherwise the array that holds it.
-
-    `allocate(shape, dtype code)` gives a new array and its tuple. Without it, new arrays are tensors beside `a`.
-    """
-
-def multiply_list(
-    call: tuple[Any, ...],
-    view: Callable[[int, int], Any],
-    allocate: Callable[..., tuple[Any, Any]] | None,
-    gradients: bool,
-    /,
-    hand_over: tuple[Callable[..., Program], Callable[..., None]] | None = None,
-) -> list[tuple[int, Any]]:
+def multiply_list(call: tuple[Any, ...], view: Callable[..., Any], gradients: bool, launcher: object, /) -> Any:
     """As `multiply`, for a call with a tuple of arrays for each. Returns the index and the array of each new result.
 
-    It reads a tensor that is plainly in order by itself, unless that needs a gradient under `gradients`, or there is an
-    `allocate`. For any other array, `view(operand, index)` gives what to read, or raises. With `hand_over` nothing is
-    launched: for each table, its first function gets the signature, and its second that, the program's values and the
-    table's words.
+    `view(call, code, index)` gives what to read, or raises, for an array that is not an ordinary tensor, or needs a
+    gradient under `gradients`. With a `launcher` (see _call/triton_launcher.py) it is asked about every array.
     """
 
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
-def quantize(call: tuple[Any, ...], /) -> None:
-    """Runs a quantization that is not empty."""
+def quantize(call: tuple[Any, ...], /) -> bool:
+    """Runs a QuantizeCall that is not empty. Returns False to leave it to Triton's launcher."""
 
 def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
     """Says what would do as this operand's scale."""
 
-def signature(call: tuple[Any, ...], /) -> tuple[tuple[Any, ...], bool]:
-    """Checks the call. Returns what a planner may know of it, and whether the result is empty."""
+def signature(call: tuple[Any, ...], /) -> tuple[dict[str, Any], bool]:
+    """Checks either kind of call. Returns what a planner may know of it, and whether the result is empty."""
 
-def listed_signature(call: tuple[Any, ...], /) -> tuple[Any, ...] | None:
+def listed_signature(call: tuple[Any, ...], /) -> dict[str, Any] | None:
     """The signature of a list that has only this call, or None if the result is empty."""
 
 def result(call: tuple[Any, ...], /) -> tuple[tuple[int, ...], int, bool]:
@@ -97,8 +66,8 @@ def load_kernel(device: int, cubin: bytes, name: str, /) -> int: ...
 def requests(call: tuple[Any, ...], /) -> list[bytes]:
     """For each stored plan that the C library needs for this call on a GPU. See native/runtime/stored_plan.h."""
 
-def read_request(request: bytes, /) -> tuple[tuple[Any, ...], bool]:
-    """Its signature, and whether it asks for a fallback."""
+def read_request(request: bytes, /) -> tuple[dict[str, Any], bool, int]:
+    """Its signature, whether it asks for a fallback, and the version of the format that it asks for."""
 
 def kernel_file(cubin: bytes, name: str, /) -> tuple[str, bytes]:
     """The name and the content of a stored kernel."""

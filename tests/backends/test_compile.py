@@ -1,4 +1,4 @@
-"""Every kernel compiles for sm_90a without spills. NVRTC needs no GPU for that."""
+"""The edge cases' kernels compile for sm_90a without spills, and their parameters are checked. It needs no GPU."""
 
 import itertools
 import os
@@ -17,8 +17,10 @@ from support.tensors import FLOAT8S, FLOATS
 
 from matmill import _native
 from matmill._backends.cuda import nvrtc
+from matmill._backends.cuda.builder import Builder
 from matmill._backends.hopper import planner, quantizer
 from matmill._cli.bench.roofline import probe_plan
+from matmill._plan.plan import word32, word64
 from matmill.compat import wgmma
 
 
@@ -44,38 +46,40 @@ def kernels_of_the_edge_cases():
     for edge in EDGES + RAGGED_EDGES:
         a, b, keywords = edge.arguments("meta")
         problem = problem_of(a, b, **keywords)
-        plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
+        plans = (each.plan(problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
     for edge, option in [*((x, "batch_invariant") for x in INVARIANT_EDGES), *((x, "allow_tf32") for x in TF32_EDGES)]:
         a, b, keywords = edge.arguments("meta")
         problem = replace(problem_of(a, b, **keywords), **{option: True})
-        kernels.update(
-            planner.build(each, problem, H100)._steps[-1].kernel for each in planner.candidates(problem, H100)
-        )
+        kernels.update(each.plan(problem, H100)._steps[-1].kernel for each in planner.candidates(problem, H100))
     for dtype, keywords in LISTS:
         a = meta(256, 256, dtype=dtype)
         problem = replace(problem_of(a, a.mT, **keywords), form="list")
-        plans = (planner.build(each, problem, H100) for each in planner.candidates(problem, H100))
+        plans = (each.plan(problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
     blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])
     for source, block, layout in itertools.product(FLOATS[1:], blocks, ("N", "Tu")):
-        plan = quantizer.build(quantization_of(source, next(targets), block, layout), H100)
+        plan = quantizer.plan(quantization_of(source, next(targets), block, layout), H100)
         kernels.update(step.kernel for step in plan._steps)
     return list(kernels)
 
 
+def identity_of(kernel):
+    return repr((kernel.name, kernel.headers))
+
+
 def a_third_of(kernels):
     """The same ones in every run, and at least one of each source."""
-    ordered = sorted(kernels, key=repr)
+    ordered = sorted(kernels, key=identity_of)
     one_of_each = {kernel.name: kernel for kernel in ordered}.values()
-    return [kernel for kernel in ordered if kernel in one_of_each or zlib.crc32(repr(kernel).encode()) % 3 == 0]
+    return [kernel for kernel in ordered if kernel in one_of_each or zlib.crc32(identity_of(kernel).encode()) % 3 == 0]
 
 
 def test_no_kernel_spills_or_draws_a_warning(pytestconfig):
     kernels = kernels_of_the_edge_cases()
     if len(os.sched_getaffinity(0)) < 4 and not pytestconfig.getoption("long"):  # all take one core seven minutes
         kernels = a_third_of(kernels)
-    assert {kernel.name + ".cu" for kernel in kernels} == {name for name in nvrtc._sources() if name.endswith(".cu")}
+    assert {kernel.source for kernel in kernels} == set(nvrtc.KERNELS.parents[1].glob("*/kernels/*.cu"))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         reports = list(pool.map(lambda kernel: kernel.compile()[1], kernels))
     # Codes C75xx say that ptxas serialised the wgmmas, or ignored setmaxnreg.
@@ -89,7 +93,27 @@ def test_no_kernel_spills_or_draws_a_warning(pytestconfig):
 
 def test_a_compiler_error_shows_the_report():
     with pytest.raises(RuntimeError, match=r"(?s)could not compile plain\.cu.*is undefined"):
-        nvrtc.Kernel("plain", 90, (nvrtc.constants(),)).compile()
+        nvrtc.Kernel(nvrtc.KERNELS / "plain.cu", 90, (nvrtc.constants(),)).compile()
+
+
+def reduction(sizes=("outer", "inner", "m", "n", "k"), **changes):
+    """reduce.cu, with other members of `sizes` or other arguments."""
+    builder = Builder(problem_of(meta(8, 8), meta(8, 8)), H100, swap=False)
+    members = (*(f"sizes.{name}" for name in sizes), *builder.result.members[5:])
+    arguments = {"partials": word64(0), "result": replace(builder.result, members=members), "count": word32(2)}
+    return builder.kernel(nvrtc.KERNELS / "reduce.cu").step("", (1, 1, 1), 128, arguments | changes).kernel
+
+
+def test_the_compiler_checks_the_parameters_of_a_step():
+    assert reduction().compile()[0]
+    with pytest.raises(RuntimeError, match=r"the plan puts sizes\.n at 16"):
+        reduction(("outer", "inner", "n", "m", "k")).compile()
+    with pytest.raises(RuntimeError, match='no member "depth"'):
+        reduction(("outer", "inner", "m", "n", "depth")).compile()
+    with pytest.raises(RuntimeError, match="the plan gives parameter 2 8 bytes"):
+        reduction(count=word64(2)).compile()
+    with pytest.raises(RuntimeError, match=r"takes partials, result, count, but the plan gives .*, slices"):
+        reduction(slices=word32(2))
 
 
 def test_a_missing_nvrtc_says_what_to_install(monkeypatch):

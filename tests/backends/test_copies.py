@@ -2,25 +2,24 @@
 
 import pytest
 import torch
+from support.plans import problem_of_call
 from support.tensors import GUARD, PATTERN, laid_out
 
-from matmill import _native
 from matmill._backends.cuda.builder import Builder
-from matmill._call import arguments
-from matmill._plan.problem import Problem
-from matmill._planner import ranking
+from matmill._call import runtime
+from matmill._call.call import Call
+from matmill._planner import loading
 
 
 def copier(a, memory):
     """A function that copies matrices like `a` into `memory`, as the first step of a product does."""
     b, out = (a.new_empty(*a.shape[:-2], rows, 8) for rows in (a.shape[-1], a.shape[-2]))
-    signature = _native.signature(arguments.parse(a, b, out=out)[1])[0]
-    problem = Problem.from_signature(signature)
-    builder = Builder(problem, ranking.machine_of(signature[0]), swap=False)
+    problem = problem_of_call(Call(a, b, out=out))
+    builder = Builder(problem, loading.machine_of(a.get_device()), swap=False)
     builder.reserve = lambda size: memory.data_ptr()
     builder.padded(builder.a, problem.k)
-    program = ranking.load(builder.plan("hopper", problem, "copy"), signature[0])
-    return lambda a: arguments.run(*arguments.parse(a, b, out=out), out, program)
+    program = loading.load(builder.plan("hopper", problem, "copy"), a.get_device())
+    return lambda a: runtime.multiply(Call(a, b, out=out), program)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,8 @@ from support.tensors import assert_right, reference, whole_numbers
 
 import matmill
 from matmill import _native
-from matmill._call import arguments
+from matmill._call import runtime
+from matmill._call.call import Call
 
 pytestmark = pytest.mark.gpu
 
@@ -32,17 +33,17 @@ def test_a_chain_of_calls_reads_nothing_stale(m, size, as_b):
 
     def call(source, target):
         if as_b:
-            return arguments.parse(shift.mT, source.mT, bias=bias[:, None], out=target.mT)
-        return arguments.parse(source, shift, bias=bias, out=target)
+            return Call(shift.mT, source.mT, bias=bias[:, None], out=target.mT)
+        return Call(source, shift, bias=bias, out=target)
 
     there, back = call(x, y), call(y, x)
-    for name, program in every_program(there[1]):
+    for name, program in every_program(there):
         x.copy_(start)
         graph = torch.cuda.CUDAGraph()  # in a graph, the launches follow each other closely enough to overlap
         with torch.cuda.graph(graph):
             for _ in range(10):
-                arguments.run(*there, y, program)
-                arguments.run(*back, x, program)
+                runtime.multiply(there, program)
+                runtime.multiply(back, program)
         graph.replay()
         assert torch.equal(x, start.roll(20, 1)), name
 

@@ -16,9 +16,9 @@ from support.tensors import DTYPES, assert_right, check, reference, whole_number
 
 import matmill
 from matmill import _native
-from matmill._backends.triton import compiler, planner
-from matmill._plan.problem import Scale
-from matmill._planner import ranking
+from matmill._backends.triton import compiler, planner, quantizer
+from matmill._plan.problem import Layout, Scale
+from matmill._planner import loading, ranking
 
 # Triton's target, and the GPU as the planner sees it.
 TARGETS = {
@@ -32,6 +32,10 @@ TARGETS = {
 def problem(dtype, m=4096):
     b = torch.empty(4096, 4096, dtype=dtype, device="meta")
     return problem_of(b[:m], b.mT, activation="relu")
+
+
+def in_form(dense, form):
+    return replace(dense, form=form).with_operands(offsets=None if form == "list" else Layout("int32", "strided"))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
@@ -51,11 +55,7 @@ def test_the_shared_suite_in_the_interpreter(part):
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_default_plan_compiles_and_fits_another_gpu(name, dtype):
     target, machine = TARGETS[name]
-    tiling = min(
-        planner.candidates(problem(dtype), machine),
-        key=lambda each: planner.microseconds(each, problem(dtype), machine),
-    )
-    compiled = planner.build(tiling, problem(dtype), machine)._steps[0].kernel.compile(target)
+    compiled = ranking.cheapest(replace(problem(dtype), backend="triton"), machine)._steps[0].kernel.compile(target)
     assert compiled.asm["hsaco" if name == "gfx942" else "cubin"]
     assert compiled.metadata.shared <= machine.shared_bytes
 
@@ -63,11 +63,11 @@ def test_the_default_plan_compiles_and_fits_another_gpu(name, dtype):
 @pytest.mark.parametrize("name", TARGETS)
 def test_scales_groups_and_the_quantizer_compile_for_another_gpu(name):
     target, machine = TARGETS[name]
-    scaled = replace(problem(torch.float8_e4m3fn), a_scale=Scale("element", "block"), b_scale=Scale("block", "block"))
-    grouped = [replace(problem(torch.float16), form=form) for form in ("ragged_rows", "ragged_sum", "list")]
+    scaled = problem(torch.float8_e4m3fn).with_operands(a_scale=Scale(1, 128), b_scale=Scale(128, 128))
+    grouped = [in_form(problem(torch.float16), form) for form in ("ragged_rows", "ragged_sum", "list")]
     plans = [
-        *(planner.build(planner.candidates(each, machine)[-1], each, machine) for each in (scaled, *grouped)),
-        planner.build_quantization(quantization_of(torch.bfloat16, torch.float8_e4m3fn, (1, 128)), machine),
+        *(planner.candidates(each, machine)[-1].plan(each, machine) for each in (scaled, *grouped)),
+        quantizer.plan(quantization_of(torch.bfloat16, torch.float8_e4m3fn, (1, 128)), machine),
     ]
     for plan in plans:
         assert plan._steps[-1].kernel.compile(target).metadata.shared <= machine.shared_bytes
@@ -102,7 +102,7 @@ def test_without_triton_any_nvidia_gpu_gets_the_plain_kernel(monkeypatch):
 
 @pytest.mark.parametrize("form", ["ragged_rows", "ragged_sum", "list"])
 def test_the_cuda_steps_of_grouped_products_compile_for_older_gpus(form):
-    plan = ranking.choose(replace(problem(torch.bfloat16), form=form), replace(H100, capability=75))
+    plan = ranking.choose(in_form(problem(torch.bfloat16), form), replace(H100, capability=75))
     assert [step.kernel.binary().cubin[:4] for step in plan._steps] == [b"\x7fELF"] * (3 if form == "list" else 2)
 
 
@@ -140,9 +140,9 @@ def test_float32_errs_no_more_than_cublas():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES[1:-1], ids=str)
 def test_an_unknown_calling_convention_falls_back_to_tritons_launcher(dtype, own_cache, monkeypatch):
-    monkeypatch.setattr(compiler, "PARAMETERS", 0)
+    monkeypatch.setattr(compiler, "HIDDEN_PARAMETERS", 3)
     monkeypatch.setattr(compiler, "_refused", set())
-    monkeypatch.setattr(ranking, "_functions", {})
+    monkeypatch.setattr(loading, "_functions", {})
     a, b = whole_numbers((3, 130, 72), dtype, "cuda"), whole_numbers((72, 1), dtype, "cuda")
     with matmill.options(backend="triton"):
         check(a, b, alpha=2)

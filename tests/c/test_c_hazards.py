@@ -65,4 +65,4 @@ def test_a_child_forked_after_a_threaded_product_computes_too(folder, request):
             os._exit(int(plan(a, a, out[1]).numpy().min() != 300))
         print("child:", os.wait()[1])
     """
-    assert "child: 0" in output_of(start_python(code, folder, request.path.parent))
+    assert "child: 0" in output_of(start_python(code, folder, request.path.parents[1]))

@@ -21,9 +21,8 @@ from matmill import _native
 from matmill._backends.triton import UnknownConventionError, compiler
 from matmill._c_library.planner import plan_files
 from matmill._cli import app
-from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.plan import Binary
-from matmill._planner import ranking
+from matmill._planner import loading
 
 # Each miss on a GPU starts an interpreter, so it gets few.
 ON_GPU = [
@@ -53,7 +52,7 @@ def library(folder):
 
 
 @needs("nm", "binutils")
-@pytest.mark.parametrize(("name", "count"), [("matmill", 10), ("infiniop", 8)])
+@pytest.mark.parametrize(("name", "count"), [("matmill", 11), ("infiniop", 8)])
 def test_only_the_public_symbols_are_exported_and_python_is_not_needed(folder, name, count):
     symbols = run("nm", "-D", "--defined-only", "-j", folder / "lib" / f"lib{name}.so").split()
     headers = "".join(path.read_text() for path in (folder / "include").rglob("*.h"))
@@ -213,25 +212,7 @@ def test_plans_do_without_a_triton_whose_kernels_cannot_be_launched(monkeypatch)
         return [(kernel, Binary(kernel.name.encode(), 0)) for kernel in kernels]
 
     asked, a = [], torch.empty(2048, 2048, device="meta")
-    monkeypatch.setattr(ranking, "compile_kernels", binaries)
+    monkeypatch.setattr(loading, "compile_kernels", binaries)
     requests = _native.requests(as_if_on_gpu(a, a))
     files = plan_files(requests, H100)
     assert len(asked) == 2 and len(files) == len(set(requests)) + len({kernel.name for kernel in asked[1]})
-
-
-def test_the_keys_and_the_slots_of_stored_plans_are_those_of_version_1():
-    """See native/runtime/stored_plan.h before changing these."""
-    arrays = {
-        "a": Stored.contiguous("int8", 3, 100, 256),
-        "b": Stored.contiguous("int8", 3, 520, 256).transposed(),
-        "bias": Stored.contiguous("float32", 520),
-        "a_scale": Stored.contiguous("float32", 100, 2),
-    }
-    call = Record.of("matmul", arrays, out_dtype="float16", activation="silu", batch_invariant=True, sm_limit=7).call()
-    names = [_native.plan_file(request, (90, 132, 232448), [], [])[0] for request in _native.requests(call)]
-    assert names == ["bece7098f3f4c002.plan", "e2418063da3f7c7a.plan"]
-    ((slots,), _) = _native.Program([1, 1, 0, 0, 0], []).evaluate(call, 77)
-    assert [slot >> 59 for slot in slots[:40:5]] == [1, 2, 0, 4, 0, 6, 0, 0]
-    assert slots[1:5] + slots[40:] == [0, 25600, 256, 1, 1, 3, 100, 520, 256, 0x3F800000, 0, 77]
-    assert _native.OPERATIONS[:6] == ("constant", "add", "multiply", "divide", "minimum", "reciprocal")
-    assert _native.ARGUMENTS[:3] == ("words32", "words64", "tensor_map")

@@ -16,12 +16,11 @@ from typer.testing import CliRunner
 import matmill
 from matmill import _cache, _cli, _native
 from matmill._backends.cuda import nvrtc
-from matmill._cli import warming
+from matmill._cli import commands
 from matmill._cli.bench.recorded import Recorded, cases_of
-from matmill._cli.shapes import Row, read_shapes
+from matmill._cli.shapes import Row, kernels_for, read_shapes
 from matmill._cli.shapes.record import parse_records
-from matmill._plan.problem import Problem, Quantization
-from matmill._planner import ranking
+from matmill._planner import loading, ranking
 
 STORED = (STORED_FILES / "record-v1.jsonl").read_text()
 RUN = """
@@ -78,15 +77,15 @@ def test_a_record_of_over_16_mb_is_read_whole(record, shift):
 def test_a_record_gives_the_signatures_of_its_calls(record):
     first, _, limited, quantized, *_ = read_shapes(record)
     x, weight = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in [(18, 64), (48, 64)])
-    assert Problem.from_signature(first.signature()) == problem_of(x, weight.mT, bias=weight[0, :48], activation="gelu")
-    problem = Problem.from_signature(limited.signature())
+    assert first.problem() == problem_of(x, weight.mT, bias=weight[0, :48], activation="gelu")
+    problem = limited.problem()
     assert (problem.batch_invariant, problem.sm_limit, problem.a.aligned, bool(problem.c)) == (True, 100, False, True)
     expected = quantization_of(torch.bfloat16, torch.int8, (1, None))
-    assert Quantization.from_signature(quantized.signature()).scale == expected.scale
+    assert quantized.problem().scale == expected.scale
     for case in cases_of(read_shapes(record), Row.ends_of_plans):
         a, b, keywords = case.make_inputs(torch.device("cpu"))
         with matmill.options(**case.options):
-            assert problem_of(a, b, **keywords) == Problem.from_signature(case.record.signature())
+            assert problem_of(a, b, **keywords) == case.record.problem()
 
 
 def test_a_record_that_cannot_be_written_only_warns(tmp_path):
@@ -146,7 +145,7 @@ def test_fuzzed_records_are_refused_or_planned(data):
     except ValueError as error:
         assert str(error).startswith("line 1 is not a recorded call")
     else:
-        assert bool(warming.kernels_for(records, H100)) == bool(records[0].signature())
+        assert bool(kernels_for(records, H100)) == bool(records[0].problem())
 
 
 @pytest.mark.parametrize("text", ["1-300", "1 - 300", "1\u2013300", "1..300", "1 to 300"])
@@ -177,12 +176,12 @@ def test_bad_cells_are_named(cells, message, tmp_path):
 @pytest.mark.parametrize("cells", ["NT,bf16,,yes,gelu", "TN,fp16,,,", "NT,fp8,blocks,,", "TT,int8,rows,yes,"])
 def test_a_range_stands_for_every_m_in_it(cells, tmp_path):
     (row,) = rows_of(tmp_path, f"m,n,k,layout,dtype,scales,bias,activation\n1-400,520,384,{cells}\n")
-    covered = {record.signature() for record in row.records()}
-    assert {row.record(m).signature() for m in range(1, 401)} <= covered
+    covered = {record.problem() for record in row.records()}
+    assert {row.record(m).problem() for m in range(1, 401)} <= covered
     a, b, keywords = replace(row.case, m=77).make_inputs(torch.device("cpu"))
     keywords |= {"bias": torch.ones(520, dtype=getattr(torch, row.case.out_dtype))} if row.bias else {}
     keywords |= {"activation": row.activation} if row.activation != "none" else {}
-    assert problem_of(a, b, **keywords) == Problem.from_signature(row.record(77).signature())
+    assert problem_of(a, b, **keywords) == row.record(77).problem()
     assert isinstance(next(cases_of([row], Row.ends_of_plans)), Recorded) == row.bias
 
 
@@ -190,18 +189,18 @@ def test_a_range_stands_for_every_m_in_it(cells, tmp_path):
 def test_a_range_covers_single_columns_and_quantized_batches(cells, tmp_path):
     (row,) = rows_of(tmp_path, f"m,n,k,batch,dtype,scales\n1-200,{cells}\n")
     singles = (replace(row, case=replace(row.case, m=m), last_m=m) for m in range(1, 201))
-    wanted = {record.signature() for single in singles for record in single.records()}
-    assert {record.signature() for record in row.records()} == wanted
+    wanted = {record.problem() for single in singles for record in single.records()}
+    assert {record.problem() for record in row.records()} == wanted
 
 
 def test_warm_fills_the_cache(tmp_path, own_cache, monkeypatch):
-    monkeypatch.setattr(_cli, "nvidia_gpus", lambda: [H100])
+    monkeypatch.setattr(commands, "nvidia_gpus", lambda: [H100])
     (row,) = rows_of(tmp_path, "m,n,k\n1-16,256,256\n")
     result = command("warm", "--shapes", tmp_path / "shapes.csv")
     assert f"{len(_cache.kernel_files())} kernels for NVIDIA H100" in result.output
     monkeypatch.setattr(nvrtc.Kernel, "compile", None)
     assert all(
-        step.kernel.binary() for m in range(1, 17) for step in ranking.plan_for(row.record(m).signature(), H100)._steps
+        step.kernel.binary() for m in range(1, 17) for step in ranking.choose(row.record(m).problem(), H100)._steps
     )
 
 
@@ -212,7 +211,7 @@ def test_no_call_compiles_after_warm(tmp_path, own_cache, monkeypatch):
     x, weight = (torch.randn(rows, 512, dtype=torch.bfloat16, device="cuda") for rows in (2048, 1024))
     q, scale = matmill.quantize(weight, torch.float8_e4m3fn)
     before = _cache.kernel_files()
-    monkeypatch.setattr(ranking, "_functions", {})
+    monkeypatch.setattr(loading, "_functions", {})
     _native.forget_programs()
     for m in range(1, 2049):
         matmill.linear(x[:m], weight, weight.view(-1)[:1024])

@@ -148,4 +148,4 @@ def test_a_damaged_file_is_refused_in_a_line_or_gives_calls(tmp_path, edits):
     except ValueError as error:
         assert len(str(error).partition("shapes.csv: ")[2]) in range(10, 400)
     else:
-        assert rows and all(row.record(m).signature() for row in rows for m in (row.case.m, row.last_m))
+        assert rows and all(row.record(m).problem() for row in rows for m in (row.case.m, row.last_m))

@@ -11,7 +11,7 @@ from matmill._cli.bench.report import Report
 from matmill._cli.bench.roofline import Roofline
 from matmill._cli.bench.suites import SUITES
 from matmill._cli.shapes.case import LAYOUTS, Case, Quantizing
-from matmill._planner import ranking
+from matmill._planner import loading
 from matmill._tuner import timing
 
 
@@ -53,12 +53,12 @@ def test_only_a_long_suite_reports_the_share_that_keeps_up(tmp_path):
 @pytest.mark.gpu
 def test_a_long_suite_compiles_ahead_and_takes_fewer_rounds(monkeypatch):
     device, cases = torch.device("cuda", 0), [Case(300, 512, 256, "float16", "TT"), Case(1, 1024, 2048)]
-    monkeypatch.setattr(ranking, "_functions", {})
+    monkeypatch.setattr(loading, "_functions", {})
     measure.compile_ahead([*cases, Quantizing(256, 256, 0), Case(8, 8, 8, backend="cpu")], device)
-    loaded, rounds, compare = set(ranking._functions), [], timing.compare
+    loaded, rounds, compare = set(loading._functions), [], timing.compare
     assert len(loaded) >= 2
     monkeypatch.setattr(Roofline, "measure", lambda *_: None)
     monkeypatch.setattr(timing, "compare", lambda *given, **named: rounds.append(given[3]) or compare(*given, **named))
     for case, length in zip(cases, (1, 200), strict=True):
         measure.measure("own", case, device, length)
-    assert (rounds, set(ranking._functions)) == ([25, 7], loaded)
+    assert (rounds, set(loading._functions)) == ([25, 7], loaded)

@@ -8,13 +8,14 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import matmill
-from matmill._call import arguments
+from matmill._call.call import Call
 from matmill._cli.bench import measure
 from matmill._cli.bench.suites import SUITES
 from matmill._cli.bench.trials import WrongResultError, trial_of
+from matmill._plan.machine import Machine
 from matmill._plan.plan import Loaded, program_of
 from matmill._plan.slots import Encoder
-from matmill._planner import ranking
+from matmill._planner import loading
 from matmill.compat import wgmma
 
 operator = torch.ops.wgmma.wgmma
@@ -127,7 +128,7 @@ def test_bad_matrices_to_pack():
 
 
 def test_another_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(ranking, "machine_of", lambda _: ranking.Machine("A100", 80, 108, 166912, 40 << 20, 2e12))
+    monkeypatch.setattr(loading, "machine_of", lambda _: Machine("A100", 80, 108, 166912, 40 << 20, 2e12))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     with pytest.raises(ValueError, match="a is on A100, but only an H100 or an H200 has wgmma"):
         wgmma._program.__wrapped__(0)
@@ -155,7 +156,7 @@ def test_it_is_a_proper_operator(place):
 
 def test_the_kernel_gets_the_three_addresses_in_order():
     (a, b, out), plan, encoder = example("cpu"), wgmma._plan(), Encoder()
-    (values,), swapped = program_of(plan, [Loaded(0)], encoder).evaluate(arguments.parse(a, b, out=out)[1], 0)
+    (values,), swapped = program_of(plan, [Loaded(0)], encoder).evaluate(Call(a, b, out=out), 0)
     addresses = [values[encoder.slot(argument.values[0])] for argument in plan._steps[0].arguments]
     assert (addresses, swapped) == ([x.data_ptr() for x in (a, b, out)], False)
 

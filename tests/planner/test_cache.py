@@ -16,7 +16,7 @@ from matmill._backends.triton import compiler as triton
 from matmill._backends.triton import planner
 from matmill._planner import tuning_file
 
-KERNEL = nvrtc.Kernel("pad", 90, (nvrtc.constants(Element="u16"),))
+KERNEL = nvrtc.Kernel(nvrtc.KERNELS / "pad.cu", 90, (nvrtc.constants(Element="u16"),))
 
 
 @pytest.fixture
@@ -38,9 +38,11 @@ def test_a_changed_constant_gpu_compiler_or_source_is_a_new_kernel(compilations,
     replace(KERNEL, capability=80).binary()
     monkeypatch.setattr(nvrtc, "identity", lambda: "99.0")
     KERNEL.binary()
-    for name in ("pad.cu", "prelude.cuh"):
-        monkeypatch.setitem(nvrtc._sources(), name, nvrtc._sources()[name] + "\n")
-        KERNEL.binary()
+    headers, text = nvrtc._headers(nvrtc.KERNELS), nvrtc._text
+    monkeypatch.setitem(headers, "prelude.cuh", headers["prelude.cuh"] + "\n")
+    KERNEL.binary()
+    monkeypatch.setattr(nvrtc, "_text", lambda path: text(path) + "\n")
+    KERNEL.binary()
     assert len(compilations) == len(_cache.kernel_files()) == 6
 
 
@@ -68,7 +70,7 @@ def test_eight_processes_compile_one_kernel(own_cache):
 
         def build(_):
             barrier.wait()
-            kernel = nvrtc.Kernel("pad", 90, (nvrtc.constants(Element="u16"),))
+            kernel = nvrtc.Kernel(nvrtc.KERNELS / "pad.cu", 90, (nvrtc.constants(Element="u16"),))
             return hashlib.sha256(kernel.binary().cubin).hexdigest()
 
         context = multiprocessing.get_context("fork")
@@ -148,7 +150,7 @@ def test_a_changed_constant_gpu_triton_or_source_is_a_new_kernel_of_tritons(own_
     built, a = [], torch.empty(512, 512, dtype=torch.float64, device="meta")
     monkeypatch.setattr(triton.Kernel, "_build", lambda kernel: (built.append(kernel), bytes(8))[1])
     problem = problem_of(a, a)
-    kernel = planner.build(planner.candidates(problem, H100)[0], problem, H100)._steps[0].kernel
+    kernel = planner.candidates(problem, H100)[0].plan(problem, H100)._steps[0].kernel
     for each in (kernel, kernel, replace(kernel, choices=kernel.choices[1:]), replace(kernel, capability=80)):
         each.binary()
     monkeypatch.setattr(triton, "triton_version", lambda: "99.0")

@@ -1,5 +1,6 @@
 """Canonical problems and Hopper plans, for an H100 that need not be there."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,10 +10,13 @@ from support.plans import H100, WORKSPACE, as_if_on_gpu, evaluator, problem_of
 from support.ragged_cases import RAGGED_EDGES
 
 from matmill import _native
+from matmill._backends.cuda.plain import Plain
 from matmill._backends.hopper import planner
 from matmill._backends.hopper.tile_ring import OVERRUN
-from matmill._plan import slots
-from matmill._plan.plan import Plan, Step, words32
+from matmill._plan import machine, slots
+from matmill._plan.plan import Argument, Loaded, Plan, Step, program_of, struct, word64
+from matmill._plan.problem import Scale
+from matmill._plan.slots import Encoder
 from matmill._planner import ranking
 
 
@@ -20,8 +24,8 @@ def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def default_plan(a, b, machine=H100, **keywords):
-    return ranking.choose(problem_of(a, b, **keywords), machine)
+def default_plan(a, b, gpu=H100, **keywords):
+    return ranking.choose(problem_of(a, b, **keywords), gpu)
 
 
 def sizes_of(problem):
@@ -61,7 +65,7 @@ def test_every_candidate_keeps_to_the_limits_of_the_hardware(edge):
     candidates = planner.candidates(problem, H100)
     assert len(set(map(str, candidates))) == len(candidates)
     for configuration in candidates:
-        plan = planner.build(configuration, problem, H100)
+        plan = configuration.plan(problem, H100)
         value = evaluator(plan, call)
         for step in plan._steps:
             x, y, z = map(value, step.grid)
@@ -82,8 +86,8 @@ def test_every_candidate_keeps_to_the_limits_of_the_hardware(edge):
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 132, 4096, 65537, 2**31 - 1])
 def test_reciprocals_divide_exactly(divisor):
     words = slots.divisor(divisor)
-    plan = Plan("hopper", "", "", (Step("", None, (1, 1, 1), 1, (words32(*words),)),))
-    _, multiplier, shift = (evaluator(plan, as_if_on_gpu(meta(1), meta(1)))(word) % 2**32 for word in words)
+    plan = Plan("hopper", "", "", (Step("", None, (1, 1, 1), 1, (struct(32, **words),)),))
+    _, multiplier, shift = (evaluator(plan, as_if_on_gpu(meta(1), meta(1)))(word) % 2**32 for word in words.values())
     top = 2**31 - 1
     for x in (0, divisor - 1, divisor, top // divisor * divisor - 1, top // divisor * divisor, top):
         assert x * multiplier >> shift == x // divisor
@@ -161,3 +165,61 @@ def test_a_slower_or_smaller_gpu_gets_plans_that_fit_it():
 def test_a_malformed_program_is_refused():
     with pytest.raises(ValueError, match="malformed"):
         _native.Program([1, 1, 0, 1, 1, 0, 1000, 0], [])
+
+
+def program_with(*arguments):
+    return program_of(Plan("hopper", "", "", (Step("", None, (1, 1, 1), 1, arguments),)), [Loaded(0)], Encoder())
+
+
+def test_a_step_has_all_the_room_that_cuda_gives_and_a_limit_names_itself():
+    program_with(Argument("words64", (1,) * 512))
+    program_with(*[word64(1)] * 512)
+    with pytest.raises(ValueError, match="has 4104 bytes of parameters in a step, but may have 4096"):
+        program_with(Argument("words64", (1,) * 513))
+    with pytest.raises(ValueError, match=r"has \d+ operations, but may have 1024"):
+        program_with(*(word64(slots.M * factor + 1) for factor in range(2, 402)))
+
+
+@pytest.mark.parametrize("gpu", [H100, replace(H100, capability=80), replace(H100, capability=75)])
+@pytest.mark.parametrize("m", [1, 16, 4096])
+def test_every_family_refuses_what_it_would_misread(m, gpu):
+    x, scale = meta(4096, 4096, dtype=torch.int8), meta(4096, 32, dtype=torch.float32)
+    wide, scaled = problem_of(meta(m, 4096), meta(4096, 4096).mT), problem_of(x[:m], x.mT, b_scale=scale.mT)
+    for problem in (
+        wide.with_operands(b=replace(wide.b, dtype="int8")),
+        scaled.with_operands(b_scale=Scale(128, 1, "float16")),
+        scaled.with_operands(b_scale=Scale(16, 1)),
+    ):
+        with pytest.raises(ValueError, match="no kernel for NVIDIA H100"):
+            ranking.choose(problem, gpu)
+    in_64s = ranking.ranked(scaled.with_operands(b_scale=Scale(64, 1)), gpu)
+    assert all(name.startswith(("plain", "triton")) for name in in_64s)
+
+
+def test_a_family_is_one_entry_and_prices_itself(monkeypatch):
+    class Free(Plain):
+        def __str__(self):
+            return "free"
+
+        def microseconds(self, problem, gpu):
+            return 0
+
+        def least_blocks(self, problem):
+            return 50
+
+    monkeypatch.setattr(planner, "FAMILIES", [*planner.FAMILIES, Free])
+    problem = problem_of(meta(512, 512), meta(512, 512))
+    assert ranking.choose(problem, H100)._configuration == "free"
+    assert "free" not in ranking.ranked(replace(problem, sm_limit=49), H100)
+    assert "free" not in ranking.ranked(replace(problem, batch_invariant=True), H100)
+
+
+def test_a_gpu_is_priced_from_its_own_file_or_else_as_an_h100(tmp_path, monkeypatch):
+    h100 = json.loads((machine.CHIPS / "h100.json").read_text())
+    (tmp_path / "h100.json").write_text(json.dumps(h100))
+    h100["fitted"]["PlainCosts"] = dict.fromkeys(h100["fitted"]["PlainCosts"], 0)
+    (tmp_path / "x900.json").write_text(json.dumps(h100))
+    monkeypatch.setattr(machine, "CHIPS", tmp_path)
+    a = meta(512, 512)
+    assert default_plan(a, a, replace(H100, name="NVIDIA X900 PCIe"))._configuration == "plain"
+    assert str(default_plan(a, a, replace(H100, name="NVIDIA X901"))) == str(default_plan(a, a))

@@ -40,7 +40,7 @@ def test_a_file_of_version_1_opens_whole_and_wins_over_the_cost_model(path):
 
 
 def test_scales_are_part_of_what_is_stored(path):
-    rows, blocks = (replace(problem(64), a_scale=Scale("element", grain)) for grain in ("whole", "block"))
+    rows, blocks = (problem(64).with_operands(a_scale=Scale(1, size)) for size in (None, 128))
     tuning_file.store(blocks, H100, "plain", 1.0)
     assert json.loads(path.read_text())["results"][0]["problem"]["a_scale"] == "1 by 128"
     assert [tuning_file.lookup(each, H100) for each in (problem(64), rows, blocks)] == [None, None, "plain"]

@@ -61,20 +61,17 @@ def test_a_device_that_is_not_there_is_named():
 def launched(monkeypatch):
     """The back end, batch_invariant and sm_limit of each product, as the runtime gets them."""
     seen = []
-    product, multiply_list = _native.product, _native.multiply_list
 
-    def spy_on_product(arguments):
-        backend, _, batch_invariant, sm_limit = arguments[-1]
-        seen.append((backend or "any", batch_invariant, sm_limit or 0))
-        return product(arguments)
+    def spying(function):
+        def spy(call, *rest):
+            backend, _, batch_invariant, sm_limit = call.options
+            seen.append((backend or "any", batch_invariant, sm_limit or 0))
+            return function(call, *rest)
 
-    def spy_on_list(call, *rest):
-        backend, _, batch_invariant, sm_limit = call[-1]
-        seen.append((_native.BACKENDS[backend], batch_invariant, sm_limit))
-        return multiply_list(call, *rest)
+        return spy
 
-    monkeypatch.setattr(_native, "product", spy_on_product)
-    monkeypatch.setattr(_native, "multiply_list", spy_on_list)
+    for name in ("multiply", "multiply_list"):
+        monkeypatch.setattr(_native, name, spying(getattr(_native, name)))
     return seen
 
 

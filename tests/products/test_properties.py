@@ -17,7 +17,7 @@ from support.tensors import FLOATS, INTERPRETED, assert_right, reference, surrou
 
 import matmill
 from matmill import _native
-from matmill._planner import ranking
+from matmill._planner import loading, ranking
 
 MOST_COMPILES = 3  # for one item. After those, it goes on with the calls that need no other kernel.
 
@@ -112,7 +112,7 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def any_plan(number, monkeypatch):
     """On a GPU, two items in three have their own order of plans, as the planner would favour a few at these sizes."""
-    ranked, compile_kernels, compiled = ranking.ranked, ranking.compile_kernels, set()
+    ranked, compile_kernels, compiled = ranking.ranked, loading.compile_kernels, set()
 
     def reordered(*arguments):
         plans = sorted(ranked(*arguments).items(), key=lambda pair: Random(f"{pair[0]} {number}").random())
@@ -128,7 +128,7 @@ def any_plan(number, monkeypatch):
 
     if number % 3:
         monkeypatch.setattr(ranking, "ranked", reordered)
-    monkeypatch.setattr(ranking, "compile_kernels", within_budget)
+    monkeypatch.setattr(loading, "compile_kernels", within_budget)
     _native.forget_programs()
     yield
     _native.forget_programs()

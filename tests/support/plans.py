@@ -4,26 +4,37 @@ import contextlib
 import itertools
 
 from matmill import _native
-from matmill._call import arguments, quantization
+from matmill._call import quantization, runtime
 from matmill._call.arrays import TORCH_DTYPES
+from matmill._call.call import ARRAYS, Call, Description, with_arrays
+from matmill._options import passed
+from matmill._plan import problem
+from matmill._plan.machine import Machine
 from matmill._plan.plan import Loaded, program_of
-from matmill._plan.problem import OPERANDS, Machine, Problem, Quantization
 from matmill._plan.slots import Encoder
-from matmill._planner import ranking
+from matmill._planner import loading, ranking
 from support.tensors import assert_right, laid_out, poison, reference, surroundings_intact
 
 WORKSPACE = 1 << 50  # a made-up address
 H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * 2**20, 3.352e12)
 
 
+def call_of(a, b, **keywords):
+    """For the arguments of `matmul` or `ragged_matmul`, under this thread's options."""
+    return Call(a, b, **keywords, options=passed())
+
+
+def problem_of_call(call):
+    return problem.problem_of(_native.signature(call)[0])
+
+
 def every_program(call):
     """Yields the name and the loaded program of each candidate plan of a call on the GPU."""
-    signature = _native.signature(call)[0]
-    problem, machine = Problem.from_signature(signature), ranking.machine_of(signature[0])
-    plans = [build() for build in ranking.ranked(problem, machine).values()]
-    ranking.load_kernels(plans, signature[0])
+    device = call.a.get_device()
+    plans = [build() for build in ranking.ranked(problem_of_call(call), loading.machine_of(device)).values()]
+    loading.load_kernels(plans, device)
     for plan in plans:
-        yield plan._configuration, ranking.load(plan, signature[0])
+        yield plan._configuration, loading.load(plan, device)
 
 
 @contextlib.contextmanager
@@ -37,7 +48,7 @@ def forced_cpu(isa, main_path=False):
 
 def _every_way(call):
     """Yields the name of each plan, its program, and a context to run it in."""
-    if not arguments.is_native(call) or _native.signature(call)[1]:
+    if not runtime.is_native(call) or _native.signature(call)[1]:
         yield "default", None, contextlib.nullcontext()
     elif call[0].is_cuda:
         yield from ((name, program, contextlib.nullcontext()) for name, program in every_program(call))
@@ -51,13 +62,13 @@ def _every_way(call):
 
 def every_plan(a, b, prepare=lambda out: out.fill_(poison(out.dtype)), **keywords):
     """Yields the name and the result of each candidate plan. `prepare` resets `out` before each."""
-    kind, call = arguments.parse(a, b, **keywords)
+    call = call_of(a, b, **keywords)
     out = keywords.get("out")
     for name, program, context in _every_way(call):
         if out is not None:
             prepare(out)
         with context:
-            result = arguments.run(kind, call, out, program)
+            result = runtime.multiply(call, program)
         yield name, result
 
 
@@ -68,34 +79,24 @@ def check_every_plan(a, b, **keywords):
         assert "out" not in keywords or surroundings_intact(result), f"{name} wrote outside out"
 
 
-def _moved_to_gpu(call):
-    arrays = tuple(
-        None
-        if x is None
-        else (
-            (slot + 1 << 44) + x.storage_offset() * x.element_size(),
-            TORCH_DTYPES.index(x.dtype),
-            0,
-            tuple(x.shape),
-            x.stride(),
-        )
-        for slot, x in enumerate(call[: len(OPERANDS)])
-    )
-    return arrays + call[len(arrays) :]
+def _on_gpu(x, number):
+    address = (number << 44) + x.storage_offset() * x.element_size()
+    return Description(address, TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride())
 
 
 def as_if_on_gpu(a, b, **keywords):
-    """The native call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
-    return _moved_to_gpu(arguments.parse(a, b, **keywords)[1])
+    """The call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
+    call = call_of(a, b, **keywords)
+    return with_arrays(call, [None if x is None else _on_gpu(x, number) for number, x in enumerate(call[:ARRAYS], 1)])
 
 
 def problem_of(a, b, **keywords):
-    return Problem.from_signature(_native.signature(as_if_on_gpu(a, b, **keywords))[0])
+    return problem_of_call(as_if_on_gpu(a, b, **keywords))
 
 
 def quantization_of(source, dtype, block, layout="N"):
-    call = quantization.parse(laid_out((4096, 4096), layout, source, "meta", 0), dtype, block)[2]
-    return Quantization.from_signature(_native.signature(_moved_to_gpu(call))[0])
+    call = quantization.prepare(laid_out((4096, 4096), layout, source, "meta", 0), dtype, block)[2]
+    return problem_of_call(call._replace(x=_on_gpu(call.x, 1), q=_on_gpu(call.q, 2), scale=_on_gpu(call.scale, 3)))
 
 
 def evaluator(plan, call):

@@ -46,7 +46,7 @@ enum {
   MATMILL_FLOAT8_E5M2 = 7
 };
 
-/* A product needs a, b and out. */
+/* A product needs a, b and out. The code 7 is reserved. */
 typedef int32_t matmill_operand;
 enum {
   MATMILL_A = 0,
@@ -105,6 +105,11 @@ matmill_status matmill_plan_workspace_size(const matmill_plan* plan, size_t* byt
 matmill_status matmill_plan_execute(const matmill_plan* plan, void* out, const void* a, const void* b, const void* c,
                                     const void* bias, const void* a_scale, const void* b_scale, double alpha,
                                     double beta, void* workspace, size_t workspace_bytes, void* stream);
+
+/* The same, with the pointers in an array that a matmill_operand indexes. Any from `count` on are taken as null. */
+matmill_status matmill_plan_execute_operands(const matmill_plan* plan, const void* const* operands, int32_t count,
+                                             double alpha, double beta, void* workspace, size_t workspace_bytes,
+                                             void* stream);
 
 /* Null is allowed. Work that is enqueued or captured stays valid. */
 void matmill_plan_destroy(matmill_plan* plan);

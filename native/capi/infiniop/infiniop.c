@@ -18,20 +18,14 @@ typedef struct {
 
 static infiniopStatus_t translated(matmill_status status) {
   switch (status) {
-    case MATMILL_SUCCESS:
-      return INFINIOP_STATUS_SUCCESS;
-    case MATMILL_NULL_POINTER:
-      return INFINIOP_STATUS_NULL_POINTER;
+    case MATMILL_SUCCESS: return INFINIOP_STATUS_SUCCESS;
+    case MATMILL_NULL_POINTER: return INFINIOP_STATUS_NULL_POINTER;
     case MATMILL_BAD_SHAPE:
-    case MATMILL_TOO_LARGE:
-      return INFINIOP_STATUS_BAD_TENSOR_SHAPE;
+    case MATMILL_TOO_LARGE: return INFINIOP_STATUS_BAD_TENSOR_SHAPE;
     case MATMILL_BAD_VALUE:
-    case MATMILL_OVERLAP:
-      return INFINIOP_STATUS_BAD_PARAM;
-    case MATMILL_SHORT_WORKSPACE:
-      return INFINIOP_STATUS_INSUFFICIENT_WORKSPACE;
-    case MATMILL_BAD_DEVICE:
-      return INFINIOP_STATUS_BAD_DEVICE;
+    case MATMILL_OVERLAP: return INFINIOP_STATUS_BAD_PARAM;
+    case MATMILL_SHORT_WORKSPACE: return INFINIOP_STATUS_INSUFFICIENT_WORKSPACE;
+    case MATMILL_BAD_DEVICE: return INFINIOP_STATUS_BAD_DEVICE;
     default: /* this interface has no other way to say what to do */
       fprintf(stderr, "matmill: %s\n", matmill_last_message());
       return INFINIOP_STATUS_INTERNAL_ERROR;

@@ -46,21 +46,33 @@ MATMILL_INLINE F32 gelu(F32 x) {
 // In gelu_tanh, (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
 constexpr double GELU_LINEAR = 1.5957691216057308, GELU_CUBIC = GELU_LINEAR * 0.044715;
 
+// These switches have no default, and the build makes a missing case an error.
 MATMILL_INLINE F32 activate(Activation activation, F32 x) {
-  if (activation == Activation::relu) return x < 0.0f ? F32{} : x;
-  if (activation == Activation::gelu) return gelu(x);
-  return times_logistic(x, activation == Activation::silu ? x : x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
+  switch (activation) {
+    case Activation::none: break;
+    case Activation::relu: return x < 0.0f ? F32{} : x;
+    case Activation::gelu: return gelu(x);
+    case Activation::gelu_tanh: return times_logistic(x, x * (float(GELU_LINEAR) + float(GELU_CUBIC) * x * x));
+    case Activation::silu: return times_logistic(x, x);
+  }
+  return x;
+}
+
+inline double activate(Activation activation, double x) {
+  switch (activation) {
+    case Activation::none: break;
+    case Activation::relu: return x < 0 ? 0 : x;
+    case Activation::gelu: return 0.5 * x * std::erfc(x * -0.70710678118654752);
+    case Activation::gelu_tanh: return x / (1 + std::exp(-(x * (GELU_LINEAR + GELU_CUBIC * x * x))));
+    case Activation::silu: return x / (1 + std::exp(-x));
+  }
+  return x;
 }
 
 // The smooth ones go a lane at a time, as a float64 result deserves the accuracy of the C library.
 inline F64 activate(Activation activation, F64 values) {
   if (activation == Activation::relu) return values < 0.0 ? F64{} : values;
-  for (int lane = 0; lane < LANES_OF<F64>; ++lane) {
-    const double x = values[lane],
-                 argument = activation == Activation::silu ? x : x * (GELU_LINEAR + GELU_CUBIC * x * x);
-    values[lane] =
-        activation == Activation::gelu ? 0.5 * x * std::erfc(x * -0.70710678118654752) : x / (1 + std::exp(-argument));
-  }
+  for (int lane = 0; lane < LANES_OF<F64>; ++lane) values[lane] = activate(activation, double(values[lane]));
   return values;
 }
 

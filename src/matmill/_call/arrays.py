@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from matmill import _native
+from matmill._call.call import Description
+from matmill._plan.operands import DTYPES
 
-DTYPE_NAMES = tuple(_native.DTYPES)
+DTYPE_NAMES = tuple(DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
 # What torch.compile's own code allocates with, in half the time of new_empty(), which serves where torch lacks it.
 EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 
@@ -27,7 +29,6 @@ class Tensors:
     """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
 
     ARRAY, FLOAT32 = torch.Tensor, torch.float32
-    allocate = None  # the runtime makes the result itself
 
     @staticmethod
     def check_dense(name: str, x: Any) -> None:
@@ -44,7 +45,7 @@ class Tensors:
 
     @staticmethod
     def view(name: str, x: Any) -> Any:
-        if type(x) not in PLAIN_TENSORS:
+        if type(x) not in ORDINARY_TENSORS:
             Tensors.check_dense(name, x)
             if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
                 raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
@@ -73,10 +74,8 @@ class Tensors:
         return made, made
 
     @staticmethod
-    def deliver(out: torch.Tensor, elsewhere: torch.Tensor | None) -> None:
-        if elsewhere is not None:
-            out.detach().copy_(elsewhere)
-        torch.autograd.graph.increment_version(out)
+    def deliver(out: torch.Tensor, result: torch.Tensor) -> None:
+        out.detach().copy_(result)
 
 
 def _numpy_dtype(code: int) -> np.dtype[Any]:
@@ -91,7 +90,7 @@ def _numpy_dtype(code: int) -> np.dtype[Any]:
 
 
 class NumpyArrays:
-    """NumPy arrays, which the runtime reads as tuples of their address, dtype, device, shape and strides."""
+    """NumPy arrays, which the runtime reads as Descriptions."""
 
     ARRAY, FLOAT32 = np.ndarray, np.float32
 
@@ -110,7 +109,8 @@ class NumpyArrays:
             )
         if read_only and name.startswith("out"):
             raise ValueError(f"{name} is read-only; pass a writeable array")
-        return address, DTYPE_NAMES.index(x.dtype.name), _native.CPU, x.shape, tuple(s // x.itemsize for s in strides)
+        steps = tuple(stride // x.itemsize for stride in strides)
+        return Description(address, DTYPE_NAMES.index(x.dtype.name), _native.CPU, x.shape, steps)
 
     @staticmethod
     def dtype_code(dtype: Any) -> int:
@@ -131,9 +131,12 @@ class NumpyArrays:
         return NumpyArrays.allocate(shape, code)
 
     @staticmethod
-    def deliver(out: np.ndarray[Any, Any], elsewhere: np.ndarray[Any, Any] | None) -> None:
-        if elsewhere is not None:
-            out[...] = elsewhere
+    def deliver(out: np.ndarray[Any, Any], result: np.ndarray[Any, Any]) -> None:
+        out[...] = result
 
 
 Kind = type[Tensors] | type[NumpyArrays]
+
+
+def kind_of(x: Any) -> Kind:
+    return NumpyArrays if isinstance(x, np.ndarray) else Tensors

@@ -1,29 +1,28 @@
-"""From the arguments of `grouped_matmul` to a call of the native runtime, which walks the lists itself."""
+"""Runs `grouped_matmul` on the native runtime, which walks the lists itself."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from matmill._call import arguments
-from matmill._call.arrays import PLAIN_TENSORS, Kind, NumpyArrays, Tensors
-from matmill._call.dispatch import watcher
-from matmill._options import Passed
-from matmill._plan.problem import OPERANDS, OUT
+from matmill import _native
+from matmill._call import arguments, runtime
+from matmill._call.arrays import NumpyArrays, Tensors, kind_of
+from matmill._call.call import Call, with_arrays
+from matmill._call.dispatch import dispatch_level
+from matmill._plan.operands import OPERANDS, with_role
 
-_NAMES = OPERANDS[:-1]  # a list has no offsets
+_NAMES, _REQUIRED = tuple(OPERANDS), with_role("factor")
 
 
-class WatchedError(Exception):
+class NeedsTorchError(Exception):
     """torch must see this call. Asking that of hundreds of tensors beforehand would take longer than the rest."""
 
 
-def as_tuples(lists: Sequence[Any]) -> list[Any]:
+def with_tuples(call: Call) -> Call:
     """Another thread could change a list while it is being read."""
     tuples: list[Any] = []
-    for name, items in zip(_NAMES, lists, strict=True):
-        if items is None and len(tuples) >= 2:
+    for name, items in zip(_NAMES, call, strict=False):
+        if items is None and name not in _REQUIRED:
             tuples.append(None)
             continue
         if not isinstance(items, (list, tuple)):
@@ -35,34 +34,30 @@ def as_tuples(lists: Sequence[Any]) -> list[Any]:
                 f"a has {len(tuples[0])} items and {name} has {count}, so problem {min(count, len(tuples[0]))} has no "
                 f"{lacking}; each list needs one array for each problem"
             )
-    return tuples
+    return with_arrays(call, tuples)
 
 
-def multiply(
-    lists: Sequence[Any], alpha: Any, beta: Any, activation: Any, out_dtype: Any, options: Passed | None = None
-) -> list[Any]:
-    """`lists` are in the order of `_NAMES`. Raises `WatchedError`, unless an operator calls it, with its `options`."""
-    tuples, out = as_tuples(lists), lists[OUT]
-    if not tuples[0]:
-        arguments.settings(NumpyArrays, None, alpha, beta, activation, out_dtype, False)
+def _view_unless_torch_is_needed(call: Call, code: int, index: int) -> Any:
+    if dispatch_level((call.a[0], call[code][index])):
+        raise NeedsTorchError
+    return arguments.view(call, code, index)
+
+
+def multiply(call: Call, torch_has_seen_it: bool) -> list[Any]:
+    """May raise `NeedsTorchError`, before anything is written."""
+    out, call = call.out, with_tuples(call)
+    if not call.a:
+        arguments.checked_settings(call, NumpyArrays)
         return out if isinstance(out, list) else []
-    first = tuples[0][0]
-    kind: Kind = NumpyArrays if isinstance(first, np.ndarray) else Tensors
-
-    def view(operand: int, index: int) -> Any:
-        arrays = [items and items[index] for items in tuples]
-        if options is None and watcher(first, arrays[operand]):
-            raise WatchedError
-        return arguments.view(kind, arrays, operand, False, f"[{index}]")
-
-    leader = first if type(first) in PLAIN_TENSORS else view(0, 0)
-    call = (*tuples, None, *arguments.settings(kind, first, alpha, beta, activation, out_dtype, False, options))
-    gradients = options is None and torch.is_grad_enabled()
-    made = arguments.launch("multiply_list", call, view, kind.allocate, gradients, first=leader)
+    view = arguments.view if torch_has_seen_it else _view_unless_torch_is_needed
+    made = _native.multiply_list(call, view, not torch_has_seen_it and torch.is_grad_enabled(), None)
+    if made is NotImplemented:
+        made = runtime.triton_launcher().multiply_list(call, view)
     if out is None:
         return [result for _, result in made]
+    kind = kind_of(call.a[0])
     for index, result in made:  # those that could not be written in place
-        kind.deliver(tuples[OUT][index], result)
+        kind.deliver(call.out[index], result)
     if kind is Tensors:
-        torch.autograd.graph.increment_version(tuples[OUT])
+        torch.autograd.graph.increment_version(call.out)
     return out if isinstance(out, list) else list(out)

@@ -1,8 +1,6 @@
 """NumPy arrays under `options(device=...)`: copied to that device, computed there as tensors, and copied back."""
 
 import contextlib
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,7 @@ import torch
 
 from matmill import _native, _options
 from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES, NumpyArrays
-
-_ARRAYS = {"a", "b", "c", "x", "weight", "bias", "out", "offsets", "a_scale", "b_scale", "x_scale", "weight_scale"}
+from matmill._call.call import Call, names, with_arrays
 
 
 def device() -> torch.device | None:
@@ -19,11 +16,16 @@ def device() -> torch.device | None:
     return None if chosen is None or chosen.type == "cpu" else chosen
 
 
-def _to_tensor(name: str, x: Any, target: torch.device) -> Any:
+def to_tensor(name: str, x: Any) -> Any:
+    """An array, or a list of them, on the chosen device. An `out` is only allocated there."""
+    target = device()
+    assert target is not None
+    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"options(device={str(target)!r}) is set, but PyTorch sees {torch.cuda.device_count()} GPUs")
     if isinstance(x, list | tuple):
         if name == "out" and len({id(item) for item in x}) < len(x):
             raise ValueError("out has the same array twice; each result needs its own memory")
-        return [_to_tensor(f"{name}[{index}]", item, target) for index, item in enumerate(x)]
+        return [to_tensor(f"{name}[{index}]", item) for index, item in enumerate(x)]
     view = NumpyArrays.view(name, x)
     dtype = TORCH_DTYPES[DTYPE_NAMES.index(x.dtype.name)]
     if name.startswith("out"):
@@ -35,9 +37,9 @@ def _to_tensor(name: str, x: Any, target: torch.device) -> Any:
     return torch.from_numpy(x.view(f"i{x.itemsize}")).to(target).view(dtype)
 
 
-def _to_array(x: Any, out: Any = None) -> Any:
+def to_array(x: Any, out: Any = None) -> Any:
     if isinstance(x, list | tuple):
-        arrays = [_to_array(item, out and out[index]) for index, item in enumerate(x)]
+        arrays = [to_array(item, out and out[index]) for index, item in enumerate(x)]
         return out if isinstance(out, list) else type(x)(arrays)
     array = NumpyArrays.allocate(tuple(x.shape), TORCH_DTYPES.index(x.dtype))[0]
     torch.from_numpy(array.view(f"i{array.itemsize}")).view(x.dtype).copy_(x)
@@ -47,29 +49,12 @@ def _to_array(x: Any, out: Any = None) -> Any:
     return out
 
 
-def ask(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Calls the function with tensors for the arrays."""
-    target = device()
-    assert target is not None
-    if target.type == "cuda" and (target.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"options(device={str(target)!r}) is set, but PyTorch sees {torch.cuda.device_count()} GPUs")
-    moved = dict(arguments)
-    for name, value in arguments.items():
-        if value is not None and name in _ARRAYS:
-            moved[name] = _to_tensor(name, value, target)
-        elif value is not None and name.endswith("dtype"):
-            with contextlib.suppress(TypeError):  # the function says what would do
-                moved[name] = TORCH_DTYPES[NumpyArrays.dtype_code(value)]
-    with torch._C._DisableAutocast():
-        return function(**moved)
+def to_torch_dtype(dtype: Any) -> Any:
+    with contextlib.suppress(TypeError):  # the function that gets it says what would do
+        return dtype if dtype is None else TORCH_DTYPES[NumpyArrays.dtype_code(dtype)]
+    return dtype
 
 
-def arguments_of(function: Callable[..., Any], variables: dict[str, Any]) -> dict[str, Any]:
-    """From the function's `locals()`."""
-    return {name: variables[name] for name in inspect.signature(function).parameters}
-
-
-def run(function: Callable[..., Any], variables: dict[str, Any]) -> Any:
-    """As `ask`, from the function's `locals()`, and brings the result back: into `out`, if there is one."""
-    arguments = arguments_of(function, variables)
-    return _to_array(ask(function, arguments), arguments.get("out"))
+def with_tensors(call: Call) -> Call:
+    tensors = [None if x is None else to_tensor(name, x) for name, x in zip(names(call), call, strict=False)]
+    return with_arrays(call, tensors)._replace(out_dtype=to_torch_dtype(call.out_dtype))

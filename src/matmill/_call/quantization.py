@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from matmill._call import arguments
-from matmill._call.arrays import DTYPE_NAMES, Kind, NumpyArrays, Tensors
-from matmill._options import Passed
+from matmill import _native
+from matmill._call import arguments, runtime
+from matmill._call.arrays import DTYPE_NAMES, Kind, Tensors, kind_of
+from matmill._call.call import QuantizeCall
 from matmill._plan.problem import BLOCK_EXTENTS
 
 SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
@@ -22,7 +23,7 @@ def _target_code(kind: Kind, dtype: Any) -> int:
             return code
     except TypeError:
         pass
-    prefix = "torch." * (kind is Tensors)
+    prefix = "torch." if kind is Tensors else ""
     raise TypeError(f"dtype is {dtype!r}, but must be one of {', '.join(prefix + name for name in _TARGETS)}")
 
 
@@ -30,14 +31,14 @@ def _is_extent(x: Any) -> bool:
     return x is None or type(x) is int or isinstance(x, np.integer)
 
 
-def _grains(block: Any) -> tuple[int, int]:
+def _group_sizes(block: Any) -> tuple[int | None, int | None]:
     numbers = isinstance(block, (tuple, list)) and len(block) == 2 and _is_extent(block[0]) and _is_extent(block[1])
     if not numbers or block[0] not in BLOCK_EXTENTS or block[1] not in BLOCK_EXTENTS or block[0] == block[1] == 1:
         raise (ValueError if numbers else TypeError)(
             f"block is {block!r}, but must be a pair of 1, 128 or None for the whole dimension, other than (1, 1), "
             "such as (1, None), (None, 1), (1, 128), (128, 128) or (None, None)"
         )
-    return BLOCK_EXTENTS.index(block[0]), BLOCK_EXTENTS.index(block[1])
+    return block[0] and int(block[0]), block[1] and int(block[1])
 
 
 def _blocks(length: int, extent: Any) -> int:
@@ -51,33 +52,33 @@ def scale_shape(shape: tuple[int, ...], block: Any) -> tuple[int, ...]:
     return *batch, _blocks(columns, block[1])
 
 
-def check(kind: Kind, x: Any, dtype: Any, block: Any) -> tuple[int, tuple[int, int]]:
-    """Returns the code of `dtype`, and the grains of the scale."""
+def check(kind: Kind, x: Any, dtype: Any, block: Any) -> tuple[int, tuple[int | None, int | None]]:
+    """Returns the code of `dtype`, and `block` in Python's own integers."""
     if kind is Tensors:
         Tensors.check_dense("x", x)
     if str(x.dtype).removeprefix("torch.") not in _SOURCES:
         raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
-    found = _target_code(kind, dtype), _grains(block)
+    found = _target_code(kind, dtype), _group_sizes(block)
     if not x.ndim:
         raise ValueError("x has shape (), but needs at least one dimension")
     return found
 
 
-def parse(x: Any, dtype: Any, block: Any, passed: Passed | None = None) -> tuple[Any, Any, arguments.Call]:
+def prepare(x: Any, dtype: Any, block: Any, backend: str | None = None) -> tuple[Any, Any, QuantizeCall]:
     """A new q and scale, and the call that fills them."""
-    kind: Kind = NumpyArrays if isinstance(x, np.ndarray) else Tensors
-    code, grains = check(kind, x, dtype, block)
+    kind = kind_of(x)
+    code, block = check(kind, x, dtype, block)
     source = kind.view("x", x)
-    options = (arguments.options_for("x", x, passed)[0], *arguments.NO_OPTIONS[1:])  # only the back end matters
+    arguments.check_backend(backend, "x", x)
     q, q_view = kind.empty(x, x.shape, code)
     scale, scale_view = kind.empty(x, scale_shape(x.shape, block), _FLOAT32)
-    return q, scale, (source, None, None, None, q_view, scale_view, None, None, *grains, options)
+    return q, scale, QuantizeCall(source, q_view, scale_view, block, backend)
 
 
-def quantize(x: Any, dtype: Any, block: Any, options: Passed | None = None) -> tuple[Any, Any]:
-    q, scale, call = parse(x, dtype, block, options)
+def quantize(x: Any, dtype: Any, block: Any, backend: str | None) -> tuple[Any, Any]:
+    q, scale, call = prepare(x, dtype, block, backend)
     if 0 in x.shape:
         scale[...] = SMALLEST_SCALE
-    else:
-        arguments.launch("quantize", call)
+    elif not (arguments.is_native(x, backend) and _native.quantize(call)):
+        runtime.triton_launcher().quantize(call)
     return q, scale

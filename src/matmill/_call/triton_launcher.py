@@ -7,20 +7,23 @@ addresses and strides.
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
 
 from matmill import _native
-from matmill._backends.triton import compiler, planner
-from matmill._call.arguments import Call, names, scale_rule
+from matmill._backends.triton import compiler
+from matmill._call import arguments
 from matmill._call.arrays import TORCH_DTYPES, Tensors
+from matmill._call.call import Call, Description, QuantizeCall, names, with_arrays
+from matmill._plan.machine import Machine
+from matmill._plan.operands import OPERANDS, with_role
 from matmill._plan.plan import Loaded, Plan, program_of
-from matmill._plan.problem import OPERANDS, OUT, Machine, Problem, Quantization
+from matmill._plan.problem import Problem, Quantization, Signature, problem_of
 from matmill._plan.slots import Encoder
-
-_TILES = compiler.PARAMETERS - 2  # among the slots of a launch: the last of the extents
+from matmill._planner import ranking
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def _check_device(tensors: dict[str, Any]) -> torch.device:
         if x.device != device:
             remedy = "move all the tensors to one device"
             if operand := name.endswith("_scale") and name.removesuffix("_scale"):
-                remedy = scale_rule(operand, tensors[operand], k_is_last=operand != "b")
+                remedy = arguments.scale_rule(operand, tensors[operand], k_is_last=operand != "b")
             raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
         Tensors.check_dense(name, x)
     try:
@@ -63,18 +66,20 @@ def _check_device(tensors: dict[str, Any]) -> torch.device:
     return cast(torch.device, device)
 
 
-def _device_of_product(call: Call) -> torch.device:
-    *_, linear, _ = call
-    return _check_device({name: x for name, x in zip(names(linear), call, strict=False) if x is not None})
+def _vetted(call: Call) -> tuple[Call, torch.device]:
+    """With tensors that can be read where they lie, and their device."""
+    needed = [x is not None or name in with_role("factor") for name, x in zip(OPERANDS, call, strict=False)]
+    call = with_arrays(call, [arguments.view(call, code) if needed[code] else None for code in range(len(OPERANDS))])
+    arguments.check_backend(call.options[0], names(call)[0], call.a)
+    return call, _check_device({name: x for name, x in zip(names(call), call, strict=False) if x is not None})
 
 
-def _description(x: torch.Tensor) -> tuple[Any, ...]:
-    """The tuple that the runtime reads on any device."""
-    return x.data_ptr(), TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride()
+def _description(x: torch.Tensor) -> Description:
+    return Description(x.data_ptr(), TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride())
 
 
 def _described(call: Call) -> Call:
-    return (*(None if x is None else _description(x) for x in call[: len(OPERANDS)]), *call[len(OPERANDS) :])
+    return with_arrays(call, [None if x is None else _description(x) for x in call[: len(OPERANDS)]])
 
 
 class _Prepared(NamedTuple):
@@ -86,16 +91,9 @@ class _Prepared(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _prepared(problem: Problem | Quantization, device: torch.device) -> _Prepared:
-    machine, encoder = _machine(device), Encoder()
-    if isinstance(problem, Quantization):
-        plan = planner.build_quantization(problem, machine)
-    else:
-        tiling = min(
-            planner.candidates(problem, machine), key=lambda each: planner.microseconds(each, problem, machine)
-        )
-        plan = planner.build(tiling, problem, machine)
+    plan, encoder = ranking.cheapest(replace(problem, backend="triton"), _machine(device)), Encoder()
     kernel = cast(compiler.Kernel, plan._steps[-1].kernel)
-    if device.type == "cpu" and "bfloat16" in kernel.dtypes:
+    if device.type == "cpu" and any(x.dtype == "bfloat16" for x in kernel.pointers):
         raise TypeError("Triton's interpreter computes bfloat16 wrongly; use another dtype, or a GPU")
     program = program_of(plan, [Loaded(0)] * len(plan._steps), encoder)
     values = [
@@ -105,96 +103,102 @@ def _prepared(problem: Problem | Quantization, device: torch.device) -> _Prepare
 
 
 def explain(call: Call) -> Plan:
-    device = _device_of_product(call)
+    call, device = _vetted(call)
     signature, empty = _native.signature(_described(call))
-    return Plan.of_nothing("triton") if empty else _prepared(Problem.from_signature(signature), device).plan
+    return Plan.of_nothing("triton") if empty else _prepared(problem_of(signature), device).plan
 
 
 def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.device) -> torch.Tensor:
     """Triton takes a tensor for its address and type. float8 goes as bytes."""
     wanted = torch.uint8 if dtype.startswith("float8") else getattr(torch, dtype)
-    if x is None or not address:  # it is absent or empty, and is not read
+    if x is None or not x.numel():  # it is not read: it is empty, or a list's table has its addresses
         return torch.empty(16, dtype=wanted, device=device)
+    if x.dtype == torch.int64:  # a list's table, which is no operand, so the plan lacks its address
+        return x
     offset = int(x.storage_offset()) + (address - x.data_ptr()) // x.element_size()
     return x.detach().as_strided((), (), offset).view(wanted)
 
 
-def _start(
-    prepared: _Prepared, values: list[int], pointer: Callable[[int, int], torch.Tensor], device: torch.device
-) -> None:
-    """`pointer(operand, address)` gives the tensor that stands for an address."""
+def _start(prepared: _Prepared, values: list[int], tensors: Mapping[str, Any], device: torch.device) -> None:
+    """`tensors` hold the addresses among the `values`, by the names of the kernel's pointers."""
     kernel = prepared.kernel
     with contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device):
         for slots in prepared.slots:
             words = (values[slot] for slot in slots)
-            blocks, data = next(words), tuple(pointer(x, next(words)) for x in range(len(OPERANDS)))
-            *strides, extents, factors = (
-                tuple(itertools.islice(words, count)) for count in (*[4] * len(OPERANDS), 5, 2)
-            )
+            blocks = next(words)
+            data = tuple(_pointer(tensors.get(x.name), next(words), x.dtype, device) for x in kernel.pointers)
+            strides = tuple(tuple(itertools.islice(words, 4)) for _ in kernel.pointers)
+            scalars = dict(zip(kernel.scalars, words, strict=False))
             options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-            kernel.function()[blocks,](data, tuple(strides), extents, factors, **kernel.constants(), **options)
+            kernel.function()[blocks,](data, strides, **scalars, **kernel.constants(), **options)
 
 
-def _launch(call: Call, kind: type[Problem] | type[Quantization], device: torch.device) -> None:
-    described = _described(call)
+def _launch(described: Call | QuantizeCall, tensors: Mapping[str, Any], device: torch.device) -> None:
     signature, empty = _native.signature(described)
     if empty:
         return
-    prepared = _prepared(kind.from_signature(signature), device)
+    prepared = _prepared(problem_of(signature), device)
     launches, transposed = prepared.program.evaluate(described, 0)
-    a, b, c, bias, out, a_scale, b_scale, offsets = call[: len(OPERANDS)]
-    tensors = (b, a, c, bias, out, b_scale, a_scale, offsets) if transposed else call
+    if transposed:
+        tensors = {name: tensors[operand.partner] for name, operand in OPERANDS.items()}
     for values in launches:
-        _start(prepared, values, lambda x, at: _pointer(tensors[x], at, prepared.kernel.dtypes[x], device), device)
+        _start(prepared, values, tensors, device)
 
 
-def multiply_list(call: Call, view: Callable[[int, int], torch.Tensor], *_: Any) -> list[tuple[int, torch.Tensor]]:
-    """As `_native.multiply_list`. The table goes in a tensor, so this cannot be captured in a graph."""
-    first, held = call[0][0], []
-    device = _check_device({"a[0]": first})
+@dataclass
+class _ListLauncher:
+    """What `_native.multiply_list` calls instead of launching. No graph can capture its table, a tensor."""
 
-    def described(operand: int, index: int) -> tuple[Any, ...]:
-        held.append(x := view(operand, index))
-        name = f"{OPERANDS[operand]}[{index}]"
+    first: torch.Tensor
+
+    def allocate(self, shape: tuple[int, ...], code: int) -> tuple[torch.Tensor, Description]:
+        made = self.first.new_empty(shape, dtype=TORCH_DTYPES[code])
+        return made, _description(made)
+
+    def program(self, signature: Signature) -> _native.Program:
+        return _prepared(problem_of(signature), self.first.device).program
+
+    def start(self, signature: Signature, values: list[int], words: list[int]) -> None:
+        problem, device = problem_of(signature), self.first.device
+        prepared, entries = _prepared(problem, device), torch.tensor(words).view(-1, problem.entry_words)
+        tiles = values[prepared.slots[0][1 + prepared.kernel.position_of("tile_count")]]
+        owners = torch.repeat_interleave(entries[:, 0].diff(append=torch.tensor([tiles]))).int()
+        padded = torch.cat([owners, owners[: len(owners) % 2]]).view(torch.int64)
+        _start(prepared, values, {"table": torch.cat([entries.view(-1), padded]).to(device)}, device)
+
+
+def multiply_list(call: Call, view: Callable[[Call, int, int], torch.Tensor]) -> Any:
+    """As `_native.multiply_list`."""
+    held = [view(call, 0, 0)]
+    arguments.check_backend(call.options[0], "a", held[0])
+    device = _check_device({"a[0]": held[0]})
+
+    def described(call: Call, code: int, index: int) -> Description:
+        held.append(x := view(call, code, index))
+        name = f"{names(call)[code]}[{index}]"
         if x.device != device:
             raise ValueError(f"{name} is on {x.device} and a[0] is on {device}; move all the tensors to one device")
         Tensors.check_dense(name, x)
         return _description(x)
 
-    def allocate(shape: tuple[int, ...], code: int) -> tuple[torch.Tensor, tuple[Any, ...]]:
-        made = first.new_empty(shape, dtype=TORCH_DTYPES[code])
-        return made, _description(made)
-
-    def start(signature: tuple[Any, ...], values: list[int], words: list[int]) -> None:
-        problem = Problem.from_signature(signature)
-        prepared, entries = _prepared(problem, device), torch.tensor(words).view(-1, problem.entry_words)
-        tiles = entries[:, 0].diff(append=torch.tensor([values[prepared.slots[0][_TILES]]]))
-        owners = torch.repeat_interleave(tiles).int()
-        table = torch.cat([entries.view(-1), torch.cat([owners, owners[: len(owners) % 2]]).view(torch.int64)]).to(
-            device
-        )
-        dtypes = prepared.kernel.dtypes
-        _start(
-            prepared,
-            values,
-            lambda x, _: table if dtypes[x] == "int64" else _pointer(None, 0, dtypes[x], device),
-            device,
-        )
-
-    def program(signature: tuple[Any, ...]) -> _native.Program:
-        return _prepared(Problem.from_signature(signature), device).program
-
-    return _native.multiply_list(call, described, allocate, False, (program, start))
+    return _native.multiply_list(call, described, False, _ListLauncher(held[0]))
 
 
-def multiply(call: Call, *_: Any) -> torch.Tensor | None:
-    """As `_native.multiply`: None if the result went to `out`, and otherwise the tensor that holds it."""
-    device = _device_of_product(call)
+def multiply(call: Call) -> Any:
+    """As `_native.multiply`."""
+    out, (call, device) = call.out, _vetted(call)
     shape, code, in_place = _native.result(_described(call))
-    made: torch.Tensor | None = None if in_place else call[0].new_empty(shape, dtype=TORCH_DTYPES[code])
-    _launch(call if in_place else (*call[:OUT], made, *call[OUT + 1 :]), Problem, device)
-    return made
+    if not in_place:
+        call = call._replace(out=call.a.new_empty(shape, dtype=TORCH_DTYPES[code]))
+    _launch(_described(call), call._asdict(), device)
+    if out is None:
+        return call.out
+    if not in_place:
+        Tensors.deliver(out, call.out)
+    torch.autograd.graph.increment_version(out)
+    return out
 
 
-def quantize(call: Call) -> None:
-    _launch(call, Quantization, _check_device({"x": call[0]}))
+def quantize(call: QuantizeCall) -> None:
+    described = call._replace(x=_description(call.x), q=_description(call.q), scale=_description(call.scale))
+    _launch(described, call._asdict(), _check_device({"x": call.x}))

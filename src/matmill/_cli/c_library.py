@@ -15,7 +15,7 @@ from matmill._backends.triton.compiler import triton_version
 from matmill._c_library.planner import plan_files
 from matmill._cli.shapes import Record, Row, Shape
 from matmill._cli.shapes.record import Stored
-from matmill._plan.problem import OPERANDS, Machine
+from matmill._plan.machine import Machine
 
 _PACKAGE = Path(__file__).parents[1]
 _PLANNER_SECONDS = 300
@@ -36,7 +36,7 @@ def _tree(name: str) -> Files:
 
 def _build() -> str:
     """Changes with anything that a cached plan depends on, other than its product and its GPU."""
-    sources = (path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".cu", ".cuh"))
+    sources = (path for path in sorted(_PACKAGE.rglob("*")) if path.suffix in (".py", ".cu", ".cuh", ".json"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     for version in (nvrtc.identity, triton_version):
         with contextlib.suppress(RuntimeError):
@@ -53,10 +53,10 @@ def _planner_file() -> bytes:
 def _products(shape: Shape) -> Iterator[Record]:
     """A CSV file does not say whether c is added in place, as it always is through libinfiniop. So it gets both."""
     for record in (each for each in shape.records() if each.function == "matmul"):
-        arrays = dict(zip(OPERANDS, record.arrays, strict=True))
+        arrays = record.named_arrays
         if isinstance(shape, Row):
             arrays["c"] = Stored.contiguous(shape.case.out_dtype, *_native.result(record.call())[0])
-        yield replace(record, arrays=tuple(arrays.values()), backend="any")
+        yield replace(record, arrays=tuple(arrays.items()), backend="any")
 
 
 def files(extras: Iterable[str], shapes: Iterable[Shape], machines: Iterable[Machine]) -> Files:

@@ -13,16 +13,16 @@ from rich.console import Console
 
 import matmill
 from matmill import _cache, _native
-from matmill._cli import c_library, warming
+from matmill._cli import c_library
 from matmill._cli.bench import measure, report
 from matmill._cli.bench.recorded import cases_of
 from matmill._cli.bench.suites import SUITES, short_selection
 from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_status
-from matmill._cli.shapes import Record, Row, Shape, read_shapes
+from matmill._cli.shapes import Record, Row, Shape, kernels_for, read_shapes
 from matmill._cli.shapes.case import Case
 from matmill._cli.shapes.csv_file import parse_size
 from matmill._cli.terminal import new_console, plain_errors, with_progress
-from matmill._planner import ranking, tuning_file
+from matmill._planner import loading, tuning_file
 
 app = typer.Typer(
     help="Matrix multiplication for people who train and serve models.",
@@ -127,7 +127,7 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
                 a, b, keywords = case.make_inputs(device)
                 with matmill.options(**case.options):
                     print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
-        typer.echo(f"Stored in {tuning_file.path_for(ranking.machine_of(device.index))}")
+        typer.echo(f"Stored in {tuning_file.path_for(loading.machine_of(device.index))}")
 
 
 @app.command()
@@ -139,9 +139,9 @@ def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
             typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
         for machine in machines:
             _cache.check_writable(_cache.kernel_folder())
-            kernels = warming.kernels_for(wanted, machine)
+            kernels = kernels_for(wanted, machine)
             with contextlib.closing(with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
-                done = list(zip(steps, ranking.compile_kernels(kernels), strict=True))
+                done = list(zip(steps, loading.compile_kernels(kernels), strict=True))
             typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
 
 
@@ -155,7 +155,9 @@ def write_c_library(
     """Write the C library, with its header and its CMake and pkg-config files."""
     with plain_errors():
         wanted, machines = (_dense_shapes(shapes), nvidia_gpus()) if shapes else ([], [])
-        files = c_library.files(["infiniop"] * infiniop + ["wgmma"] * wgmma, wanted, machines)
+        files = c_library.files(
+            [name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked], wanted, machines
+        )
         c_library.write(folder, files)
         typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
         if machines:
@@ -182,8 +184,10 @@ def cache(
 ) -> None:
     """Show or clear the cache of compiled kernels and tuning results."""
     with plain_errors():
-        _cache.remove(_cache.kernel_files() * clear + tuning_file.files() * clear_tuning)
-        _cache.remove(_cache.plan_files() * (clear or clear_tuning))
+        if clear:
+            _cache.remove(_cache.kernel_files() + _cache.plan_files())
+        if clear_tuning:
+            _cache.remove(tuning_file.files() + _cache.plan_files())
         typer.echo(f"folder: {_cache.folder()}")
         for name, paths in {"kernels": _cache.kernel_files(), "files of the C library": _cache.plan_files()}.items():
             typer.echo(f"{name}: {len(paths)} ({sum(path.stat().st_size for path in paths) / 1e6:.1f} MB)")

@@ -13,21 +13,22 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from matmill._call.dispatch import AUTOGRAD, DISPATCHER, watcher
+from matmill._call.call import ARRAYS, Call
+from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
 from matmill._ops import compute, derivatives
-from matmill._ops.schemas import TENSORS, Product, dispatch, grouped, is_grouped, problems, tensors
+from matmill._ops.schemas import dispatch, grouped, is_grouped, problems, tensors
 
 Below = Callable[[], Any]  # what an operator does once autograd has seen it
 
 
-def run(p: Product) -> Any:
-    """Computes a product in the cheapest way that shows it to its watcher."""
-    level = watcher(*(tensors(p) if is_grouped(p) else p[:TENSORS]))
-    return dispatch(p) if level == DISPATCHER else record(p) if level == AUTOGRAD else compute.multiply(p)
+def run(call: Call) -> Any:
+    """Computes a product at the lowest dispatch level that will do."""
+    level = dispatch_level(tuple(tensors(call)) if is_grouped(call) else call)
+    return dispatch(call) if level == OPERATOR else record(call) if level == AUTOGRAD else compute.multiply(call)
 
 
-def _one_at_a_time(p: Product) -> Any:
-    return [dispatch(each) for each in problems(p)] if is_grouped(p) else dispatch(p)
+def _one_at_a_time(call: Call) -> Any:
+    return [dispatch(each) for each in problems(call)] if is_grouped(call) else dispatch(call)
 
 
 def _runner(ctx: Any, gradients: Sequence[Any]) -> derivatives.Run:
@@ -69,31 +70,31 @@ class Matmul(_Node):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.settings, below = inputs[TENSORS:]
-        ctx.eager, p = below is None, Product._make(inputs[:TENSORS] + ctx.settings)
-        result = below() if below else compute.multiply(p)
-        ctx.likes, kept = derivatives.remember(p, result, ctx.needs_input_grad)
+        ctx.settings, below = inputs[ARRAYS:]
+        ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
+        result = below() if below else compute.multiply(call)
+        ctx.wanted, kept = derivatives.remember(call, result, ctx.needs_input_grad)
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
         if below:
-            ctx.save_for_forward(*p[:TENSORS], result)
+            ctx.save_for_forward(*call[:ARRAYS], result)
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         if gradients[0] is None:
-            return (None,) * (TENSORS + 2)
+            return (None,) * (ARRAYS + 2)
         *kept, result = ctx.saved_tensors
-        p = Product(*kept, *ctx.settings)
+        call = Call(*kept, *ctx.settings)
         with torch._C._DisableAutocast():
-            found = derivatives.gradients(_runner(ctx, gradients), p, result, gradients[0], ctx.likes)
-        return *found, None, None, None, None, None
+            found = derivatives.gradients(_runner(ctx, gradients), call, result, gradients[0], ctx.wanted)
+        return *found, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         with _forward_mode():
             *primals, result = _primals(ctx.saved_tensors)
-            return derivatives.tangent(dispatch, Product(*primals, *ctx.settings), result, tangents[:TENSORS])
+            return derivatives.tangent(dispatch, Call(*primals, *ctx.settings), result, tangents[:ARRAYS])
 
 
 class GroupedMatmul(_Node):
@@ -102,36 +103,36 @@ class GroupedMatmul(_Node):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.settings, below = inputs[-2:]
-        ctx.eager, items = below is None, [Product(*each, *ctx.settings) for each in _pieces(inputs[:-2], TENSORS)]
+        ctx.eager, items = below is None, [Call(*each, *ctx.settings) for each in _pieces(inputs[:-2], ARRAYS)]
         results = below() if below else compute.multiply(grouped(items))
-        needs = _pieces(ctx.needs_input_grad[:-2], TENSORS)
-        ctx.likes, kept = zip(*map(derivatives.remember, items, results, needs), strict=True)
+        needs = _pieces(ctx.needs_input_grad[:-2], ARRAYS)
+        ctx.wanted, kept = zip(*map(derivatives.remember, items, results, needs), strict=True)
         ctx.save_for_backward(*(x for each in kept for x in each))
         ctx.set_materialize_grads(False)
         if below:
-            ctx.save_for_forward(*(x for p, y in zip(items, results, strict=True) for x in (*p[:TENSORS], y)))
+            ctx.save_for_forward(*(x for call, y in zip(items, results, strict=True) for x in (*call[:ARRAYS], y)))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         items = {
-            index: (Product(*kept, *ctx.settings), result, gradients[index], ctx.likes[index])
-            for index, (*kept, result) in enumerate(_pieces(ctx.saved_tensors, TENSORS + 1))
-            if gradients[index] is not None and any(ctx.likes[index])
+            index: (Call(*kept, *ctx.settings), result, gradients[index], ctx.wanted[index])
+            for index, (*kept, result) in enumerate(_pieces(ctx.saved_tensors, ARRAYS + 1))
+            if gradients[index] is not None and ctx.wanted[index]
         }
         with torch._C._DisableAutocast():
             each = derivatives.grouped_gradients(_runner(ctx, gradients), list(items.values())) if items else []
-        found = [None] * (len(gradients) * TENSORS + 2)
-        for index, four in zip(items, each, strict=True):
-            found[index * TENSORS : index * TENSORS + 4] = four
+        found = [None] * (len(gradients) * ARRAYS + 2)
+        for index, of_problem in zip(items, each, strict=True):
+            found[index * ARRAYS : (index + 1) * ARRAYS] = of_problem
         return tuple(found)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         with _forward_mode():
-            pairs = zip(_pieces(_primals(ctx.saved_tensors), TENSORS + 1), _pieces(tangents, TENSORS), strict=False)
+            pairs = zip(_pieces(_primals(ctx.saved_tensors), ARRAYS + 1), _pieces(tangents, ARRAYS), strict=False)
             return tuple(
-                derivatives.tangent(dispatch, Product(*primals, *ctx.settings), result, its)
+                derivatives.tangent(dispatch, Call(*primals, *ctx.settings), result, its)
                 for (*primals, result), its in pairs
             )
 
@@ -151,20 +152,20 @@ class Quantize(_Node):
 _matmul, _grouped_matmul, _quantize = Matmul.apply, GroupedMatmul.apply, Quantize.apply  # looked up once
 
 
-def check(p: Product) -> None:
+def check(call: Call) -> None:
     """The runtime itself refuses scales on wider operands, and a float addend to an int32 result."""
-    if (p.a.itemsize == 1 or p.out_dtype is torch.int8) and torch.is_grad_enabled():
-        derivatives.check(p, [x is not None and x.requires_grad for x in p[:TENSORS]], "needs a gradient")
+    if (call.a.itemsize == 1 or call.out_dtype is torch.int8) and torch.is_grad_enabled():
+        derivatives.check(call, [x is not None and x.requires_grad for x in call[:ARRAYS]], "needs a gradient")
 
 
-def record(p: Product, below: Below | None = None) -> Any:
-    if not is_grouped(p):
-        check(p)
-        return _matmul(*p[:TENSORS], p[TENSORS:], below)
-    items = list(problems(p))
+def record(call: Call, below: Below | None = None) -> Any:
+    if not is_grouped(call):
+        check(call)
+        return _matmul(*call[:ARRAYS], call[ARRAYS:], below)
+    items = list(problems(call))
     for each in items:
         check(each)
-    return list(_grouped_matmul(*(x for each in items for x in each[:TENSORS]), p[TENSORS:], below))
+    return list(_grouped_matmul(*(x for each in items for x in each[:ARRAYS]), call[ARRAYS:], below))
 
 
 def check_quantize(x: Tensor) -> None:

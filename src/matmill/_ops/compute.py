@@ -2,19 +2,16 @@
 
 from typing import Any
 
-from matmill import _native, _options
-from matmill._call import lists, quantization
-from matmill._ops.schemas import OPTIONS, Product, is_grouped
+from matmill._call import lists, quantization, runtime
+from matmill._call.call import Call
+from matmill._ops.schemas import is_grouped
 
 
-def multiply(p: Product, out: Any = None) -> Any:
-    a, b, c, bias, a_scale, b_scale, offsets, alpha, beta, activation, out_dtype, linear = p[:OPTIONS]
-    if is_grouped(p):
-        return lists.multiply((a, b, c, bias, out, a_scale, b_scale), alpha, beta, activation, out_dtype, p[OPTIONS:])
-    return _native.product(
-        (a, b, c, bias, out, a_scale, b_scale, offsets, out_dtype, alpha, beta, activation, linear, p[OPTIONS:])
-    )
+def multiply(call: Call) -> Any:
+    return lists.multiply(call, torch_has_seen_it=True) if is_grouped(call) else runtime.multiply(call)
 
 
-def quantize(x: Any, dtype: Any, rows: int | None = 1, columns: int | None = None, *options: Any) -> tuple[Any, Any]:
-    return quantization.quantize(x, dtype, (rows, columns), options + _options.UNSET[len(options) :])
+def quantize(
+    x: Any, dtype: Any, rows: int | None = 1, columns: int | None = None, backend: str | None = None, *_: Any
+) -> tuple[Any, Any]:
+    return quantization.quantize(x, dtype, (rows, columns), backend)

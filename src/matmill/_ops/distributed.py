@@ -14,10 +14,12 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from matmill import _native
 from matmill._call import quantization
+from matmill._call.call import Call, names
 from matmill._ops import autograd, fake
 from matmill._ops.activations import ACTIVATIONS
-from matmill._ops.fake import Axis, is_one, is_turned
-from matmill._ops.schemas import QUANTIZE, TENSORS, Product, is_grouped, names, problems
+from matmill._ops.fake import Axis, is_one, is_transposed
+from matmill._ops.schemas import QUANTIZE, is_grouped, problems
+from matmill._plan.operands import OPERANDS
 
 Placements = tuple[Placement, ...]
 
@@ -27,7 +29,7 @@ class Crossing(NamedTuple):
 
     mesh: Any
     shape: Sequence[Any]
-    turned: bool
+    transposed: bool
     local: Placements  # what this rank's part stands for
     local_gradient: Placements  # and the gradient of that part
     whole: Placements  # where a DTensor that is made of the part goes
@@ -61,8 +63,8 @@ class _FromLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, crossing: Crossing) -> DTensor:
         ctx.crossing, shape = crossing, torch.Size(crossing.shape)
-        local = local.mT.contiguous().mT if crossing.turned else local.contiguous()
-        order = [*range(len(shape) - 2), -1, -2] if crossing.turned else range(len(shape))
+        local = local.mT.contiguous().mT if crossing.transposed else local.contiguous()
+        order = [*range(len(shape) - 2), -1, -2] if crossing.transposed else range(len(shape))
         strides, step = [1] * len(shape), 1
         for d in reversed(order):
             strides[d], step = step, step * torch.sym_max(shape[d], 1)
@@ -105,7 +107,7 @@ def _to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> An
     own = tuple(x.placements)
     pairs = zip(own, local, gradient, _summed(own), strict=True)
     returned = tuple(stays if before == after else back for before, after, stays, back in pairs)
-    return _localise(x, Crossing(x.device_mesh, x.shape, is_turned(x), local, gradient, own, returned))
+    return _localise(x, Crossing(x.device_mesh, x.shape, is_transposed(x), local, gradient, own, returned))
 
 
 def _keeps_blocks(length: Any, parts: int) -> bool:
@@ -113,17 +115,17 @@ def _keeps_blocks(length: Any, parts: int) -> bool:
     return bool(length % (parts * _native.SCALE_BLOCK) == 0)
 
 
-def _choose_splits(p: Product, axes: Sequence[Sequence[Axis]]) -> list[Axis | None]:
+def _choose_splits(call: Call, axes: dict[str, list[Axis]]) -> list[Axis | None]:
     """For each dimension of the mesh, the axis that an operand has split there; the larger one's, if both have."""
-    operands = [(p.a, axes[0]), (p.b, axes[1])]
+    operands = [(call.a, axes["a"]), (call.b, axes["b"])]
     lengths = {axis: n for x, own in operands for axis, n in zip(own, x.shape, strict=True) if not is_one(n)}
     blocked = {
         axis
-        for scale, own in ((p.a_scale, axes[4]), (p.b_scale, axes[5]))
-        for d, axis in enumerate(own)
-        if not is_one(scale.shape[d]) and scale.shape[d] != lengths[axis]
+        for name, own in axes.items()
+        for axis, size in zip(own, getattr(call, name).shape, strict=True)
+        if OPERANDS[name].role == "scale" and not is_one(size) and size != lengths[axis]
     }
-    mesh = p.a.device_mesh
+    mesh = call.a.device_mesh
     splits: list[Axis | None] = []
     for index in range(mesh.ndim):
         offers = {}
@@ -137,8 +139,8 @@ def _choose_splits(p: Product, axes: Sequence[Sequence[Axis]]) -> list[Axis | No
     return splits
 
 
-def _check_mesh(p: Product) -> None:
-    given = [(name, x) for name, x in zip(names(p), p, strict=False) if x is not None]
+def _check_mesh(call: Call) -> None:
+    given = [(name, x) for name, x in zip(names(call), call, strict=False) if x is not None]
     leader, first = next((name, x) for name, x in given if isinstance(x, DTensor))
     for name, x in given:
         if isinstance(x, DTensor) and x.device_mesh != first.device_mesh:
@@ -147,42 +149,49 @@ def _check_mesh(p: Product) -> None:
             raise TypeError(f"{leader} is a DTensor and {name} is not; distribute it over the same mesh")
 
 
-def _epilogue(total: Tensor, p: Product, dtype: torch.dtype) -> Tensor:
-    if p.c is not None:  # at beta = 0 it is not read, but has a gradient
-        c = p.c if p.beta else p.c.masked_fill(p.c.new_ones((), dtype=torch.bool), 0)
-        total = total + c.to(total.dtype) * (p.beta if total.is_floating_point() else int(p.beta))
-    if p.bias is not None:
-        total = total + p.bias
-    if p.activation is not None:
-        total = ACTIVATIONS[p.activation].apply(total)
+def _epilogue(total: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+    if call.c is not None:  # at beta = 0 it is not read, but has a gradient
+        c = call.c if call.beta else call.c.masked_fill(call.c.new_ones((), dtype=torch.bool), 0)
+        total = total + c.to(total.dtype) * (call.beta if total.is_floating_point() else int(call.beta))
+    if call.bias is not None:
+        total = total + call.bias
+    if call.activation is not None:
+        total = ACTIVATIONS[call.activation].apply(total)
     return (total.round().clamp(-128, 127) if dtype == torch.int8 else total).to(dtype)
 
 
-def multiply(p: Product) -> Any:
-    if is_grouped(p):
-        return [multiply(each) for each in problems(p)]
-    if p.offsets is not None:
+def multiply(call: Call) -> Any:
+    if is_grouped(call):
+        return [multiply(each) for each in problems(call)]
+    if call.offsets is not None:
         raise NotImplementedError("ragged_matmul takes no DTensors; give each rank its own groups, by to_local()")
-    _check_mesh(p)
-    dtype, shape = fake.result_dtype(p), fake.result_shape(p)
-    autograd.check(p)
-    axes, mesh = fake.axes(p), p.a.device_mesh
-    splits = _choose_splits(p, axes)
+    _check_mesh(call)
+    dtype, shape = fake.result_dtype(call), fake.result_shape(call)
+    autograd.check(call)
+    axes, mesh = fake.axes(call), call.a.device_mesh
+    splits = _choose_splits(call, axes)
     outer = [None if axis == "k" else axis for axis in splits]
-    a, b, c, bias, a_scale, b_scale = map(_to_local, p, axes, (splits, splits, outer, outer, splits, splits))
-    local = Product(a, b, c, bias, a_scale, b_scale, None, *p[TENSORS:])
+    addends = [name for name in axes if OPERANDS[name].role == "addend"]  # they follow the sum over K
+    local = call._replace(
+        **{
+            name: _to_local(getattr(call, name), own, outer if name in addends else splits)
+            for name, own in axes.items()
+        }
+    )
 
-    placed = _placements(shape, fake.result_axes(p), splits)
+    placed = _placements(shape, fake.result_axes(call), splits)
     partial = tuple(Partial() if axis == "k" else each for each, axis in zip(placed, splits, strict=True))
     whole = Crossing(mesh, shape, False, placed, placed, placed, placed)
-    if "k" not in splits or (c is None and bias is None and p.activation is None and dtype != torch.int8):
+    if "k" not in splits or (not addends and call.activation is None and dtype != torch.int8):
         return _distribute(autograd.run(local), whole._replace(local=partial, whole=partial))
 
     # The epilogue follows the sum, which has the type that a kernel's epilogue would have.
     wide = dtype if dtype == torch.int32 else torch.float32
-    if torch.float64 in (a.dtype, dtype) or (dtype == torch.int8 and a_scale is None and b_scale is None):
+    if torch.float64 in (call.a.dtype, dtype) or (
+        dtype == torch.int8 and call.a_scale is None and call.b_scale is None
+    ):
         wide = torch.float64
-    part = autograd.run(local._replace(c=None, bias=None, activation=None, out_dtype=wide))
+    part = autograd.run(local._replace(**dict.fromkeys(addends), activation=None, out_dtype=wide))
     total = _localise(_distribute(part, whole._replace(local=partial)), whole)
     return _distribute(_epilogue(total, local, dtype), whole)
 

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from matmill import _native
-from matmill._call import arguments, quantization
+from matmill._call import quantization
 from matmill._call.arrays import TORCH_DTYPES, Tensors
-from matmill._ops.schemas import TENSORS, Product, is_grouped, names, problems, tensors
+from matmill._call.call import Call, Description, names, with_arrays
+from matmill._ops.schemas import is_grouped, problems, tensors
+from matmill._options import UNSET
+from matmill._plan.operands import OPERANDS
 
 Axis = int | str  # a batch axis, counted back from -1; or "m", "k" or "n"
 
@@ -23,60 +26,71 @@ def is_one(size: Any) -> bool:
     return guard_or_false(size == 1)
 
 
-def is_turned(x: Tensor) -> bool:
+def is_transposed(x: Tensor) -> bool:
     """Whether its columns are contiguous, and its rows are not."""
     strides = x.stride()
     return len(strides) > 1 and is_one(strides[-2]) and not is_one(strides[-1])
 
 
-def result_axes(p: Product) -> list[Axis]:
+def result_axes(call: Call) -> list[Axis]:
     """Of a dense product. A vector's axis is missing."""
-    matrix = [axis for axis, x in (("m", p.a), ("n", p.b)) if x.dim() > 1]
-    return [*range(2 - max(p.a.dim(), p.b.dim()), 0), *matrix]
+    matrix = [axis for axis, x in (("m", call.a), ("n", call.b)) if x.dim() > 1]
+    return [*range(2 - max(call.a.dim(), call.b.dim()), 0), *matrix]
 
 
-def axes(p: Product) -> list[list[Axis]]:
+def matrix_axes(name: str, linear: bool) -> str:
+    """An operand's last two axes, such as "mk". In `linear`, the weight and its scale are transposed."""
+    rows, columns = OPERANDS[name].rows, OPERANDS[name].columns
+    return columns + rows if linear and rows == "k" else rows + columns
+
+
+def axes(call: Call) -> dict[str, list[Axis]]:
     """For each tensor of a dense product, what its dimensions stand for."""
-    batch: list[Axis] = [*range(2 - max(p.a.dim(), p.b.dim()), 0)]
-    a, b, result = [*batch, "m", "k"], [*batch, *("nk" if p.linear else "kn")], result_axes(p)
-    found: list[list[Axis]] = []
-    for x, operand, full in zip(p, (p.a, p.b, None, None, p.a, p.b), (a, b, result, result, a, b), strict=False):
-        rank = 0 if x is None else x.dim()
-        found.append(["k"] if operand is not None and rank == operand.dim() == 1 else full[len(full) - rank :])
+    batch: list[Axis] = [*range(2 - max(call.a.dim(), call.b.dim()), 0)]
+    found: dict[str, list[Axis]] = {}
+    for (name, operand), x in zip(OPERANDS.items(), call, strict=False):
+        if x is None:
+            continue
+        if operand.has_shape_of_result:
+            full = result_axes(call)
+        else:
+            is_vector = x.dim() == (call.a if operand.rows == "m" else call.b).dim() == 1
+            full = ["k"] if is_vector else [*batch, *matrix_axes(name, call.linear)]
+        found[name] = full[len(full) - x.dim() :]
     return found
 
 
-def result_dtype(p: Product) -> torch.dtype:
+def result_dtype(call: Call) -> torch.dtype:
     """Checks the product, at the sizes that its symbols had when it was traced."""
-    for name, x in zip(names(p), p, strict=False):
-        if x is not None and x.device != p.a.device:
+    for name, x in zip(names(call), call, strict=False):
+        if x is not None and x.device != call.a.device:
             raise ValueError(
-                f"{names(p)[0]} is on {p.a.device} and {name} is on {x.device}; move all the tensors to one device"
+                f"{names(call)[0]} is on {call.a.device} and {name} is on {x.device}; "
+                "move all the tensors to one device"
             )
 
     def hints(x: Tensor) -> tuple[Any, ...]:
         return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape)
 
-    known = all(None not in hints(x) for x in tensors(p))
+    known = all(None not in hints(x) for x in tensors(call))
 
     def stand_in(name: str, x: Tensor | None) -> Any:
         if x is None:
             return None
         shape = tuple(map(int, hints(x))) if known else (1,) * x.dim()
-        return 0, Tensors.code_of(name, x), _native.CPU, shape, shape
+        return Description(0, Tensors.code_of(name, x), _native.CPU, shape, shape)
 
-    a, b, c, bias, a_scale, b_scale, offsets = map(stand_in, names(p), p[:TENSORS])
-    settings = arguments.settings(Tensors, None, p.alpha, p.beta, p.activation, p.out_dtype, p.linear)
-    dtype: torch.dtype = TORCH_DTYPES[_native.result((a, b, c, bias, None, a_scale, b_scale, offsets, *settings))[1]]
+    described = with_arrays(call, map(stand_in, names(call), call))._replace(options=UNSET)
+    dtype: torch.dtype = TORCH_DTYPES[_native.result(described)[1]]
     return dtype
 
 
-def result_shape(p: Product) -> list[Any]:
-    a, b = p.a.shape, p.b.shape
-    k, n = (-1, -2) if p.linear or len(b) == 1 else (-2, -1)
+def result_shape(call: Call) -> list[Any]:
+    a, b = call.a.shape, call.b.shape
+    k, n = (-1, -2) if call.linear or len(b) == 1 else (-2, -1)
     torch._check_value(a[-1] == b[k], lambda: f"the operands have shapes {a} and {b}, which cannot be multiplied")
-    if p.offsets is not None:
-        return [*(p.offsets.shape if len(a) == len(b) else ()), a[-2], b[-1]]
+    if call.offsets is not None:
+        return [*(call.offsets.shape if len(a) == len(b) else ()), a[-2], b[-1]]
     shape: list[Any] = []
     for in_a, in_b in itertools.zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1):
         if not is_one(in_a) and not is_one(in_b):
@@ -85,12 +99,12 @@ def result_shape(p: Product) -> list[Any]:
     return [*shape, *a[-2:-1], *([b[n]] if len(b) > 1 else [])]
 
 
-def multiply(p: Product) -> Any:
-    if not is_grouped(p):
-        dtype = result_dtype(p)
-        return p.a.new_empty(result_shape(p), dtype=dtype)
+def multiply(call: Call) -> Any:
+    if not is_grouped(call):
+        dtype = result_dtype(call)
+        return call.a.new_empty(result_shape(call), dtype=dtype)
     results = []
-    for index, each in enumerate(problems(p)):
+    for index, each in enumerate(problems(call)):
         try:
             for name, x in (("a", each.a), ("b", each.b)):
                 if x.dim() != 2:

@@ -26,19 +26,19 @@ def _register_product(operator: Any) -> None:
         return fake.multiply(from_arguments(operator, arguments))
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
-        p = from_arguments(operator, arguments)
-        if distributed := distributed_for(tensors(p)):
-            return distributed.multiply(p)
-        return autograd.in_operator(autograd.record, p, operator, keys, arguments)
+        call = from_arguments(operator, arguments)
+        if distributed := distributed_for(tensors(call)):
+            return distributed.multiply(call)
+        return autograd.in_operator(autograd.record, call, operator, keys, arguments)
 
     def batch(info: Any, dims: Any, *arguments: Any) -> Any:
         return batching.multiply(info.batch_size, from_arguments(operator, arguments), from_arguments(operator, dims))
 
     def cast(*arguments: Any) -> Any:
         """For a graph that was recorded without autocast, and runs under it."""
-        p = autocast.cast(from_arguments(operator, arguments))
+        call = autocast.cast(from_arguments(operator, arguments))
         with torch._C._DisableAutocast():
-            return dispatch(p)
+            return dispatch(call)
 
     _register(operator, run, run_without_data, differentiate, batch)
     for key in _AUTOCAST_KEYS:

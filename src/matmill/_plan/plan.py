@@ -1,12 +1,12 @@
 """A plan: the kernels that compute a Problem, and how to launch them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 from matmill import _native
-from matmill._plan.slots import Encoder, Value
+from matmill._plan.slots import Address, Encoder, Value
 
 
 class Binary(NamedTuple):
@@ -32,14 +32,34 @@ class Kernel(Protocol):
 class Argument:
     kind: str  # one of _native.ARGUMENTS
     values: tuple[Value, ...]
+    members: tuple[str, ...] = ()  # of a struct: the path of each value, such as "out.row"
+
+    @property
+    def size(self) -> int:
+        """The bytes of the kernel's parameter."""
+        if self.kind == "table":
+            return 8 * cast(int, self.values[0])
+        return 128 if self.kind == "tensor_map" else len(self.values) * (4 if self.kind == "words32" else 8)
 
 
-def words32(*values: Value) -> Argument:
-    return Argument("words32", values)
+def word32(value: Value) -> Argument:
+    return Argument("words32", (value,))
 
 
-def words64(*values: Value) -> Argument:
-    return Argument("words64", values)
+def word64(value: Value) -> Argument:
+    return Argument("words64", (value,))
+
+
+def _flattened(members: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
+    for name, value in members.items():
+        nested = value._asdict() if isinstance(value, Address) else value
+        yield from _flattened(nested, f"{prefix}{name}.") if isinstance(nested, dict) else [(prefix + name, value)]
+
+
+def struct(bits: int, /, **members: Any) -> Argument:
+    """A struct with a word of 32 or 64 bits for each member. A dict or an Address is a struct within it."""
+    paths, values = zip(*_flattened(members), strict=True)
+    return Argument(f"words{bits}", values, paths)
 
 
 @dataclass(frozen=True)
@@ -71,7 +91,7 @@ class Plan:
         return cls(backend, "an empty result", "nothing")
 
     def __str__(self) -> str:
-        lines = [f"{self.backend}: {self._configuration}{' (tuned)' * self._tuned}, for {self._subject}"]
+        lines = [f"{self.backend}: {self._configuration}{' (tuned)' if self._tuned else ''}, for {self._subject}"]
         lines += [f"  {number}. {step.purpose}" for number, step in enumerate(self._steps, 1)]
         return "\n".join(lines)
 

@@ -1,31 +1,35 @@
-"""What a planner knows: the product, and the machine. Both are plain data, so planning needs no GPU."""
+"""What a planner knows of a call. It is plain data, so planning needs no GPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from matmill import _native
+from matmill._plan.operands import DTYPES, OPERANDS, SCALE_BLOCK
 
-OPERANDS = ("a", "b", "c", "bias", "out", "a_scale", "b_scale", "offsets")
-OUT = OPERANDS.index("out")
-SCALE_BLOCK = _native.SCALE_BLOCK
-BLOCK_EXTENTS = (1, SCALE_BLOCK, None)  # of `quantize`, in the order of `Grain` in native/runtime/scales.h
+BLOCK_EXTENTS = (1, SCALE_BLOCK, None)  # what `quantize` takes
 PHASES = ("all", "clear", "measure", "convert")  # of a quantizer
+
+Signature = dict[str, Any]  # as the native runtime gives it: see to_python() in native/python/bindings.cpp
 
 
 @dataclass(frozen=True)
 class Layout:
     """One batch of matrices. The fields are those of `Layout` in native/runtime/signature.h."""
 
-    dtype: str
+    dtype: str  # as it is stored
     order: str  # "row_major", "column_major" or "strided"
-    aligned: bool  # the copy engine can address it
-    whole_vectors: bool  # it is aligned, and its lines are whole 16 bytes
-    on_cache_lines: bool
-    repeats: tuple[bool, bool, bool, bool]  # it is broadcast along: the outer batch, the inner batch, rows, columns
+    aligned: bool = False  # TMA can address it
+    whole_vectors: bool = False  # it is aligned, and its contiguous rows or columns are whole 16 bytes
+    on_cache_lines: bool = False
+    repeats: tuple[bool, ...] = (False,) * 4  # it is broadcast along: the outer batch, the inner batch, rows, columns
 
     @property
-    def itemsize(self) -> int:
-        return _native.DTYPES[self.dtype]
+    def bits(self) -> int:
+        return DTYPES[self.dtype].bits
+
+    @property
+    def vector(self) -> int:
+        """The elements in 16 bytes."""
+        return 128 // self.bits
 
     def transposed(self) -> Self:
         order = {"row_major": "column_major", "column_major": "row_major"}.get(self.order, self.order)
@@ -33,28 +37,27 @@ class Layout:
         return replace(self, order=order, repeats=(outer, inner, columns, rows))
 
     def __str__(self) -> str:
-        axes = [name for name, on in zip(("outer", "inner", "rows", "columns"), self.repeats, strict=True) if on]
-        notes = (
-            ["aligned"] * self.aligned
-            + ["ragged"] * (self.aligned and not self.whole_vectors)
-            + [f"same_{axis}" for axis in axes]
-        )
-        return " ".join([self.dtype, self.order, *notes])
+        """Tuning files store this. Their word for aligned rows that end inside a vector is "ragged"."""
+        notes = {"aligned": self.aligned, "ragged": self.aligned and not self.whole_vectors}
+        notes |= zip(("same_outer", "same_inner", "same_rows", "same_columns"), self.repeats, strict=True)
+        return " ".join([self.dtype, self.order, *(note for note, holds in notes.items() if holds)])
 
 
 @dataclass(frozen=True)
 class Scale:
-    """What shares one scale along each axis of its operand: an "element", a "block" or the "whole"."""
+    """The group sizes: how many rows and columns of its factor share one value. None stands for all of them."""
 
-    rows: str
-    columns: str
+    rows: int | None
+    columns: int | None
+    dtype: str = "float32"
 
     def transposed(self) -> Self:
         return replace(self, rows=self.columns, columns=self.rows)
 
     def __str__(self) -> str:
-        extents = {"element": "1", "block": str(SCALE_BLOCK), "whole": "all"}
-        return f"{extents[self.rows]} by {extents[self.columns]}"
+        """Tuning files store this."""
+        sizes = f"{self.rows or 'all'} by {self.columns or 'all'}"
+        return sizes if self.dtype == "float32" else f"{sizes} {self.dtype}"
 
 
 @dataclass(frozen=True)
@@ -65,50 +68,68 @@ class Problem:
     m: int
     n: int
     k: int
-    a: Layout
-    b: Layout
-    c: Layout | None
-    bias: Layout | None
-    out: Layout
-    a_scale: Scale | None
-    b_scale: Scale | None
+    operands: tuple[Any, ...]  # a Layout, a Scale or None for each of OPERANDS; each is also an attribute, by its name
     form: str  # "dense", "ragged_rows", "ragged_sum" or "list"; in the others than "dense", batch[1] counts the groups
     activation: str
-    sum_dtype: str
+    multiply_dtype: str  # what the factors are multiplied in, whatever they are stored in
+    accumulator_dtype: str
     epilogue_dtype: str
     backend: str  # the one asked for, or "any"
     allow_tf32: bool
     batch_invariant: bool
     sm_limit: int  # or 0
 
-    @classmethod
-    def from_signature(cls, signature: tuple[Any, ...]) -> Self:
-        _device, batch, m, n, k, layouts, scales, *rest = signature
-        a, b, c, bias, out = (layout and Layout(*layout) for layout in layouts)
-        a_scale, b_scale = (scale and Scale(*scale) for scale in scales)
-        return cls(batch, m, n, k, a, b, c, bias, out, a_scale, b_scale, *rest)
+    # The types of the operands that planners ask for by name.
+    a: Layout = field(init=False)
+    b: Layout = field(init=False)
+    c: Layout | None = field(init=False)
+    bias: Layout | None = field(init=False)
+    out: Layout = field(init=False)
+    a_scale: Scale | None = field(init=False)
+    b_scale: Scale | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(zip(OPERANDS, self.operands, strict=True))
+
+    def with_operands(self, **changed: Layout | Scale | None) -> Self:
+        return replace(self, operands=tuple(changed.get(name, getattr(self, name)) for name in OPERANDS))
+
+    @property
+    def present(self) -> dict[str, Any]:
+        """The Layout or the Scale of each operand that it has."""
+        return {name: x for name, x in zip(OPERANDS, self.operands, strict=True) if x}
 
     @property
     def batches(self) -> int:
         return self.batch[0] * self.batch[1]
 
     @property
-    def scales_blocks(self) -> tuple[bool, bool]:
-        """For a and for b: whether its scale changes along K, so that it applies to each block's sum."""
-        a, b = self.a_scale, self.b_scale
-        return bool(a and a.columns == "block"), bool(b and b.rows == "block")
+    def multiply_bits(self) -> int:
+        return DTYPES[self.multiply_dtype].bits
+
+    @property
+    def k_group_sizes(self) -> tuple[int | None, int | None]:
+        """For a and for b: how many terms share a scale, if that changes along K."""
+        return self.a_scale.columns if self.a_scale else None, self.b_scale.rows if self.b_scale else None
+
+    @property
+    def has_block_scales(self) -> bool:
+        """Whether a scale changes along K, so that it applies to the sum of each group of terms."""
+        return any(self.k_group_sizes)
 
     def transposed(self) -> Self:
         """The product of b's transpose and a's."""
-        c, bias = (x and x.transposed() for x in (self.c, self.bias))
-        a, b, out = self.b.transposed(), self.a.transposed(), self.out.transposed()
-        a_scale, b_scale = (x and x.transposed() for x in (self.b_scale, self.a_scale))
-        return replace(self, m=self.n, n=self.m, a=a, b=b, c=c, bias=bias, out=out, a_scale=a_scale, b_scale=b_scale)
+        partners = (getattr(self, operand.partner) for operand in OPERANDS.values())
+        return replace(self, m=self.n, n=self.m, operands=tuple(x and x.transposed() for x in partners))
+
+    @property
+    def entry_positions(self) -> dict[str, int]:
+        """Where each matrix begins in an entry of a list's table, which native/runtime/list.h describes."""
+        return {name: 4 + 3 * index for index, name in enumerate(self.present)}
 
     @property
     def entry_words(self) -> int:
-        """Of each problem in a list's table, which native/runtime/list.h describes."""
-        return 4 + 3 * sum(getattr(self, name) is not None for name in OPERANDS[:-1])
+        return 4 + 3 * len(self.present)
 
     def typical(self) -> Self:
         """A dense batch that is about as much work, for the cost models. A list's sizes are not known to its plan."""
@@ -123,7 +144,7 @@ class Problem:
         elif k:
             k = k // groups + 32
         a, b, out = (replace(x, repeats=(False,) * 4) for x in (self.a, self.b, self.out))
-        return replace(self, batch=(1, groups), m=m, n=n, k=k, a=a, b=b, out=out)
+        return replace(self, batch=(1, groups), m=m, n=n, k=k).with_operands(a=a, b=b, out=out)
 
     def distinct(self, x: Layout) -> int:
         """How many different matrices an operand has."""
@@ -131,15 +152,17 @@ class Problem:
 
     def __str__(self) -> str:
         batch = f"{self.batches} of " if self.batches > 1 else ""
-        extras = ["block scales" if any(self.scales_blocks) else "scales"] * bool(self.a_scale or self.b_scale)
-        extras += [name for name in ("c", "bias") if getattr(self, name)]
-        extras += [self.activation] * (self.activation != "none")
+        extras = [name for name in self.present if OPERANDS[name].is_elementwise]
+        if self.a_scale or self.b_scale:
+            extras.insert(0, "block scales" if self.has_block_scales else "scales")
+        if self.activation != "none":
+            extras.append(self.activation)
         return f"{batch}{self.m}x{self.n}x{self.k} {self.a.dtype}" + (f" with {', '.join(extras)}" if extras else "")
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """From matrices `x` of M x N, to `q` and their scales. In a plan's slots, these are a, out and a_scale."""
+    """From matrices `x` of M x N, to `q` and their scales."""
 
     batch: tuple[int, int]
     m: int
@@ -149,41 +172,28 @@ class Quantization:
     scale: Scale
     backend: str
 
-    @classmethod
-    def from_signature(cls, signature: tuple[Any, ...]) -> Self:
-        _device, batch, m, n, _k, (x, *_, q), (scale, _), *_, backend, _tf32, _invariant, _limit = signature
-        return cls(batch, m, n, Layout(*x), Layout(*q), Scale(*scale), backend)
-
     @property
     def is_by_rows(self) -> bool:
         """Whether each row has one scale of its own."""
-        return self.scale.columns == "whole" and (self.scale.rows == "element" or self.m == 1)
+        return self.scale.columns is None and (self.scale.rows == 1 or self.m == 1)
 
     def phases(self, tile_m: int, tile_n: int) -> tuple[str, ...]:
         """The launches of a kernel that holds such tiles. One does, unless a scale spans several tiles."""
-        spans = (self.scale.rows == "whole" and self.m > tile_m) or (self.scale.columns == "whole" and self.n > tile_n)
+        spans = (self.scale.rows is None and self.m > tile_m) or (self.scale.columns is None and self.n > tile_n)
         return PHASES[1:] if spans else PHASES[:1]
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n} {self.x.dtype} to {self.q.dtype} in blocks of {self.scale}"
 
 
-def is_quantization(signature: tuple[Any, ...]) -> bool:
-    """It has no b."""
-    _device, _batch, _m, _n, _k, (_a, b, *_), *_ = signature
-    return b is None
-
-
-@dataclass(frozen=True)
-class Machine:
-    """A model of GPU."""
-
-    name: str
-    capability: int  # NVIDIA's, or 0
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may have
-    l2_bytes: int
-    bandwidth: float  # nominal, in bytes a second
+def problem_of(signature: Signature) -> Any:
+    """A Problem or a Quantization, by the signature's kind."""
+    fields = {name: value for name, value in signature.items() if name not in ("kind", "device")}
+    if signature["kind"] == "quantization":
+        x, q, scale = Layout(*fields.pop("x")), Layout(*fields.pop("q")), Scale(*fields.pop("scale"))
+        return Quantization(x=x, q=q, scale=scale, **fields)
+    pairs = zip(OPERANDS.values(), fields.pop("operands"), strict=True)
+    return Problem(operands=tuple(x and (Scale if each.role == "scale" else Layout)(*x) for each, x in pairs), **fields)
 
 
 def ceil_div(x: int, y: int) -> int:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from matmill import _native
-from matmill._plan.problem import OPERANDS
+from matmill._plan.operands import OPERANDS
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Live:
-    """An input of the launch (`operation` is "input", and `x` its slot), or an operation on two values."""
+    """An input of the launch (`operation` is "input", and `x` its number), or an operation on two values."""
 
     operation: str
     x: Value
@@ -45,10 +47,10 @@ def minimum(x: Value, y: Value) -> Live:
     return Live("minimum", x, y)
 
 
-def divisor(x: Value) -> tuple[Value, Value, Value]:
-    """x, with the multiplier and the shift that divide by it, for a 32-bit argument."""
+def divisor(x: Value) -> dict[str, Value]:
+    """x, with the multiplier and the shift that divide by it, for a struct of 32-bit words."""
     reciprocal = Live("reciprocal", x)
-    return x, reciprocal, reciprocal // 2**32
+    return {"value": x, "multiplier": reciprocal, "shift": reciprocal // 2**32}
 
 
 def count_of(total: Value, each: Value) -> Value:
@@ -56,19 +58,37 @@ def count_of(total: Value, each: Value) -> Value:
     return (total + (each - 1)) // each
 
 
+class Address(NamedTuple):
+    """Where a batch of matrices lies: a `Matrix` of prelude.cuh. Strides count elements."""
+
+    data: Value = 0
+    outer: Value = 0
+    inner: Value = 0
+    row: Value = 0
+    column: Value = 0
+
+    def transposed(self) -> Address:
+        return self._replace(row=self.column, column=self.row)
+
+
 # The inputs, in the order of native/runtime/program.h.
-_inputs = [Live("input", slot) for slot in range(_native.INPUT_SLOTS)]
-MATRICES = {name: tuple(_inputs[5 * i : 5 * i + 5]) for i, name in enumerate(OPERANDS)}
-OUTER, INNER, M, N, K, ALPHA, BETA, WORKSPACE = _inputs[5 * len(OPERANDS) :]
+SCALARS = OUTER, INNER, M, N, K, ALPHA, BETA, WORKSPACE = tuple(Live("input", number) for number in range(8))
+ADDRESSES = {
+    name: Address(*(Live("input", len(SCALARS) + 5 * code + part) for part in range(5)))
+    for code, name in enumerate(OPERANDS)
+}
 ENTRIES, TILES = INNER, M  # of a list
+# Those of a quantization, as native/runtime/problem.h places them.
+QUANTIZATION_ADDRESSES = {"x": ADDRESSES["a"], "q": ADDRESSES["out"], "scale": ADDRESSES["a_scale"]}
 
 
 class Encoder:
-    """Gives each value a slot, and lists the operations that fill them."""
+    """Gives each value a slot, and lists the operations that fill them. The first slots hold any `given` inputs."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: Sequence[Value] = ()) -> None:
+        self._given = len(given)
         self._slots: dict[tuple[int, int, int], int] = {}
-        self._seen: dict[Value, int] = {}
+        self._seen: dict[Value, int] = {value: slot for slot, value in enumerate(given)}
 
     @property
     def operations(self) -> list[tuple[int, int, int]]:
@@ -81,9 +101,9 @@ class Encoder:
 
     def _encode(self, value: Value) -> int:
         if isinstance(value, int):
-            operation = (_native.OPERATIONS.index("constant"), value, 0)
-        elif value.operation == "input":
-            return _inputs.index(value)
+            kind, x, y = "constant", value, 0
+        elif value.operation == "input" and isinstance(value.x, int):
+            kind, x, y = "input", value.x, 0
         else:
-            operation = (_native.OPERATIONS.index(value.operation), self.slot(value.x), self.slot(value.y))
-        return self._slots.setdefault(operation, _native.INPUT_SLOTS + len(self._slots))
+            kind, x, y = value.operation, self.slot(value.x), self.slot(value.y)
+        return self._slots.setdefault((_native.OPERATIONS.index(kind), x, y), self._given + len(self._slots))

@@ -9,7 +9,8 @@ from typing import Any
 
 from matmill import _cache, _native
 from matmill._files import read_at_most
-from matmill._plan.problem import OPERANDS, Machine, Problem
+from matmill._plan.machine import Machine
+from matmill._plan.problem import Problem
 
 FORMAT, VERSION = "matmill-tuning", 1
 MOST_BYTES = 16 << 20  # a result takes some 450
@@ -30,7 +31,7 @@ def files() -> list[Path]:
 
 
 def _describe(problem: Problem) -> Entry:
-    layouts = {name: str(layout) for name in OPERANDS[:-1] if (layout := getattr(problem, name))}
+    layouts = {name: str(layout) for name, layout in problem.present.items()}
     sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
     settings = {"activation": problem.activation, "backend": problem.backend, "allow_tf32": problem.allow_tf32}
     rarer = {name: value for name in ("batch_invariant", "sm_limit") if (value := getattr(problem, name))}

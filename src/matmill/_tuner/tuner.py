@@ -1,17 +1,17 @@
 """Measures the candidate plans of a call on copies of its tensors, and stores the fastest."""
 
 import functools
-from typing import Any
 
 import torch
 
 from matmill import _native
 from matmill._backends.triton import UnknownConventionError
-from matmill._call import arguments
-from matmill._cli.shapes.record import Stored
+from matmill._call import runtime
+from matmill._call.call import Call
+from matmill._call.explain import explain
 from matmill._plan.plan import Plan
-from matmill._plan.problem import Problem
-from matmill._planner import ranking, tuning_file
+from matmill._plan.problem import problem_of
+from matmill._planner import loading, ranking, tuning_file
 from matmill._tuner import timing
 
 _ENTRANTS = 32  # the cheapest by the cost model
@@ -19,7 +19,8 @@ _FINALISTS = 5
 
 
 def _span(x: torch.Tensor) -> int:
-    return Stored(str(x.dtype), x.shape, x.stride()).span if x.numel() else 0
+    """The elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
 
 
 def _twin(x: torch.Tensor) -> torch.Tensor:
@@ -30,50 +31,43 @@ def _twin(x: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(x.shape, x.stride(), offset)
 
 
-def rehearsals(a: torch.Tensor, b: torch.Tensor, keywords: dict[str, Any]) -> list[arguments.Call]:
-    """Calls like this one that write to scratch memory, on enough copies of the operands to outlast the L2 cache."""
-    signature = _native.signature(arguments.parse(a, b, **keywords)[1])
-    if (out := keywords.get("out")) is not None:
-        keywords = keywords | {"out": _twin(out)}
-        if _native.signature(arguments.parse(a, b, **keywords)[1]) != signature:  # `out` overlaps an input
-            keywords = keywords | {"out": None, "out_dtype": out.dtype}
-    copies = timing.rotation((_span(a) + _span(b)) * a.element_size(), a.device)
-    operands = [(a, b)] + [(_twin(a), _twin(b)) for _ in range(copies - 1)]
-    return [arguments.parse(x, y, **keywords)[1] for x, y in operands]
+def rehearsals(call: Call) -> list[Call]:
+    """Calls like this one that write to scratch memory, on enough copies of the factors to outlast the L2 cache."""
+    if call.out is not None:
+        twin = call._replace(out=_twin(call.out))
+        overlaps = _native.signature(twin) != _native.signature(call)  # so the result goes to new memory first
+        call = call._replace(out=None, out_dtype=call.out.dtype) if overlaps else twin
+    copies = timing.rotation((_span(call.a) + _span(call.b)) * call.a.element_size(), call.a.device)
+    return [call] + [call._replace(a=_twin(call.a), b=_twin(call.b)) for _ in range(copies - 1)]
 
 
-def _rehearse(program: _native.Program, call: arguments.Call) -> object:
-    return _native.multiply(call, None, program)
-
-
-def measure(plans: list[Plan], calls: list[arguments.Call], rounds: int, sample_us: float) -> dict[Plan, float]:
+def measure(plans: list[Plan], calls: list[Call], rounds: int, sample_us: float) -> dict[Plan, float]:
     """The microseconds that each plan takes."""
-    device = calls[0][0].device
-    ranking.load_kernels(plans, device.index)
-    runs = {plan: functools.partial(_rehearse, ranking.load(plan, device.index)) for plan in plans}
+    device = calls[0].a.device
+    loading.load_kernels(plans, device.index)
+    runs = {plan: functools.partial(runtime.multiply, program=loading.load(plan, device.index)) for plan in plans}
     return timing.compare(runs, calls, device, rounds, sample_us)
 
 
-def tune(a: Any, b: Any, keywords: dict[str, Any]) -> Plan:
-    call = arguments.parse(a, b, **keywords)[1]
-    if not arguments.is_native(call):
-        return ranking.explain(call)
+def tune(call: Call) -> Plan:
+    if not runtime.is_native(call):
+        return explain(call)
     signature, empty = _native.signature(call)
-    if empty or signature[0] == _native.CPU:
-        return ranking.explain(call)
+    if empty or signature["device"] == _native.CPU:
+        return explain(call)
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("tune() has to synchronise, so it cannot run while a CUDA graph is captured; call it before")
-    problem, machine = Problem.from_signature(signature), ranking.machine_of(signature[0])
+    problem, machine = problem_of(signature), loading.machine_of(signature["device"])
     tuning_file.check_storable(machine)
 
     plans = [build() for build in list(ranking.ranked(problem, machine).values())[:_ENTRANTS]]
-    calls = rehearsals(a, b, keywords)
+    calls = rehearsals(call)
     try:
         heats = measure(plans, calls, rounds=3, sample_us=1000)
     except UnknownConventionError:  # Triton's own launcher runs only its default plan
-        return ranking.explain(call)
+        return explain(call)
     finalists = [plans[0], *sorted(plans[1:], key=heats.__getitem__)[:_FINALISTS]]
     times = measure(finalists, calls, rounds=9, sample_us=3000)
     best = min(finalists, key=times.__getitem__)
     tuning_file.store(problem, machine, best._configuration, times[best])
-    return ranking.explain(call)
+    return explain(call)

@@ -14,13 +14,13 @@ from torch.autograd import forward_ad
 
 from matmill import _native
 from matmill._backends.cuda import nvrtc
+from matmill._backends.hopper import KERNELS
 from matmill._backends.hopper.instructions import Wgmma
 from matmill._backends.hopper.planner import CAPABILITY
-from matmill._call import arguments
-from matmill._call.arrays import Tensors
-from matmill._plan.plan import Plan, Step, words64
-from matmill._plan.slots import MATRICES
-from matmill._planner import ranking
+from matmill._call.call import Call
+from matmill._plan.plan import Plan, word64
+from matmill._plan.slots import ADDRESSES
+from matmill._planner import loading
 
 __all__ = ["pack_a", "pack_b", "unpack_result"]
 
@@ -75,19 +75,19 @@ def unpack_result(result: torch.Tensor) -> torch.Tensor:
 
 def _plan() -> Plan:
     headers = (nvrtc.constants(Dot="float32"), Wgmma("bfloat16", "bfloat16").single(_B.shape[1]))
-    addresses = tuple(words64(MATRICES[name][0]) for name in ("a", "b", "out"))
-    step = Step("multiply", nvrtc.Kernel("single_tile", CAPABILITY, headers), (1, 1, 1), 128, addresses)
+    arguments = {name: word64(ADDRESSES[operand].data) for name, operand in (("a", "a"), ("b", "b"), ("result", "out"))}
+    step = nvrtc.Kernel(KERNELS / "single_tile.cu", CAPABILITY, headers).step("multiply", (1, 1, 1), 128, arguments)
     return Plan("hopper", "one tile", "single tile", (step,))
 
 
 @functools.cache
 def _program(device: int) -> _native.Program:
-    if torch.version.hip or ranking.machine_of(device).capability != CAPABILITY:
+    if torch.version.hip or loading.machine_of(device).capability != CAPABILITY:
         raise ValueError(
             f"a is on {torch.cuda.get_device_name(device)}, but only an H100 or an H200 has wgmma; "
             "move a and b to the CPU, which emulates it"
         )
-    return ranking.load(_plan(), device)
+    return loading.load(_plan(), device)
 
 
 def _check(a: torch.Tensor, b: torch.Tensor) -> None:
@@ -99,22 +99,18 @@ def _check(a: torch.Tensor, b: torch.Tensor) -> None:
         raise ValueError(f"a is on {a.device} and b on {b.device}, but they must be on one device")
 
 
-# What follows a and b in the native call of a plain product. Neither options nor autocast concern this one.
-_PLAIN = (None,) * (len(MATRICES) - 2) + arguments.settings(Tensors, None, 1.0, 1.0, None, None, False)
-
-
 def _aligned(x: torch.Tensor) -> torch.Tensor:
     return x if x.is_contiguous() and not x.data_ptr() % 16 else x.clone(memory_format=torch.contiguous_format)
 
 
 def _on_gpu(a: torch.Tensor, b: torch.Tensor) -> Any:
     _check(a, b)
-    return _native.multiply((_aligned(a), _aligned(b), *_PLAIN), None, _program(a.get_device()))
+    return _native.multiply(Call(_aligned(a), _aligned(b)), _program(a.get_device()))
 
 
 def _on_cpu(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     _check(a, b)
-    return _RESULT.pack(_native.multiply((_A.unpack(a), _B.unpack(b), *_PLAIN), None, None))
+    return _RESULT.pack(_native.multiply(Call(_A.unpack(a), _B.unpack(b)), None))
 
 
 def _without_data(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

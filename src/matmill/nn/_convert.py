@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from matmill._call.arrays import PLAIN_TENSORS
+from matmill._call.arrays import ORDINARY_TENSORS
 from matmill.nn._layers import change_class, has_own_forward, is_conv1d, loaded_class
 from matmill.nn._quantized import DTYPES, Quantized, quantized_parameters
 
@@ -57,7 +57,7 @@ def _obstacle(layer: nn.Module, dtype: torch.dtype | None) -> str | None:
     for tensor in (layer._parameters["weight"], layer._parameters["bias"]):
         if tensor is None:
             continue
-        if type(tensor) not in (*PLAIN_TENSORS, loaded_class("torch.distributed.tensor", "DTensor")):
+        if type(tensor) not in (*ORDINARY_TENSORS, loaded_class("torch.distributed.tensor", "DTensor")):
             return f"a parameter is a {type(tensor).__name__}"
         if tensor.layout != torch.strided:
             return "a parameter is sparse"
@@ -79,7 +79,7 @@ def _refuse_wrapped(names: _Names, layers: set[nn.Module]) -> None:
 
 def _place(tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, which load_state_dict(assign=True) leaves as two Parameters over one memory."""
-    address = tensor.data_ptr() if type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided else 0
+    address = tensor.data_ptr() if type(tensor) in ORDINARY_TENSORS and tensor.layout == torch.strided else 0
     return (tensor.device, address) if address else id(tensor)
 
 

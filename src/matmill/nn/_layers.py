@@ -79,7 +79,7 @@ def _converted_class(original: Any, quantized: bool) -> type[nn.Module]:
         return _unpickle, (original, quantized), self.__getstate__()
 
     members = {"__module__": "matmill.nn", "__reduce_ex__": reduce, "_original": original, "_transposed": transposed}
-    return type("Quantized" * quantized + original.__name__, bases, members)
+    return type(f"Quantized{original.__name__}" if quantized else original.__name__, bases, members)
 
 
 def change_class(layer: Any, quantized: bool) -> None:

@@ -26,8 +26,8 @@ struct Case : Problem {
     return *(found[operand] = &operands.back());
   }
 
-  GuardedScales& add_scale(Operand scale, std::array<Grain, 2> grains, Layout layout) {
-    matrices[scale] = scales.emplace_back(batch[1], rows(scale), columns(scale), grains, layout);
+  GuardedScales& add_scale(Operand scale, std::array<GroupSize, 2> group_sizes, Layout layout) {
+    matrices[scale] = scales.emplace_back(batch[1], rows(scale), columns(scale), group_sizes, layout);
     found[scale] = &scales.back();
     return scales.back();
   }
@@ -97,10 +97,10 @@ void check_random_product(const cpu::Isa& isa, i64 batches, i64 m, i64 n, i64 k,
   const Operand unscaled = one_of({A_SCALE, B_SCALE, OPERANDS, OPERANDS});
   for (Operand operand : {A_SCALE, B_SCALE}) {
     if (!scaled || operand == unscaled) continue;
-    std::array grains = {one_of({Grain::element, Grain::element, Grain::block, Grain::whole}),
-                         k > SCALE_BLOCK && between(0, 2) ? Grain::block : Grain::whole};
-    if (operand == B_SCALE) std::swap(grains[0], grains[1]);
-    Guarded& scale = x.add_scale(operand, grains, Layout(between(ROWS, BACKWARDS)));
+    std::array group_sizes = {one_of({EACH, EACH, BLOCK, WHOLE_AXIS}),
+                              k > SCALE_BLOCK && between(0, 2) ? BLOCK : WHOLE_AXIS};
+    if (operand == B_SCALE) std::swap(group_sizes[0], group_sizes[1]);
+    Guarded& scale = x.add_scale(operand, group_sizes, Layout(between(ROWS, BACKWARDS)));
     for (i64 index = 0; index < scale.size(); ++index) scale.set(index, one_of({0.25, 0.5, -0.5, 1.0}));
   }
   x.transposed = between(0, 1);
@@ -140,7 +140,7 @@ void check_scales(const cpu::Isa& isa) {
 // Multiplies every value of a narrow type by alpha, into `out`.
 void check_every_value(const cpu::Isa& isa, DType dtype, DType out, double alpha, Activation activation = {},
                        double tolerance = 0) {
-  Case x(1, 1, 1 << 8 * bytes_of(dtype), 1);
+  Case x(1, 1, 1 << bits_of(dtype), 1);
   x.add(A, dtype).set(0, 1);
   Guarded& b = x.add(B, dtype);
   for (i64 bits = 0; bits < x.n; ++bits) b.set_bits(bits, bits);

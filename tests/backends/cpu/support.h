@@ -29,7 +29,7 @@ T one_of(std::initializer_list<T> choices) {
 inline int fraction_bits(DType dtype) {
   return dtype == F16 ? 10 : dtype == BF16 ? 7 : dtype == F32 ? 23 : 2 + (dtype == E4M3);
 }
-inline int exponent_bias(DType dtype) { return (1 << (8 * bytes_of(dtype) - 2 - fraction_bits(dtype))) - 1; }
+inline int exponent_bias(DType dtype) { return (1 << (bits_of(dtype) - 2 - fraction_bits(dtype))) - 1; }
 
 inline double decode(DType dtype, std::uint64_t bits) {
   double value;
@@ -40,7 +40,7 @@ inline double decode(DType dtype, std::uint64_t bits) {
   const int fraction = bits & ((1 << width) - 1), exponent = bits >> width & top;
   value = std::ldexp(fraction + (exponent ? 1 << width : 0), std::max(exponent, 1) - bias - width);
   if (exponent == top && (dtype != E4M3 || fraction == 7)) value = fraction ? NAN : INFINITY;
-  return bits >> (8 * bytes_of(dtype) - 1) ? -value : value;
+  return bits >> (bits_of(dtype) - 1) ? -value : value;
 }
 
 // Rounds to nearest even.
@@ -55,7 +55,7 @@ inline std::uint64_t encode(DType dtype, double value) {
   const int exponent = std::clamp(size > 0 ? std::ilogb(size) : -bias, 1 - bias, bias + 1);
   const double code = std::ldexp(exponent + bias - 1, width) + std::nearbyint(std::ldexp(size, width - exponent));
   return std::uint64_t(std::isnan(value) ? infinity + 1 : std::min(code, infinity)) | std::uint64_t(value < 0)
-                                                                                          << (8 * bytes_of(dtype) - 1);
+                                                                                          << (bits_of(dtype) - 1);
 }
 
 enum Layout { ROWS, COLUMNS, SKIPPING, BACKWARDS, ONE_ROW, ONE_COLUMN };
@@ -111,32 +111,30 @@ struct Guarded : Matrix {
   }
 };
 
-// How many scales lie along an axis.
-inline i64 count_of(Grain grain, i64 length) {
-  return grain == Grain::whole ? 1 : grain == Grain::block ? ceil_div(length, SCALE_BLOCK) : length;
-}
+// Which scale along an axis an element has, and how many there are.
+inline i64 index_of(GroupSize size, i64 index) { return size == WHOLE_AXIS ? 0 : index / size; }
+inline i64 count_of(GroupSize size, i64 length) { return size == WHOLE_AXIS ? 1 : ceil_div(length, size); }
 
-// Which of them an element has.
-inline i64 index_of(Grain grain, i64 index) { return count_of(grain, index + 1) - 1; }
+constexpr GroupSize EACH = 1, BLOCK = SCALE_BLOCK, GROUP_SIZES[] = {EACH, BLOCK, WHOLE_AXIS};
 
 // A batch of scales for matrices of `rows` x `columns`.
 struct GuardedScales : Guarded {
   i64 covered_rows, covered_columns;
 
-  GuardedScales(i64 batches, i64 rows, i64 columns, std::array<Grain, 2> grains, Layout layout)
-      : Guarded(F32, batches, count_of(grains[0], rows), count_of(grains[1], columns), layout),
+  GuardedScales(i64 batches, i64 rows, i64 columns, std::array<GroupSize, 2> group_sizes, Layout layout)
+      : Guarded(F32, batches, count_of(group_sizes[0], rows), count_of(group_sizes[1], columns), layout),
         covered_rows(rows),
         covered_columns(columns) {
-    std::copy(grains.begin(), grains.end(), grain);
-    if (grain[0] == Grain::whole) row = 0;
-    if (grain[1] == Grain::whole) column = 0;
+    std::copy(group_sizes.begin(), group_sizes.end(), group_size);
+    if (group_size[0] == WHOLE_AXIS) row = 0;
+    if (group_size[1] == WHOLE_AXIS) column = 0;
   }
 
   // The index of the scale of an element.
   i64 over(i64 index) const {
     const i64 line = index / covered_columns;
-    return (line / covered_rows * rows + index_of(grain[0], line % covered_rows)) * columns +
-           index_of(grain[1], index % covered_columns);
+    return (line / covered_rows * rows + index_of(group_size[0], line % covered_rows)) * columns +
+           index_of(group_size[1], index % covered_columns);
   }
 };
 

@@ -1,15 +1,24 @@
-"""Turns the sources in kernels/ into binaries, with NVRTC. It needs no GPU and no CUDA toolkit."""
+"""Turns CUDA sources into binaries, with NVRTC. It needs no GPU and no CUDA toolkit."""
 
 import functools
 import importlib.metadata
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from matmill import _cache
-from matmill._plan.plan import Binary
+from matmill import _cache, _native
+from matmill._plan.plan import Argument, Binary, Step
+from matmill._plan.slots import Value
 
-_SOURCES = Path(__file__).parents[1]
+KERNELS = Path(__file__).parent / "kernels"
+# What the kernels share with the native runtime.
+_RUNTIME_HEADER = f"""
+enum Activation {{ {", ".join(_native.ACTIVATIONS).upper()} }};
+enum Form {{ {", ".join(_native.FORMS).upper()} }};
+constexpr int SCALE_BLOCK = {_native.SCALE_BLOCK};
+"""
 
 
 @functools.cache
@@ -44,23 +53,68 @@ def identity() -> str:
 
 
 @functools.cache
-def _sources() -> dict[str, str]:
-    return {path.name: path.read_text(encoding="utf-8") for path in sorted(_SOURCES.glob("*/kernels/*.cu*"))}
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+@functools.cache
+def _headers(folder: Path) -> dict[str, str]:
+    """Those beside a source, and those that all sources share."""
+    paths = (path for each in (KERNELS, folder) for path in sorted(each.glob("*.cuh")))
+    return {path.name: _text(path) for path in paths} | {"runtime.h": _RUNTIME_HEADER}
+
+
+@functools.cache
+def _parameter_names(source: Path) -> list[str]:
+    (declaration,) = re.findall(rf"(?s)__global__ .*?\b{source.stem}\((.*?)\) {{", _text(source))
+    return re.findall(r"(\w+)(?:,|$)", re.sub(r"<[^<>]*>", "", declaration))
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The function `name` of kernels/`name`.cu, specialised by generated headers."""
+    """The function that has the name of its source, specialised by generated headers."""
 
-    name: str
+    source: Path
     capability: int
     headers: tuple[tuple[str, str], ...]
+    parameters: tuple[tuple[int, tuple[str, ...]], ...] = ()  # the bytes that a step passes for each, and its members
+
+    @property
+    def name(self) -> str:
+        return self.source.stem
+
+    def step(
+        self,
+        purpose: str,
+        grid: tuple[Value, Value, Value],
+        threads: int,
+        arguments: Mapping[str, Argument],
+        cluster: tuple[int, int] = (1, 1),
+        shared_bytes: int = 0,
+    ) -> Step:
+        """The arguments go by the names of the function's parameters. The compiler checks their sizes and members."""
+        if set(arguments) != set(names := _parameter_names(self.source)):
+            raise RuntimeError(
+                f"{self.source.name} takes {', '.join(names)}, but the plan gives {', '.join(arguments)}"
+            )
+        ordered = tuple(arguments[name] for name in names)
+        kernel = replace(self, parameters=tuple((each.size, each.members) for each in ordered))
+        return Step(purpose, kernel, grid, threads, ordered, cluster, shared_bytes)
+
+    def _assertions(self) -> str:
+        lines = []
+        for index, (size, members) in enumerate(self.parameters):
+            lines.append(f"ASSERT_SIZE({self.name}, {index}, {size});")
+            lines += [
+                f"ASSERT_OFFSET({self.name}, {index}, {member}, {word * size // len(members)});"
+                for word, member in enumerate(members)
+            ]
+        return "\n".join(lines)
 
     def _inputs(self) -> tuple[str, dict[str, str], list[str]]:
-        shared = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
         target = f"-arch=sm_{self.capability}{'a' if self.capability == 90 else ''}"
         flags = [target, "-std=c++17", "-default-device", "--ptxas-options=-v"]
-        return _sources()[f"{self.name}.cu"], shared | dict(self.headers), flags
+        return _text(self.source) + self._assertions(), _headers(self.source.parent) | dict(self.headers), flags
 
     def compile(self) -> tuple[bytes, str]:
         """The cubin, and the compiler's report on registers and spills."""

@@ -1,26 +1,57 @@
-"""Plans for the plain kernel, which takes every product."""
+"""The family of plain.cu, which takes any sizes and strides, on any NVIDIA GPU."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from matmill._backends.cuda import tables
 from matmill._backends.cuda.builder import MOST_GRID_X, Builder
-from matmill._plan.plan import Step
+from matmill._backends.cuda.costs import Costs
+from matmill._backends.cuda.family import Family, needs_no_decoding
+from matmill._backends.cuda.nvrtc import KERNELS
+from matmill._plan.machine import Machine
+from matmill._plan.problem import Problem, ceil_div
 from matmill._plan.slots import minimum
 
 TILE = 32
 
 
 @dataclass(frozen=True)
-class Plain:
-    """plain.cu."""
+class PlainCosts(Costs):
+    """Of plain.cu."""
 
+    launch_us: float  # The least time of the kernel.
+    trip_us: float  # The least time of a step along K, which goes to memory and back.
+    step_us: float  # The time of a step for each block on a multiprocessor.
+
+
+@dataclass(frozen=True)
+class Plain(Family):
     swap = False
 
     def __str__(self) -> str:
         return "plain"
 
+    @classmethod
+    def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
+        if needs_no_decoding(problem) and all(size % TILE == 0 for size in problem.k_group_sizes if size):
+            yield cls()
+
+    def least_blocks(self, problem: Problem) -> int:
+        return 1
+
+    def accumulates_in_order(self) -> bool:
+        return False
+
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        fit, blocks = PlainCosts.on(machine), problem.batches * ceil_div(problem.m, TILE) * ceil_div(problem.n, TILE)
+        step = max(fit.trip_us, ceil_div(blocks, machine.multiprocessors) * fit.step_us)
+        return fit.launch_us + (ceil_div(problem.k, TILE) + 0.5) * step
+
     def add_steps(self, builder: Builder) -> None:
         found, tiles, _ = tables.prepare(builder, (TILE, TILE))
         grid = (minimum(tiles, builder.problem.sm_limit or MOST_GRID_X), 1, 1)
-        arguments = (builder.a.argument(), builder.b.argument(), builder.result, found)
-        builder.steps.append(Step("multiply without tensor cores", builder.kernel("plain"), grid, 256, arguments))
+        a_group, b_group = (size or TILE for size in builder.problem.k_group_sizes)
+        kernel = builder.kernel(KERNELS / "plain.cu", A_GROUP_K=a_group, B_GROUP_K=b_group)
+        arguments = {"a": builder.a.argument(), "b": builder.b.argument(), "result": builder.result, "tables": found}
+        builder.steps.append(kernel.step("multiply without tensor cores", grid, 256, arguments))

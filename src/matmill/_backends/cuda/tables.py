@@ -1,9 +1,9 @@
 """The steps that come before a grouped product, and leave the tables of tables.cuh in the workspace."""
 
-from matmill._backends.cuda.builder import Builder
-from matmill._backends.cuda.nvrtc import Kernel, constants
-from matmill._plan.plan import Argument, Step, words32, words64
-from matmill._plan.slots import ENTRIES, INNER, MATRICES, OUTER, TILES, K, M, N, Value, count_of
+from matmill._backends.cuda.builder import Builder, matrix_argument, sizes
+from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._plan.plan import Argument, struct, word32, word64
+from matmill._plan.slots import ADDRESSES, ENTRIES, INNER, OUTER, TILES, K, M, N, Value, count_of
 
 # A launch copies all of its parameters, so a short list gets a kernel with few. Those of the second need CUDA 12.1.
 _PIECE_WORDS = (448, 2048)
@@ -18,12 +18,19 @@ def upload(
     entries = builder.reserve(ENTRIES * (8 * problem.entry_words) + 4 * TILES)
     owners = entries + ENTRIES * (8 * problem.entry_words)
     maps = builder.reserve(ENTRIES * (2 * _MAP_BYTES)) if models else 0
-    unused = words64(*[0] * (_MAP_BYTES // 8))
-    arguments = (words64(entries), words64(owners), *map(words32, tile), words64(maps), *(models or (unused, unused)))
+    a_model, b_model = models or (Argument("words64", (0,) * (_MAP_BYTES // 8)),) * 2
+    arguments = {
+        "entries": word64(entries),
+        "owners": word64(owners),
+        "tile_m": word32(tile[0]),
+        "tile_n": word32(tile[1]),
+    }
+    arguments |= {"maps": word64(maps), "a_model": a_model, "b_model": b_model}
     for words in _PIECE_WORDS:
         header = constants(In=problem.a.dtype, PIECE_WORDS=words, ENTRY_WORDS=problem.entry_words, MAPS=bool(models))
-        kernel, purpose = Kernel("list_upload", builder.machine.capability, (header,)), f"send up to {words} words"
-        builder.steps.append(Step(purpose, kernel, (words // 64, 1, 1), 128, (Argument("table", (words,)), *arguments)))
+        kernel = Kernel(KERNELS / "list_upload.cu", builder.machine.capability, (header,))
+        piece = {"piece": Argument("table", (words,))}
+        builder.steps.append(kernel.step(f"send up to {words} words", (words // 64, 1, 1), 128, piece | arguments))
     builder.tile = tile
     return entries, owners, maps
 
@@ -34,17 +41,24 @@ def _strips(builder: Builder, height: int, alignment: int) -> tuple[Value, Value
     rows = count_of(M, height) + 2 * INNER if by_rows else count_of(M, height) * INNER
     strips = builder.reserve((1 + (rows if by_rows else INNER)) * _STRIP_BYTES)
     header = constants(Out=problem.out.dtype, FORM=problem.form.upper())
-    matrices = (words64(*MATRICES["offsets"]), builder.out.argument(), words64(OUTER, INNER, M, N, K))
+    kernel = Kernel(KERNELS / "ragged_prepare.cu", builder.machine.capability, (header,))
+    arguments = {
+        "offsets": matrix_argument(ADDRESSES["offsets"]),
+        "out": builder.out.argument(),
+        "sizes": struct(64, **sizes(OUTER, INNER, M, N, K)),
+        "strips": word64(strips),
+        "height": word32(height),
+        "alignment": word32(alignment),
+    }
+    purpose = "find the groups' tiles, and zero the rows past them" if by_rows else "find the groups' tiles"
     builder.steps.append(
-        Step(
-            "find the groups' tiles" + ", and zero the rows past them" * by_rows,
-            Kernel("ragged_prepare", builder.machine.capability, (header,)),
-            (builder.machine.multiprocessors if by_rows else 1, 1, 1),
-            256,
-            (*matrices, words64(strips), words32(height), words32(alignment)),
-        )
+        kernel.step(purpose, (builder.machine.multiprocessors if by_rows else 1, 1, 1), 256, arguments)
     )
     return strips, rows
+
+
+def _tables(strips: Value = 0, entries: Value = 0, owners: Value = 0, tiles: Value = 0) -> Argument:
+    return struct(64, strips=strips, entries=entries, owners=owners, tiles=tiles)
 
 
 def prepare(
@@ -52,10 +66,10 @@ def prepare(
 ) -> tuple[Argument, Value, Value]:
     """Adds the steps that the problem's form needs. Returns a `Tables`, the most tiles, and the address of any maps."""
     if builder.problem.form == "dense":
-        return words64(0, 0, 0, 0), count_of(M, tile[0]) * count_of(N, tile[1]) * OUTER * INNER, 0
+        return _tables(), count_of(M, tile[0]) * count_of(N, tile[1]) * OUTER * INNER, 0
     if builder.problem.form == "list":
         entries, owners, maps = upload(builder, tile, models)
-        return words64(0, entries, owners, TILES), TILES, maps
+        return _tables(entries=entries, owners=owners, tiles=TILES), TILES, maps
     strips, rows = _strips(builder, tile[0], alignment)
     tiles = rows * count_of(N, tile[1])
-    return words64(strips, 0, 0, tiles), tiles, 0
+    return _tables(strips=strips, tiles=tiles), tiles, 0

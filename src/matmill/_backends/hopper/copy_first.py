@@ -1,34 +1,62 @@
-"""A tile plan that first copies its smaller operand to lie along K, although the copy engine could read it in place."""
+"""The tile families, after a copy of the smaller factor to lie along K, although TMA could read it in place."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from matmill._backends.cuda.builder import Builder
+from matmill._backends.cuda.costs import Costs, copy_us
+from matmill._backends.cuda.family import Family
 from matmill._backends.hopper.tile_persistent import Persistent
 from matmill._backends.hopper.tile_ring import is_k_major
 from matmill._backends.hopper.tile_split import Split
+from matmill._plan.machine import Machine
 from matmill._plan.problem import Layout, Problem
 
 
-def smaller_operand(problem: Problem) -> tuple[Layout, int]:
+@dataclass(frozen=True)
+class CopyFirstCosts(Costs):
+    """Of the copy."""
+
+    transposing_us: float  # What transposing a small factor takes, beyond the time of any copy.
+
+
+def _smaller_factor(problem: Problem) -> tuple[Layout, int]:
     """With K as its columns, and the number of its rows."""
     return (problem.a, problem.m) if problem.m < problem.n else (problem.b.transposed(), problem.n)
 
 
-def after_copy(problem: Problem) -> Problem:
-    x = replace(smaller_operand(problem)[0], order="row_major", aligned=True, on_cache_lines=True)
-    return replace(problem, a=x) if problem.m < problem.n else replace(problem, b=x.transposed())
+def _after_copy(problem: Problem) -> Problem:
+    x = replace(_smaller_factor(problem)[0], order="row_major", aligned=True, on_cache_lines=True)
+    return problem.with_operands(a=x) if problem.m < problem.n else problem.with_operands(b=x.transposed())
 
 
 @dataclass(frozen=True)
-class Packed:
-    rest: Persistent | Split
-
-    @property
-    def swap(self) -> bool:
-        return self.rest.swap
+class CopyFirst(Family):
+    rest: Family
+    swap: bool
 
     def __str__(self) -> str:
         return f"{self.rest}-packed"
+
+    @classmethod
+    def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
+        """It may pay where runs across K straddle cache lines, or are short, and many tiles read each of them."""
+        x, rows = _smaller_factor(problem)
+        is_slow = not is_k_major(x) and (not x.on_cache_lines or rows < 64)
+        if problem.form == "dense" and is_slow and 4 * rows <= max(problem.m, problem.n):
+            for family in (Split, Persistent):
+                yield from (cls(rest, rest.swap) for rest in family.candidates(_after_copy(problem), machine))
+
+    def least_blocks(self, problem: Problem) -> int:
+        return self.rest.least_blocks(problem)
+
+    def accumulates_in_order(self) -> bool:
+        return self.rest.accumulates_in_order()
+
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        copy = CopyFirstCosts.on(machine).transposing_us + copy_us(problem, *_smaller_factor(problem), machine)
+        return copy + self.rest.microseconds(_after_copy(problem), machine)
 
     def add_steps(self, builder: Builder) -> None:
         problem = builder.problem
@@ -36,12 +64,5 @@ class Packed:
             builder.a = builder.padded(builder.a, problem.k)
         else:
             builder.b = builder.padded(builder.b.transposed(), problem.k).transposed()
-        builder.problem = after_copy(problem)
+        builder.problem = _after_copy(problem)
         self.rest.add_steps(builder)
-
-
-def may_pay(problem: Problem) -> bool:
-    """Where lines across K straddle those of the cache, or are short, and many tiles read each of them."""
-    x, rows = smaller_operand(problem)
-    is_slow = not is_k_major(x) and (not x.on_cache_lines or rows < 64)
-    return problem.form == "dense" and is_slow and 4 * rows <= max(problem.m, problem.n)

@@ -1,15 +1,41 @@
-"""Plans for the stream kernel: a few rows against a large matrix, in any type, without block scales."""
+"""The family of gemv.cu: a few rows against a large matrix, in any type, without block scales."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from matmill._backends.cuda.builder import MOST_GRID_X, MOST_GRID_YZ, Builder, Slices, ways_to_slice
-from matmill._plan.plan import Step, words64
-from matmill._plan.problem import Layout, Machine, Problem, ceil_div
+from matmill._backends.cuda.builder import MOST_GRID_X, MOST_GRID_YZ, Builder
+from matmill._backends.cuda.costs import Costs, copy_us, least_traffic, reduce_us, smooth_max, transfer_us
+from matmill._backends.cuda.family import Family, needs_no_decoding
+from matmill._backends.hopper import KERNELS
+from matmill._backends.hopper.split_k import Slices, add_sliced, ways_to_slice
+from matmill._plan.machine import Machine
+from matmill._plan.plan import struct
+from matmill._plan.problem import Layout, Problem, ceil_div
 from matmill._plan.slots import INNER, OUTER, K, count_of
 
 MOST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class GemvCosts(Costs):
+    """Of gemv.cu."""
+
+    sharpness: float  # The norm of `smooth_max` over waiting, issuing and the memory.
+    launch_us: float  # The least time of the kernel.
+    trip_us: float  # One round of loads, to memory and back.
+    block_us: float  # Starting and ending a block.
+    cluster_us: float  # Adding up within a cluster.
+    issue_us: float  # Issuing one instruction of one thread.
+    chain_us: float  # One instruction, as the last thread waits for it.
+    setup: float  # The instructions of a thread outside its loop.
+    tail: float  # The share of a block's life that a second wave adds at once.
+    drain: float  # The share of the last wave's time that is lost as its blocks end unevenly.
+    memory: float  # The time of its reads, over that of the tile kernel's.
+    narrow: float  # How many times slower memory is without 16-byte loads.
+    along_n: float  # How many times slower it is with threads along N.
+    single: float  # How many times slower it is for one row along K, whose blocks are the shortest.
+    row: float  # The share that each further row of a adds to it.
 
 
 def _is_k_major(b: Layout) -> bool:
@@ -23,7 +49,7 @@ def _copies_a(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class Block:
-    """What one block of stream.cu covers."""
+    """What one block of gemv.cu covers."""
 
     rows: int
     columns: int
@@ -35,8 +61,8 @@ class Block:
     @classmethod
     def of(cls, problem: Problem, wide: bool) -> Self:
         rows, k_major = 1 if problem.m == 1 else 4 if problem.m <= 4 else MOST_ROWS, _is_k_major(problem.b)
-        vector = 16 // problem.b.itemsize if wide else 1
-        # Along K, as many lines as rows keep the reads of a from outnumbering those of b. Along N, a cache line.
+        vector = problem.b.vector if wide else 1
+        # Along K, as many columns as rows keep the reads of a from outnumbering those of b. Along N, a cache line.
         columns = max(4, rows) if k_major else 8 * vector if wide else 32
         unroll = (8 // columns if k_major else 4) * (1 if wide else 2)
         most_threads = {1: 512, 4: 256, MOST_ROWS: 128}[rows]  # two such blocks share a multiprocessor's registers
@@ -46,8 +72,8 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Stream:
-    """stream.cu. Without `wide` it loads single elements, and so takes any strides."""
+class Gemv(Family):
+    """Without `wide` it loads single elements, and so takes any strides."""
 
     wide: bool
     threads: int
@@ -55,19 +81,76 @@ class Stream:
     slices: Slices
 
     def __str__(self) -> str:
-        return f"stream{'-narrow' * (not self.wide)}{'-swap' * self.swap}-threads{self.threads}{self.slices}"
+        return (
+            f"stream{'' if self.wide else '-narrow'}{'-swap' if self.swap else ''}-threads{self.threads}{self.slices}"
+        )
 
-    def blocks(self, problem: Problem) -> int:
+    @classmethod
+    def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
+        if problem.form == "dense" and needs_no_decoding(problem) and not problem.has_block_scales:
+            yield from cls._candidates(problem, machine, swap=False)
+            yield from cls._candidates(problem.transposed(), machine, swap=True)
+
+    @classmethod
+    def _candidates(cls, problem: Problem, machine: Machine, swap: bool) -> Iterator[Self]:
+        # 16 elements to a load take more registers. Beyond 4 rows of single 16-bit loads, a copy and tiles are as fast.
+        most_rows = 4 if problem.b.bits == 8 or (problem.b.bits == 16 and not problem.b.aligned) else MOST_ROWS
+        if problem.m > most_rows or problem.batches > MOST_GRID_YZ or problem.n // 4 >= MOST_GRID_X:
+            return
+        for wide in (False,) if not problem.b.aligned else (True, False) if _copies_a(problem) else (True,):
+            block = Block.of(problem, wide)
+            tiles = problem.batches * ceil_div(problem.n, block.columns)
+            for threads in (64, 128, 256, 512):
+                reach = threads * block.vector // (1 if block.k_major else block.columns)  # along K, in one pass
+                # With one row there is little to add up at the end, and short-lived blocks keep the memory busiest.
+                is_long_lived = threads < block.most_threads and problem.k > 3 * reach
+                slow = block.rows == 1 and block.k_major and wide and is_long_lived
+                if threads <= block.most_threads and not slow and (threads == 64 or reach < 2 * problem.k):
+                    for slices in ways_to_slice(tiles, problem.k // (2 * reach), 8 * machine.multiprocessors):
+                        yield cls(wide, threads, swap, slices)
+
+    def least_blocks(self, problem: Problem) -> int:
         return problem.batches * ceil_div(problem.n, Block.of(problem, self.wide).columns) * self.slices.count
 
-    def copies_a(self, problem: Problem) -> bool:
+    def accumulates_in_order(self) -> bool:
+        return False
+
+    def _copies_a(self, problem: Problem) -> bool:
         return self.wide and _copies_a(problem)
+
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        fit, block, blocks = GemvCosts.on(machine), Block.of(problem, self.wide), self.least_blocks(problem)
+        columns = block.columns if block.k_major else 1  # that each thread reads
+        passes = ceil_div(ceil_div(problem.k, self.slices.count) * block.columns, block.vector * columns * self.threads)
+        usable = machine.filled_by(self.slices.cluster)
+        waves = blocks / (usable * (2 * block.most_threads // self.threads))
+        trips = sum(divmod(passes, block.unroll)) * fit.trip_us
+        adding = fit.cluster_us if self.slices.cluster > 1 else 0
+        life = trips + fit.block_us + adding
+        waiting = trips + (waves - 1) * life + fit.tail * life if waves > 1 else trips
+        instructions = passes * ((columns + block.rows) * (block.vector + 4) + columns * block.rows * block.vector)
+        if problem.multiply_dtype == "int8" and self.wide and block.k_major:  # one instruction takes four pairs
+            instructions = passes * (4 * (columns + block.rows) + 4 * columns * block.rows)
+        instructions_of_thread = instructions + fit.setup
+        issuing = -(-blocks // usable) * self.threads * instructions_of_thread * fit.issue_us
+        memory = transfer_us(least_traffic(problem), machine) * fit.memory * (1 + fit.row * (block.rows - 1))
+        memory *= fit.single if block.rows == 1 and block.k_major and self.wide else 1
+        memory *= (1 if self.wide else fit.narrow) * (1 if block.k_major else fit.along_n)
+        return (
+            smooth_max(fit.sharpness, waiting, issuing, memory)
+            + fit.launch_us
+            + fit.drain * memory / max(1, waves)
+            + fit.chain_us * instructions_of_thread
+            + adding
+            + (copy_us(problem, problem.a, problem.m, machine) if self._copies_a(problem) else 0)
+            + reduce_us(problem, self.slices.clusters, machine)
+        )
 
     def add_steps(self, builder: Builder) -> None:
         problem, b, block = builder.problem, builder.b, Block.of(builder.problem, self.wide)
-        a = builder.padded(builder.a, problem.k) if self.copies_a(problem) else builder.a
+        a = builder.padded(builder.a, problem.k) if self._copies_a(problem) else builder.a
         kernel = builder.kernel(
-            "gemv",
+            KERNELS / "gemv.cu",
             ROWS=block.rows,
             COLUMNS=block.columns,
             K_MAJOR=block.k_major,
@@ -75,26 +158,7 @@ class Stream:
             UNROLL=block.unroll,
             MOST_THREADS=block.most_threads,
         )
-        grid = (count_of(b.columns, block.columns), self.slices.count, OUTER * INNER)
-        slicing = words64(*self.slices.of(K // (block.vector if block.k_major else 1)))
-        arguments = (a.argument(), b.argument(), builder.result, slicing)
-        builder.add_sliced(Step(f"stream {b.name} once", kernel, grid, self.threads, arguments), self.slices)
-
-
-def candidates(problem: Problem, machine: Machine, swap: bool) -> Iterator[Stream]:
-    """`problem` is already transposed, if `swap`."""
-    # 16 elements to a load take more registers. And beyond 4 rows of single 16-bit loads, a copy and tiles are as fast.
-    most_rows = 4 if problem.b.itemsize == 1 or (problem.b.itemsize == 2 and not problem.b.aligned) else MOST_ROWS
-    fits_grid = problem.batches <= MOST_GRID_YZ and problem.n // 4 < MOST_GRID_X
-    if problem.m > most_rows or not fits_grid or any(problem.scales_blocks):
-        return
-    for wide in [True] * problem.b.aligned + [False] * (not problem.b.aligned or _copies_a(problem)):
-        block = Block.of(problem, wide)
-        tiles = problem.batches * ceil_div(problem.n, block.columns)
-        for threads in (64, 128, 256, 512):
-            reach = threads * block.vector // (1 if block.k_major else block.columns)  # along K, in one pass
-            # With one row there is little to add up at the end, and short-lived blocks keep the memory busiest.
-            slow = block.rows == 1 and block.k_major and wide and threads < block.most_threads and problem.k > 3 * reach
-            if threads <= block.most_threads and not slow and (threads == 64 or reach < 2 * problem.k):
-                for slices in ways_to_slice(tiles, problem.k // (2 * reach), 8 * machine.multiprocessors):
-                    yield Stream(wide, threads, swap, slices)
+        slicing = struct(64, **self.slices.of(K // (block.vector if block.k_major else 1)))
+        arguments = {"a": a.argument(), "b": b.argument(), "result": builder.result, "slicing": slicing}
+        grid = (count_of(b.columns, block.columns), OUTER * INNER)
+        add_sliced(builder, self.slices, kernel, f"stream {b.name} once", grid, self.threads, arguments)

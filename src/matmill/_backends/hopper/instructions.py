@@ -1,9 +1,9 @@
-"""Generates wgmma.h. The tensor cores' instruction names every register of its sums, which no template can do."""
+"""Generates wgmma.h. The instruction names every register of its accumulators, which no template can do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matmill import _native
+from matmill._plan.operands import DTYPES
 
 _TYPES = {
     "float16": "f16",
@@ -17,27 +17,29 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class Wgmma:
-    """sums += a @ b, or sums = a @ b, for 64 rows and 32 bytes of K, from shared-memory descriptors."""
+    """Adds a @ b to the accumulators, or sets them to it, for 64 rows and 32 bytes of K in shared memory."""
 
     a_dtype: str
     b_dtype: str
     a_k_major: bool = True
     b_k_major: bool = True
 
-    def _instruction(self, sums: range, a: str, b: str, accumulate: str) -> str:
-        """`sums` are numbers of the statement's operands."""
-        depth, whole = 32 // _native.DTYPES[self.a_dtype], self.a_dtype == "int8"
+    def _instruction(self, accumulators: range, a: str, b: str, accumulate: str) -> str:
+        """`accumulators` are numbers of the statement's operands."""
+        depth, whole = 256 // DTYPES[self.a_dtype].bits, DTYPES[self.a_dtype].is_integer
         types = f"{'s32' if whole else 'f32'}.{_TYPES[self.a_dtype]}.{_TYPES[self.b_dtype]}"
-        signs = ", 1, 1" * (not whole)
-        transpositions = f", {int(not self.a_k_major)}, {int(not self.b_k_major)}" * (depth == 16)
-        operands = f"{{{', '.join(f'%{i}' for i in sums)}}}, {a}, {b}, {accumulate}{signs}{transpositions}"
-        return f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k{depth}.{types} {operands};"
+        signs = "" if whole else ", 1, 1"
+        transpositions = f", {int(not self.a_k_major)}, {int(not self.b_k_major)}" if depth == 16 else ""
+        operands = f"{{{', '.join(f'%{i}' for i in accumulators)}}}, {a}, {b}, {accumulate}{signs}{transpositions}"
+        return f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators)}k{depth}.{types} {operands};"
 
-    def _header(self, head: str, lines: Sequence[str], sums: Sequence[str], inputs: Sequence[str]) -> tuple[str, str]:
-        """The operands are `sums`, `accumulate`, which `lines` know as p, and `inputs`."""
-        opening = f"{{ .reg .pred p; setp.ne.b32 p, %{len(sums)}, 0;"
+    def _header(
+        self, head: str, lines: Sequence[str], accumulators: Sequence[str], inputs: Sequence[str]
+    ) -> tuple[str, str]:
+        """The operands are `accumulators`, `accumulate`, which `lines` know as p, and `inputs`."""
+        opening = f"{{ .reg .pred p; setp.ne.b32 p, %{len(accumulators)}, 0;"
         text = "\n".join(f'    "{line}"' for line in (opening, *lines, "}"))
-        outputs = ", ".join(f'"+{"r" if self.a_dtype == "int8" else "f"}"({each})' for each in sums)
+        outputs = ", ".join(f'"+{"r" if self.a_dtype == "int8" else "f"}"({each})' for each in accumulators)
         statement = f'asm volatile(\n{text}\n    : {outputs}\n    : "r"(accumulate), {", ".join(inputs)} : "memory");'
         return "wgmma.h", f"{head} {{\n  {statement}\n}}\n"
 
@@ -45,9 +47,9 @@ class Wgmma:
         """wgmma(), which is one instruction."""
         count = width // 2
         return self._header(
-            f"DEVICE void wgmma(Dot (&sums)[{count}], u64 a, u64 b, int accumulate)",
+            f"DEVICE void wgmma(Dot (&accumulators)[{count}], u64 a, u64 b, int accumulate)",
             [self._instruction(range(count), f"%{count + 1}", f"%{count + 2}", "p")],
-            [f"sums[{i}]" for i in range(count)],
+            [f"accumulators[{i}]" for i in range(count)],
             ['"l"(a)', '"l"(b)'],
         )
 
@@ -63,7 +65,7 @@ class Wgmma:
             f"WIDTH_{min(width for width in widths if width >= columns)}" for columns in range(0, widths[-1] + 1, 8)
         ]
         jump = f"TABLE: .branchtargets {', '.join(table)}; brx.idx.uni {octets}, TABLE;"
-        lines = [".reg .b32 low; .reg .b64 a, b;", jump * (len(widths) > 1)]
+        lines = [".reg .b32 low; .reg .b64 a, b;", jump if len(widths) > 1 else ""]
         for width in widths:
             lines.append(f"WIDTH_{width}: wgmma.fence.sync.aligned;")
             for k in range(4):
@@ -72,14 +74,14 @@ class Wgmma:
                     lines.append(
                         f"add.u32 low, {a}, {k} * {a_quarter} + {slab} * {slab_apart}; mov.b64 a, {{low, {a_high}}};"
                     )
-                    sums = range(slab * count, slab * count + width // 2)
-                    lines.append(self._instruction(sums, "a", "b", "1" if k else "p"))
+                    accumulators = range(slab * count, slab * count + width // 2)
+                    lines.append(self._instruction(accumulators, "a", "b", "1" if k else "p"))
             lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")
         operands = [f'"r"({x}.low), "n"({x.upper()}::HIGH), "n"({x.upper()}::QUARTER)' for x in "ab"]
         return self._header(
             "template <class A, class B>\n"
-            f"DEVICE void start_stage(Dot (&sums)[{slabs}][{count}], A a, B b, int accumulate, int octets = 0)",
+            f"DEVICE void start_stage(Dot (&accumulators)[{slabs}][{count}], A a, B b, int accumulate, int octets = 0)",
             [*lines, "DONE:"],
-            [f"sums[{slab}][{i}]" for slab in range(slabs) for i in range(count)],
+            [f"accumulators[{slab}][{i}]" for slab in range(slabs) for i in range(count)],
             [*operands, '"n"(A::SLAB)', '"r"(octets)'],
         )

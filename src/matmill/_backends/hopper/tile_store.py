@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from matmill._backends.hopper.tile_ring import scales_each_column
+from matmill._plan.operands import ACTIVATION_EFFORTS
 from matmill._plan.problem import Layout, Problem
-
-_LONG_ACTIVATIONS = ("gelu",)  # those that take many registers
 
 
 def _read_of(addend: Layout | None, out: Layout) -> str:
@@ -15,7 +14,7 @@ def _read_of(addend: Layout | None, out: Layout) -> str:
         return "READ_NOTHING"
     if addend.order == "row_major" and addend.repeats[2]:
         return "READ_SAME_ROWS"
-    if addend.order == "row_major" and addend.aligned and addend.itemsize == out.itemsize > 1:
+    if addend.order == "row_major" and addend.aligned and addend.bits == out.bits > 8:
         return "READ_STAGED"
     return "READ_STRIDED"
 
@@ -27,34 +26,29 @@ class Store:
     c_read: str
     bias_read: str
     rolled: bool  # it loops over the pieces. Unrolled it would be 8% faster on short sums, but spill.
-    long: bool  # it leaves no registers for holding a result back
-    short: bool  # it fits beside 192 accumulators
+    can_defer: bool  # it leaves registers for holding a result back
+    is_light: bool  # it fits beside 192 accumulators
 
     @classmethod
     def of(cls, problem: Problem, swap: bool) -> Self:
         """`problem` is already transposed, if `swap`."""
         out, bias, dense = problem.out, problem.bias, problem.form == "dense"
-        # The copy engine stores whole 16 bytes, so it would write past the end of any other row.
+        # TMA stores whole 16 bytes, so it would write past the end of any other row.
         by_tma = out.whole_vectors and out.order == ("column_major" if swap else "row_major") and problem.form != "list"
         by_columns = out.order == "column_major" and (swap or not dense)
         c_read, bias_read = _read_of(problem.c, out), _read_of(bias, out)
         if swap and bias and bias.repeats[3] and problem.epilogue_dtype == "float32":
             bias_read = "READ_SAME_COLUMNS"
-        rolled = (
-            problem.activation in _LONG_ACTIVATIONS
-            or "READ_STRIDED" in (c_read, bias_read)
-            or bool(problem.c and problem.activation not in ("none", "relu"))
-        )
-        scaled = any(
-            x and not blocks
-            for x, blocks in zip((problem.a_scale, problem.b_scale), problem.scales_blocks, strict=True)
-        )
-        crowded = bool(bias and (problem.c or scales_each_column(problem) or (scaled and not (by_tma and dense))))
-        long = rolled or crowded or problem.form == "list" or (by_columns and not swap)
-        short_bias = not bias or (bias_read.startswith("READ_SAME") and bias.itemsize == 2 and by_tma)
-        rounds_apart = bool(bias and scaled and problem.batch_invariant)  # it may not fuse the product and the sum
-        short = short_bias and not (problem.c or long or rounds_apart)
-        return cls(by_tma, by_columns, c_read, bias_read, rolled, long, short)
+        effort = ACTIVATION_EFFORTS[problem.activation]
+        rolled = effort == "heavy" or "READ_STRIDED" in (c_read, bias_read) or bool(problem.c and effort == "light")
+        scales = zip((problem.a_scale, problem.b_scale), problem.k_group_sizes, strict=True)
+        scales_sum = any(scale and not k_group_size for scale, k_group_size in scales)
+        crowded = bool(bias and (problem.c or scales_each_column(problem) or (scales_sum and not (by_tma and dense))))
+        can_defer = not (rolled or crowded or problem.form == "list" or (by_columns and not swap))
+        light_bias = not bias or (bias_read.startswith("READ_SAME") and bias.bits == 16 and by_tma)
+        rounds_apart = bool(bias and scales_sum and problem.batch_invariant)  # it may not fuse the product and the sum
+        is_light = can_defer and light_bias and not (problem.c or rounds_apart)
+        return cls(by_tma, by_columns, c_read, bias_read, rolled, can_defer, is_light)
 
     def constants(self) -> dict[str, int | str]:
         reads = {"C_READ": self.c_read, "BIAS_READ": self.bias_read}

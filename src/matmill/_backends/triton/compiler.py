@@ -6,12 +6,11 @@ import re
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matmill import _cache
 from matmill._backends.triton import UnknownConventionError
 from matmill._plan.plan import Binary
-from matmill._plan.problem import OPERANDS
 
 HIDDEN_PARAMETERS = 2  # Triton appends the addresses of two scratch buffers, which our kernels do not use
 _TYPES = {
@@ -23,8 +22,6 @@ _TYPES = {
     "int32": "i32",
     "int64": "i64",
 }
-_INTEGERS = {"strides": (("i64",) * 4,) * len(OPERANDS), "extents": ("i64",) * 5, "factors": ("i64",) * 2}
-PARAMETERS = 5 * len(OPERANDS) + 5 + 2
 
 _refused: set["Kernel"] = set()  # so that each call does not compile them again to find out
 _lock = threading.Lock()  # Triton's compiler is not known to be safe on several threads
@@ -46,14 +43,33 @@ def triton_version() -> str:
     return str(triton.__version__)
 
 
+class Pointer(NamedTuple):
+    name: str
+    dtype: str
+    aligned: bool
+
+
+class Access(NamedTuple):
+    """What a kernel knows of one matrix at compile time. It gets this as a constant, under the matrix's name."""
+
+    present: bool = False
+    slot: int = 0  # in `data` and in `strides`
+    unit: int = -1  # the axis whose stride is 1, if any
+    vector: int = 1  # what its other strides are multiples of
+    word: int = 0  # where it begins in an entry of a list's table
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """One specialisation of kernel.product or quantize_kernel.quantize."""
+    """One specialisation of kernel.product or quantize_kernel.quantize.
+
+    Their parameters are `data`, with the pointers; `strides`, with four for each pointer; and then the scalars.
+    """
 
     name: str
     capability: int
-    dtypes: tuple[str, ...]  # of OPERANDS
-    aligned: tuple[bool, ...]
+    pointers: tuple[Pointer, ...]
+    scalars: tuple[str, ...]
     choices: tuple[tuple[str, Any], ...]  # its constants, with dtypes by name
     warps: int
     stages: int
@@ -64,21 +80,32 @@ class Kernel:
 
         return {"product": product, "quantize": quantize}[self.name]
 
+    def position_of(self, scalar: str) -> int:
+        """Among the words that a step passes."""
+        return 5 * len(self.pointers) + self.scalars.index(scalar)
+
     def constants(self) -> dict[str, Any]:
         import triton.language as tl
 
-        return {name: getattr(tl, value) if name in ("SUM", "REAL") else value for name, value in self.choices}
+        return {name: getattr(tl, value) if name in ("ACCUMULATOR", "REAL") else value for name, value in self.choices}
 
     def compile(self, target: tuple[str, int | str, int] | None = None) -> Any:
         """Triton's compiled kernel, for a back end, architecture and warp size. It needs no GPU."""
         import triton
         from triton.backends.compiler import GPUTarget
 
-        constants = self.constants()
-        pointers = tuple(f"*{_TYPES.get(dtype, 'u8')}" for dtype in self.dtypes)
-        signature = {"data": pointers, **_INTEGERS, **dict.fromkeys(constants, "constexpr")}
-        hints = {(0, index): [["tt.divisibility", 16]] for index, aligned in enumerate(self.aligned) if aligned}
-        source = triton.compiler.ASTSource(self.function(), signature, constants, hints)
+        function, constants = self.function(), self.constants()
+        signature = {
+            "data": tuple(f"*{_TYPES.get(x.dtype, 'u8')}" for x in self.pointers),
+            "strides": (("i64",) * 4,) * len(self.pointers),
+            **dict.fromkeys(self.scalars, "i64"),
+            **{name: "constexpr" for name in function.arg_names if name in constants},
+        }
+        if list(signature) != function.arg_names or not constants.keys() <= signature.keys():
+            given = ", ".join([*self.scalars, *constants])
+            raise RuntimeError(f"{self.name} takes {', '.join(function.arg_names[2:])}, but the plan gives {given}")
+        hints = {(0, index): [["tt.divisibility", 16]] for index, x in enumerate(self.pointers) if x.aligned}
+        source = triton.compiler.ASTSource(function, signature, constants, hints)
         options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages}
         if not target or target[0] == "cuda":  # line numbers are most of a binary, and slow to load
             options["ptx_options"] = "-suppress-debug-info"
@@ -92,7 +119,7 @@ class Kernel:
         compiled = self.compile()
         entry = re.search(rf"\.entry {self.name}\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
         scratch = any(getattr(compiled.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile"))
-        usual = entry and entry[1].count(".param") == PARAMETERS + HIDDEN_PARAMETERS
+        usual = entry and entry[1].count(".param") == 5 * len(self.pointers) + len(self.scalars) + HIDDEN_PARAMETERS
         if not usual or scratch or compiled.metadata.num_warps != self.warps:
             _refused.add(self)
             raise refusal

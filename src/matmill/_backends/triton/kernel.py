@@ -6,19 +6,10 @@ Importing this imports Triton, so the planner does not.
 import triton
 import triton.language as tl
 
-from matmill._backends.triton.tiles_kernel import (
-    _at,
-    _bounds_of_group,
-    _group_of_strip,
-    _listed,
-    _matrix,
-    _multiple,
-    _place,
-)
+from matmill._backends.triton.tiles_kernel import _at, _bounds_of_group, _group_of_strip, _multiple, _operand, _place
 
 # A float32 value smaller than this has parts that fall below bfloat16's normal range when it is split in three.
 SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
-SCALE_BLOCK = tl.constexpr(128)
 
 
 @triton.jit
@@ -82,9 +73,9 @@ def _magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale(x: tl.tuple, lines: tl.tensor, count: tl.tensor, block: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
+def _scale(x: tl.tuple, indices: tl.tensor, count: tl.tensor, block: tl.tensor, GROUP_SIZE: tl.constexpr) -> tl.tensor:
     """The scale of each of these rows of a, or columns of b, in one block along K."""
-    return tl.load(x[0] + tl.minimum(lines, count - 1) // GRAIN * x[1] + block * x[2])
+    return tl.load(x[0] + tl.minimum(indices, count - 1) // GROUP_SIZE * x[1] + block * x[2])
 
 
 @triton.jit
@@ -94,32 +85,32 @@ def _scales(
     columns: tl.tensor,
     sizes: tl.tuple,
     block: tl.tensor,
-    A_GRAIN: tl.constexpr,
-    B_GRAIN: tl.constexpr,
+    A_GROUP_SIZE: tl.constexpr,
+    B_GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The product of the two scales, but for one whose grain is 0."""
+    """The product of the two scales, but for one whose group size is 0."""
     product = tl.full((1, 1), 1, tl.float32)
-    if A_GRAIN:
-        product = product * _scale(scales[0], rows, sizes[0], block, A_GRAIN)[:, None]
-    if B_GRAIN:
-        product = product * _scale(scales[1], columns, sizes[1], block, B_GRAIN)[None, :]
+    if A_GROUP_SIZE:
+        product = product * _scale(scales[0], rows, sizes[0], block, A_GROUP_SIZE)[:, None]
+    if B_GROUP_SIZE:
+        product = product * _scale(scales[1], columns, sizes[1], block, B_GROUP_SIZE)[None, :]
     return product
 
 
 @triton.jit
 def _step(x: tl.tensor, y: tl.tensor, factors: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`state` is the sums, and for split products the least magnitudes that each operand has had."""
-    sums, least_x, least_y = state
+    accumulators, least_x, least_y = state
     if PRECISION == "scaled blocks":
-        sums += tl.dot(x, y).to(tl.float32) * factors
+        accumulators += tl.dot(x, y).to(tl.float32) * factors
     elif x.dtype == tl.int32:
-        sums += _int32_dot(x, y)
+        accumulators += _int32_dot(x, y)
     elif PRECISION == "bf16x6":
-        sums += _split_dot(x, y)
+        accumulators += _split_dot(x, y)
         least_x, least_y = tl.minimum(least_x, _magnitude(x)), tl.minimum(least_y, _magnitude(y))
     else:
-        sums = tl.dot(x, y, sums, input_precision=PRECISION, out_dtype=sums.dtype)
-    return sums, least_x, least_y
+        accumulators = tl.dot(x, y, accumulators, input_precision=PRECISION, out_dtype=accumulators.dtype)
+    return accumulators, least_x, least_y
 
 
 @triton.jit
@@ -133,9 +124,9 @@ def _multiply(
     TILE_K: tl.constexpr,
     A_TYPE: tl.constexpr,
     B_TYPE: tl.constexpr,
-    SUM: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
     PRECISION: tl.constexpr,
-    GRAINS: tl.constexpr,
+    GROUP_SIZES: tl.constexpr,
 ) -> tl.tuple:
     """The sums of one tile, and whether they must be computed again."""
     m, n, k = sizes
@@ -143,11 +134,13 @@ def _multiply(
     a_next, b_next = _at(a, rows, along.to(tl.int64)), _at(b, along.to(tl.int64), columns)
     a_inside, b_inside = rows[:, None] < m, columns[None, :] < n
     most: tl.constexpr = 0xFFFFFFFF
-    sums = tl.zeros((rows.shape[0], columns.shape[0]), SUM)
-    state = (sums, tl.full(a_next.shape, most, tl.uint32), tl.full(b_next.shape, most, tl.uint32))
+    accumulators = tl.zeros((rows.shape[0], columns.shape[0]), ACCUMULATOR)
+    state = (accumulators, tl.full(a_next.shape, most, tl.uint32), tl.full(b_next.shape, most, tl.uint32))
     for step in range((k // TILE_K).to(tl.int32)):
         x, y = tl.load(a_next, a_inside, 0), tl.load(b_next, b_inside, 0)
-        factors = _scales(scales, rows, columns, sizes, step // (SCALE_BLOCK // TILE_K), GRAINS[0], GRAINS[1])
+        factors = _scales(
+            scales, rows, columns, sizes, step // (GROUP_SIZES[4] // TILE_K), GROUP_SIZES[0], GROUP_SIZES[1]
+        )
         state = _step(_decoded(x, A_TYPE), _decoded(y, B_TYPE), factors, state, PRECISION)
         a_next += TILE_K * a[2]
         b_next += TILE_K * b[1]
@@ -155,26 +148,28 @@ def _multiply(
         last = k // TILE_K * TILE_K + along
         x_last = tl.load(_at(a, rows, last), a_inside & (last[None, :] < k), 0)
         y_last = tl.load(_at(b, last, columns), b_inside & (last[:, None] < k), 0)
-        last_factors = _scales(scales, rows, columns, sizes, k // SCALE_BLOCK, GRAINS[0], GRAINS[1])
+        last_factors = _scales(scales, rows, columns, sizes, k // GROUP_SIZES[4], GROUP_SIZES[0], GROUP_SIZES[1])
         state = _step(_decoded(x_last, A_TYPE), _decoded(y_last, B_TYPE), last_factors, state, PRECISION)
-    sums, least_a, least_b = state
+    accumulators, least_a, least_b = state
     unsafe = False
-    if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the sums
+    if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the accumulators
         tiny = tl.minimum(tl.min(least_a), tl.min(least_b)) < (SMALLEST_SPLIT_EXPONENT << 24)
-        unsafe = tiny | (tl.min((tl.abs(sums) < 1e38).to(tl.int32)) == 0)
-    return sums, unsafe
+        unsafe = tiny | (tl.min((tl.abs(accumulators) < 1e38).to(tl.int32)) == 0)
+    return accumulators, unsafe
 
 
 @triton.jit
 def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0, x)  # keeps NaN
-    if ACTIVATION == "gelu":
+    elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.70710678118654752))
-    if ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
         x = x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
-    if ACTIVATION == "silu":
+    elif ACTIVATION == "silu":
         x = x / (1 + tl.exp(-x))
+    else:
+        tl.static_assert(ACTIVATION == "none", "kernel.py lacks this activation")
     return x
 
 
@@ -204,7 +199,7 @@ def _factor(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _finish(
-    sums: tl.tensor,
+    accumulators: tl.tensor,
     results: tl.tuple,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -212,13 +207,13 @@ def _finish(
     HAS_C: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    GRAINS: tl.constexpr,
+    GROUP_SIZES: tl.constexpr,
 ) -> None:
     c, bias, out, scales, alpha, beta = results
     inside = (rows[:, None] < sizes[0]) & (columns[None, :] < sizes[1])
-    x = sums.to(alpha.dtype)
-    if GRAINS[2] or GRAINS[3]:
-        x *= _scales(scales, rows, columns, sizes, 0, GRAINS[2], GRAINS[3])
+    x = accumulators.to(alpha.dtype)
+    if GROUP_SIZES[2] or GROUP_SIZES[3]:
+        x *= _scales(scales, rows, columns, sizes, 0, GROUP_SIZES[2], GROUP_SIZES[3])
     x *= alpha
     if HAS_C:
         x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
@@ -229,73 +224,78 @@ def _finish(
 
 @triton.jit
 def product(
-    data: tl.tuple,  # a, b, c, bias, out, a_scale, b_scale, and the offsets or a list's table
+    data: tl.tuple,  # a pointer for each matrix that is present
     strides: tl.tuple,  # of each: along the outer batch, the inner batch, rows and columns
-    extents: tl.tuple,  # the inner batch, m, n, k, and the tiles
-    factors: tl.tuple,  # the bits of alpha and beta
-    UNITS: tl.constexpr,  # the axis of each matrix whose stride is 1, or -1
-    VECTORS: tl.constexpr,  # what each matrix's strides, other than 1, are multiples of; and then m, n and k
+    inner: tl.tensor,  # the inner batch
+    size_m: tl.tensor,
+    size_n: tl.tensor,
+    size_k: tl.tensor,
+    tile_count: tl.tensor,
+    alpha: tl.tensor,  # its bits, and those of beta
+    beta: tl.tensor,
+    A: tl.constexpr,  # an `Access` for each operand, and for a list's table
+    B: tl.constexpr,
+    C: tl.constexpr,
+    BIAS: tl.constexpr,
+    OUT: tl.constexpr,
+    A_SCALE: tl.constexpr,
+    B_SCALE: tl.constexpr,
+    OFFSETS: tl.constexpr,
+    TABLE: tl.constexpr,
+    MULTIPLES: tl.constexpr,  # what m, n and k are multiples of
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    HAS_C: tl.constexpr,
-    HAS_BIAS: tl.constexpr,
     A_TYPE: tl.constexpr,
     B_TYPE: tl.constexpr,
-    SUM: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
     REAL: tl.constexpr,
     PRECISION: tl.constexpr,  # of float32 products, or "scaled blocks"
-    GRAINS: tl.constexpr,  # the lines to a scale, or 0: of a and b for each block's sum, and then for the whole sum
+    # The rows of a and the columns of b that share a scale, or 0 without one: for block scales, and then for scales of
+    # the whole sum. Last, the terms that share a block scale.
+    GROUP_SIZES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
-    WORDS: tl.constexpr,  # where each matrix is in an entry of a list's table, and then the length of one
-    SLICE: tl.constexpr,  # whether the outer batch counts slices of K, of `factors[1]` terms each
+    ENTRY_WORDS: tl.constexpr,  # of a list's table
+    SLICE: tl.constexpr,  # whether the outer batch counts slices of K, of `beta` terms each
     LOOPS: tl.constexpr,  # whether there may be fewer blocks than tiles
 ) -> None:
-    turns = tl.cdiv(tl.cast(extents[4], tl.int32) - tl.program_id(0), tl.num_programs(0))
+    IS_LISTED: tl.constexpr = FORM == "list"
+    turns = tl.cdiv(tl.cast(tile_count, tl.int32) - tl.program_id(0), tl.num_programs(0))
     for turn in range(turns if LOOPS else 1):
-        index, count = tl.program_id(0) + turn * tl.num_programs(0), tl.cast(extents[0], tl.int32)
-        if FORM == "list":
-            owners = (data[7] + count.to(tl.int64) * WORDS[7]).to(tl.pointer_type(tl.int32))
-            entry = data[7] + tl.load(owners + index).to(tl.int64) * WORDS[7]
+        index, count = tl.program_id(0) + turn * tl.num_programs(0), tl.cast(inner, tl.int32)
+        if IS_LISTED:
+            owners = (data[TABLE.slot] + count.to(tl.int64) * ENTRY_WORDS).to(tl.pointer_type(tl.int32))
+            entry = data[TABLE.slot] + tl.load(owners + index).to(tl.int64) * ENTRY_WORDS
             index -= tl.load(entry).to(tl.int32)
             m, n, k = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
         else:
-            m, n, k = extents[1], extents[2], extents[3]
-        m, n, k = _multiple(m, VECTORS[8]), _multiple(n, VECTORS[9]), _multiple(k, VECTORS[10])
+            m, n, k = size_m, size_n, size_k
+        m, n, k = _multiple(m, MULTIPLES[0]), _multiple(n, MULTIPLES[1]), _multiple(k, MULTIPLES[2])
 
         tiles_n, first_row = tl.cdiv(n, TILE_N).to(tl.int32), 0
-        offsets = (data[7], tl.cast(strides[7][1], tl.int64), count, (m if FORM == "ragged_rows" else k).to(tl.int32))
+        length = (m if FORM == "ragged_rows" else k).to(tl.int32)
+        offsets = (data[OFFSETS.slot], tl.cast(strides[OFFSETS.slot][1], tl.int64), count, length)
         if FORM == "ragged_rows":
             matrix, first_row, end_row, first_strip = _group_of_strip(offsets, index // tiles_n, TILE_M)
             index = tl.where(end_row == 0, 0, index - first_strip * tiles_n)  # a tile past the last has no rows
             m, batch = end_row.to(tl.int64), (0, matrix.to(tl.int64))
-        elif FORM != "list":
+        elif not IS_LISTED:
             tiles = tl.cdiv(m, TILE_M).to(tl.int32) * tiles_n
             matrix, index = index // tiles, index % tiles
             batch = ((matrix // count).to(tl.int64), (matrix % count).to(tl.int64))
         if SLICE:
-            k = _multiple(tl.minimum(tl.maximum(k - batch[0] * factors[1], 0), factors[1]), VECTORS[10])
+            k = _multiple(tl.minimum(tl.maximum(k - batch[0] * beta, 0), beta), MULTIPLES[2])
         row, column = _place(index, tl.maximum(m - first_row, 1), n, TILE_M, TILE_N)
         row += first_row
         rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)
 
-        if FORM == "list":
-            a = _listed(entry, data[0], WORDS[0], UNITS[0], VECTORS[0])
-            b = _listed(entry, data[1], WORDS[1], UNITS[1], VECTORS[1])
-            c = _listed(entry, data[2], WORDS[2], UNITS[2], VECTORS[2])
-            bias = _listed(entry, data[3], WORDS[3], UNITS[3], VECTORS[3])
-            out = _listed(entry, data[4], WORDS[4], UNITS[4], VECTORS[4])
-            a_scale = _listed(entry, data[5], WORDS[5], UNITS[5], VECTORS[5])
-            b_scale = _listed(entry, data[6], WORDS[6], UNITS[6], VECTORS[6])
-        else:
-            a = _matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0])
-            b = _matrix(data[1], strides[1], batch, UNITS[1], VECTORS[1])
-            c = _matrix(data[2], strides[2], batch, UNITS[2], VECTORS[2])
-            bias = _matrix(data[3], strides[3], batch, UNITS[3], VECTORS[3])
-            out = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
-            a_scale = _matrix(data[5], strides[5], batch, UNITS[5], VECTORS[5])
-            b_scale = _matrix(data[6], strides[6], batch, UNITS[6], VECTORS[6])
+        place = entry if IS_LISTED else batch
+        a, b = _operand(data, strides, place, A, IS_LISTED), _operand(data, strides, place, B, IS_LISTED)
+        c, bias = _operand(data, strides, place, C, IS_LISTED), _operand(data, strides, place, BIAS, IS_LISTED)
+        out = _operand(data, strides, place, OUT, IS_LISTED)
+        a_scale = _operand(data, strides, place, A_SCALE, IS_LISTED)
+        b_scale = _operand(data, strides, place, B_SCALE, IS_LISTED)
         if FORM == "ragged_sum":
             begin, end = _bounds_of_group(offsets, matrix)
             a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
@@ -304,17 +304,20 @@ def product(
             blank = (matrix == count) | (m == 0) if FORM == "ragged_rows" else k == 0
 
         sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
-        results = (c, bias, out, scales, _factor(factors[0], REAL), _factor(factors[1], REAL))
+        results = (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL))
         if blank:
             tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
         else:
-            sums, unsafe = _multiply(a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, SUM, PRECISION, GRAINS)
+            accumulators, unsafe = _multiply(
+                a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, ACCUMULATOR, PRECISION, GROUP_SIZES
+            )
             if PRECISION == "bf16x6" and unsafe:
-                for part in range(
-                    TILE_M // 16
-                ):  # again in plain float32: in few rows, this rare path takes few registers
+                # Again in plain float32. In few rows at a time, this rare path takes few registers.
+                for part in range(TILE_M // 16):
                     few = row + part * 16 + tl.arange(0, 16)
-                    again = _multiply(a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, SUM, "ieee", GRAINS)[0]
-                    _finish(again, results, few, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
+                    again = _multiply(
+                        a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, ACCUMULATOR, "ieee", GROUP_SIZES
+                    )[0]
+                    _finish(again, results, few, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES)
             else:
-                _finish(sums, results, rows, columns, sizes, HAS_C, HAS_BIAS, ACTIVATION, GRAINS)
+                _finish(accumulators, results, rows, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES)

@@ -1,9 +1,9 @@
-"""The Triton quantizer. It takes the parameters of kernel.product, and has the phases of Hopper's quantize_tiles.cu."""
+"""The Triton quantizer. It has the phases of Hopper's quantize_tiles.cu."""
 
 import triton
 import triton.language as tl
 
-from matmill._backends.triton.tiles_kernel import _at, _matrix, _multiple
+from matmill._backends.triton.tiles_kernel import _at, _multiple, _operand
 
 ALL, CLEAR, MEASURE, CONVERT = map(tl.constexpr, range(4))
 SMALLEST_SCALE_BITS = tl.constexpr(1 << 23)  # 2^-126
@@ -30,10 +30,14 @@ def _float8(x: tl.tensor, FRACTION: tl.constexpr, BIAS: tl.constexpr) -> tl.tens
 def quantize(
     data: tl.tuple,
     strides: tl.tuple,
-    extents: tl.tuple,
-    factors: tl.tuple,  # the first is the phase
-    UNITS: tl.constexpr,
-    VECTORS: tl.constexpr,
+    inner: tl.tensor,
+    size_m: tl.tensor,
+    size_n: tl.tensor,
+    phase: tl.tensor,
+    X: tl.constexpr,  # an `Access` for each matrix
+    Q: tl.constexpr,
+    SCALE: tl.constexpr,
+    N_MULTIPLE: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     BY_ROW: tl.constexpr,  # whether each has a scale of its own
@@ -41,21 +45,21 @@ def quantize(
     TYPE: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
-    m, n, phase = _multiple(extents[1], VECTORS[8]), _multiple(extents[2], VECTORS[9]), factors[0]
+    m, n = _multiple(size_m, 1), _multiple(size_n, N_MULTIPLE)
     tiles_m, tiles_n, index = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), tl.program_id(0)
     matrix, tile_i, tile_j = index // tiles_n // tiles_m, index // tiles_n % tiles_m, index % tiles_n
-    batch = (matrix // extents[0], matrix % extents[0])
+    batch = (matrix // inner, matrix % inner)
     rows, columns = tile_i * TILE_M + tl.arange(0, TILE_M), tile_j * TILE_N + tl.arange(0, TILE_N)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     scale_rows = rows if BY_ROW else tile_i + tl.arange(0, 1)
     scale_columns = columns if BY_COLUMN else tile_j + tl.arange(0, 1)
     has_scale = (scale_rows[:, None] < m) & (scale_columns[None, :] < n)
-    scales = _at(_matrix(data[5], strides[5], batch, -1, 1), scale_rows, scale_columns).to(tl.pointer_type(tl.int32))
+    scales = _at(_operand(data, strides, batch, SCALE, False), scale_rows, scale_columns).to(tl.pointer_type(tl.int32))
     if phase == CLEAR:
         tl.store(scales, 0, has_scale)
         return
 
-    x = tl.load(_at(_matrix(data[0], strides[0], batch, UNITS[0], VECTORS[0]), rows, columns), inside, 0).to(tl.float32)
+    x = tl.load(_at(_operand(data, strides, batch, X, False), rows, columns), inside, 0).to(tl.float32)
     if phase == CONVERT:
         bits = tl.load(scales, has_scale, SMALLEST_SCALE_BITS)
     else:
@@ -77,5 +81,5 @@ def quantize(
         code = (quotient + 12582912.0).to(tl.int32, bitcast=True)
     else:
         code = _float8(quotient, 3, 7) if TYPE == "float8_e4m3fn" else _float8(quotient, 2, 15)
-    q = _matrix(data[4], strides[4], batch, UNITS[4], VECTORS[4])
+    q = _operand(data, strides, batch, Q, False)
     tl.store(_at(q, rows, columns), code.to(q[0].dtype.element_ty), inside)

@@ -30,10 +30,18 @@ def _at(x: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _listed(entry: tl.tensor, like: tl.tensor, AT: tl.constexpr, UNIT: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """The matrix whose address is word AT of an entry of a list's table. At 0 it is absent, and is never read."""
-    address = tl.multiple_of(tl.load(entry + AT).to(like.dtype), 16 if VECTOR > 1 else 1)
-    return _matrix(address, (0, 0, tl.load(entry + AT + 1), tl.load(entry + AT + 2)), (0, 0), UNIT, VECTOR)
+def _operand(data: tl.tuple, strides: tl.tuple, place: tl.tensor, X: tl.constexpr, IS_LISTED: tl.constexpr) -> tl.tuple:
+    """The matrix that the `Access` X describes, at `place`: two batch indices, or an entry of a list's table.
+
+    An absent one gives something that is never read.
+    """
+    if IS_LISTED:
+        address = tl.multiple_of(tl.load(place + X.word).to(data[X.slot].dtype), 16 if X.vector > 1 else 1)
+        return _matrix(
+            address, (0, 0, tl.load(place + X.word + 1), tl.load(place + X.word + 2)), (0, 0), X.unit, X.vector
+        )
+    else:
+        return _matrix(data[X.slot], strides[X.slot], place, X.unit, X.vector)
 
 
 @triton.jit

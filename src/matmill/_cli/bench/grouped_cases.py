@@ -7,8 +7,8 @@ from typing import Any, cast
 
 import torch
 
-from matmill import _native
 from matmill._cli.shapes.case import Case, Inputs
+from matmill._plan.operands import bytes_of
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,12 @@ class Experts(Case):
     @property
     def input_bytes(self) -> int:
         weights = self.batch * self.n * self.k if self.part != "weight gradient" else 0
-        return (self.m * (self.n + self.k) + weights) * _native.DTYPES[self.dtype]
+        return (self.m * (self.n + self.k) + weights) * bytes_of(self.dtype)
 
     @property
     def bytes(self) -> int:
         experts = self.batch if self.part == "weight gradient" else sum(size > 0 for size in self.sizes)
-        return (self.m * (self.n + self.k) + experts * self.n * self.k) * _native.DTYPES[self.dtype]
+        return (self.m * (self.n + self.k) + experts * self.n * self.k) * bytes_of(self.dtype)
 
     def make_inputs(self, device: torch.device) -> Inputs:
         def normal(*shape: int) -> torch.Tensor:

@@ -16,7 +16,7 @@ from matmill._cli.bench.peers import on_sets
 from matmill._cli.bench.roofline import Roofline
 from matmill._cli.bench.trials import trial_of
 from matmill._cli.shapes.case import Case
-from matmill._planner import ranking
+from matmill._planner import loading
 from matmill._tuner import timing
 
 LONG_SUITE = 50  # from this many cases on, their distribution matters more than any one of them
@@ -92,7 +92,7 @@ def compile_ahead(cases: list[Case], best: torch.device) -> None:
             with _settings(case):
                 plans.append(matmill.explain(a, b, **keywords))
     with contextlib.suppress(UnknownConventionError):  # the calls then take Triton's own launcher
-        ranking.load_kernels(plans, best.index)
+        loading.load_kernels(plans, best.index)
 
 
 def _rounds(device: torch.device, suite_length: int) -> int:

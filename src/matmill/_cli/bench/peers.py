@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from matmill._cli.bench import cublas
 from matmill._cli.shapes.case import Case, Inputs
 from matmill._ops.activations import ACTIVATIONS
-from matmill._plan.problem import SCALE_BLOCK
+from matmill._plan.operands import SCALE_BLOCK
 
 Peer = Callable[[Inputs], object]
 

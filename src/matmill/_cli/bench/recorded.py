@@ -11,11 +11,11 @@ from matmill import _native
 from matmill._cli.shapes import Record, Row, Shape
 from matmill._cli.shapes.case import Case, Inputs
 from matmill._cli.shapes.record import Stored
-from matmill._plan.problem import OPERANDS
+from matmill._plan.operands import OPERANDS, bytes_of
 
 
 def _random_like(name: str, x: Stored, k: int, device: torch.device) -> torch.Tensor:
-    """torch has no negative strides, so those are turned round. The sums lie where an activation bends."""
+    """torch has no negative strides, so those are reversed. The sums lie where an activation bends."""
     count, dtype = x.offset + x.span, getattr(torch, x.dtype)
     if name.endswith("scale"):
         memory = torch.rand(count, device=device).add_(1e-6)
@@ -35,8 +35,8 @@ class Recorded(Case):
 
     @classmethod
     def of(cls, record: Record) -> Self:
-        a, b, *_ = record.arrays
-        assert a and b
+        arrays = record.named_arrays
+        a, b = arrays["a"], arrays["b"]
         m, n = a.shape[-2] if len(a.shape) > 1 else 1, b.shape[-1] if len(b.shape) > 1 else 1
         batch = math.prod(_native.result(record.call())[0]) // (m * n)
         if len(b.shape) <= 2:
@@ -44,12 +44,13 @@ class Recorded(Case):
         layout = "".join("T" if len(x.shape) > 1 and x.shape[-1] > 1 and x.strides[-1] != 1 else "N" for x in (a, b))
         options: dict[str, Any] = {name: getattr(record, name) for name in ("allow_tf32", "batch_invariant")}
         options |= {"backend": None if record.backend == "any" else record.backend, "sm_limit": record.sm_limit or None}
-        options["scales"] = "rows" if any(record.arrays[OPERANDS.index("a_scale") :]) else None
+        options["scales"] = "rows" if any(OPERANDS[name].role == "scale" for name in arrays) else None
         return cls(m, n, a.shape[-1], a.dtype, layout, batch, record=record, **options)
 
     def __str__(self) -> str:
-        extras = [name for name, x in zip(OPERANDS, self.record.arrays, strict=True) if x and name in ("c", "bias")]
-        extras += [self.record.activation] * (self.record.activation != "none")
+        extras = [name for name, _ in self.record.arrays if OPERANDS[name].is_elementwise]
+        if self.record.activation != "none":
+            extras.append(self.record.activation)
         return " +".join([super().__str__(), *extras])
 
     @property
@@ -58,11 +59,10 @@ class Recorded(Case):
 
     @property
     def input_bytes(self) -> int:
-        return sum(min(math.prod(x.shape), x.span) * _native.DTYPES[x.dtype] for x in self.record.arrays[:2] if x)
+        return sum(bytes_of(x.dtype, min(math.prod(x.shape), x.span)) for _, x in self.record.arrays[:2])
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        pairs = zip(OPERANDS, self.record.arrays, strict=True)
-        keywords: dict[str, Any] = {name: _random_like(name, x, self.k, device) for name, x in pairs if x}
+        keywords: dict[str, Any] = {name: _random_like(name, x, self.k, device) for name, x in self.record.arrays}
         keywords["out_dtype"] = getattr(torch, self.out_dtype)
         if self.record.activation != "none":
             keywords["activation"] = self.record.activation
@@ -75,5 +75,5 @@ def cases_of(shapes: Iterable[Shape], rows: Callable[[Row], Iterable[int]]) -> I
         if isinstance(shape, Row):
             plain = not shape.bias and shape.activation == "none"
             yield from (replace(shape.case, m=m) if plain else Recorded.of(shape.record(m)) for m in rows(shape))
-        elif shape.function == "matmul" and shape.signature():
+        elif shape.function == "matmul" and shape.problem():
             yield Recorded.of(shape)

@@ -37,7 +37,7 @@ def _figure(value: float) -> str:
 def _cells(result: Result) -> list[str]:
     figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
     return [
-        f"{result.case}{' (tuned)' * result.tuned}",
+        f"{result.case}{' (tuned)' if result.tuned else ''}",
         *figures,
         f"{result.ratio:.2f}x",
         f"{result.roofline_share:.0%}",
@@ -89,8 +89,9 @@ class Report:
     def _notes(self) -> list[str]:
         host = ", ".join(f"{name} {time:.1f} µs" for name, time in self.host_microseconds.items())
         tuned = any(result.tuned for result in self.results)
+        but = ", but for those marked as tuned" if tuned else ""
         return [
-            f"Every result passed its check. Plans are the default ones{', but for those marked as tuned' * tuned}.",
+            f"Every result passed its check. Plans are the default ones{but}.",
             _LEGEND,
             *(_ceilings(device, self.results) for device in dict.fromkeys(x.device for x in self.results)),
             f"Host time of a small eager call: {host}.",

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 import torch
 
-from matmill import _native
-from matmill._backends.cuda.nvrtc import Kernel, constants
-from matmill._call import arguments
+from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._call import runtime
+from matmill._call.call import Call
 from matmill._cli.bench.peers import peers_of
 from matmill._cli.shapes.case import Case, Inputs
-from matmill._plan.plan import Plan, Step, words64
-from matmill._plan.slots import MATRICES
-from matmill._planner import ranking
+from matmill._plan.operands import DTYPES
+from matmill._plan.plan import Plan, word64
+from matmill._plan.slots import ADDRESSES
+from matmill._planner import loading
 from matmill._tuner import timing
 
 _PROBE_BLOCK_BYTES = 16384
@@ -24,7 +25,7 @@ def peak_rate(dtype: str, allow_tf32: bool, device: torch.device) -> float:
 
     `allow_tf32` only tells results apart: the caller has set it.
     """
-    size = 1024 if device.type == "cpu" else 8192 if _native.DTYPES[dtype] <= 2 else 4096
+    size = 1024 if device.type == "cpu" else 8192 if DTYPES[dtype].bits <= 16 else 4096
     case = Case(size, size, size, dtype)
     zeros = torch.zeros(size, size, dtype=getattr(torch, dtype), device=device)
     rounds = 5 if device.type == "cpu" else 50  # long enough for a GPU's clock to recover from the last case
@@ -34,8 +35,9 @@ def peak_rate(dtype: str, allow_tf32: bool, device: torch.device) -> float:
 
 def probe_plan(size: int, capability: int) -> Plan:
     """Reads the first `size` bytes of `a`."""
-    arguments = (words64(MATRICES["a"][0]), words64(MATRICES["out"][0]))
-    step = Step("read", Kernel("probe", capability, (constants(),)), (size // _PROBE_BLOCK_BYTES, 1, 1), 256, arguments)
+    arguments = {"data": word64(ADDRESSES["a"].data), "sink": word64(ADDRESSES["out"].data)}
+    kernel = Kernel(KERNELS / "probe.cu", capability, (constants(),))
+    step = kernel.step("read", (size // _PROBE_BLOCK_BYTES, 1, 1), 256, arguments)
     return Plan("hopper", "the memory's bandwidth", "probe", (step,))
 
 
@@ -45,9 +47,8 @@ def bandwidth(device: torch.device) -> float:
     data = torch.rand(2**26 if device.type == "cpu" else 2**28, device=device)
     if device.type == "cpu" or torch.version.hip:
         return data.nbytes / timing.compare({"read": torch.sum}, [data], device, rounds=5)["read"] * 1e6
-    program = ranking.load(probe_plan(data.nbytes, ranking.machine_of(device.index).capability), device.index)
-    kind, call = arguments.parse(data, data)
-    times = timing.compare({"read": lambda _: arguments.run(kind, call, None, program)}, [data], device, rounds=5)
+    program = loading.load(probe_plan(data.nbytes, loading.machine_of(device.index).capability), device.index)
+    times = timing.compare({"read": lambda _: runtime.multiply(Call(data, data), program)}, [data], device, rounds=5)
     return data.nbytes / times["read"] * 1e6
 
 

@@ -19,7 +19,7 @@ class SingleTile(Case):
     eager: bool = False
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}x{self.k} wgmma{', eager' * self.eager}"
+        return f"{self.m}x{self.n}x{self.k} wgmma{', eager' if self.eager else ''}"
 
     def make_inputs(self, device: torch.device) -> Inputs:
         a, b, _ = super().make_inputs(device)

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 
 import matmill
-from matmill._call import arguments
+from matmill._call.call import Call
+from matmill._call.explain import explain
 from matmill._cli.bench import cublas, peers
 from matmill._cli.bench.grouped_cases import Experts, Listed
 from matmill._cli.bench.peers import on_sets
 from matmill._cli.bench.recorded import Recorded
 from matmill._cli.bench.tile_case import SingleTile
 from matmill._cli.shapes.case import Case, Inputs, Quantizing
-from matmill._planner import ranking
+from matmill._options import passed
 from matmill.compat import wgmma
 
 # A 16-bit result is rounded once. The others gather the rounding of their sums.
@@ -151,7 +152,7 @@ class Ragged(Product):
         return {"torch._grouped_mm": on_sets(lambda x: torch._grouped_mm(x.a, x.b, x.keywords["offsets"]), sets)}
 
     def plan(self, x: Inputs) -> tuple[str, bool]:
-        return ranking.explain(arguments.parse(x.a, x.b, **x.keywords)[1])._configuration, False
+        return explain(Call(x.a, x.b, **x.keywords, options=passed()))._configuration, False
 
     def _comparisons(self, x: Inputs) -> Iterator[tuple[torch.Tensor, torch.Tensor, float]]:
         result = self.run(x)

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,8 +12,11 @@ from matmill._cli.shapes.csv_file import parse_rows
 from matmill._cli.shapes.record import FORMAT, LONGEST_LINE, Record, parse_records
 from matmill._cli.shapes.row import Row
 from matmill._files import open_at_once
+from matmill._plan.machine import Machine
+from matmill._plan.plan import Kernel
+from matmill._planner import ranking
 
-__all__ = ["Record", "Row", "Shape", "read_shapes"]
+__all__ = ["Record", "Row", "Shape", "kernels_for", "read_shapes"]
 
 Shape = Row | Record
 
@@ -42,3 +46,9 @@ def read_shapes(path: Path) -> list[Shape]:
             return list(dict.fromkeys(_parse(file)))
     except (OSError, ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error.strerror if isinstance(error, OSError) else error}") from None
+
+
+def kernels_for(shapes: Iterable[Shape], machine: Machine) -> list[Kernel]:
+    """Every kernel that these calls will need."""
+    problems = dict.fromkeys(filter(None, (record.problem() for shape in shapes for record in shape.records())))
+    return list(dict.fromkeys(step.kernel for each in problems for step in ranking.choose(each, machine)._steps))

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from matmill import _native
-from matmill._plan.problem import SCALE_BLOCK, ceil_div
+from matmill._plan.operands import SCALE_BLOCK, bytes_of
+from matmill._plan.problem import ceil_div
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 SCALES = ("rows", "blocks")
@@ -50,8 +50,12 @@ class Case:
             "invariant": self.batch_invariant,
             f"on {self.sm_limit} SMs": self.sm_limit,
         }
-        words = [f"{self.batch} of"] * (self.batch > 1) + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
+        words = [f"{size} of" for size in self.batch_shape] + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
         return " ".join(words + [note for note, applies in notes.items() if applies])
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return (self.batch,) if self.batch > 1 else ()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -70,17 +74,17 @@ class Case:
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * (self.m + self.n) * self.k * _native.DTYPES[self.dtype]
+        return self.batch * (self.m + self.n) * self.k * bytes_of(self.dtype)
 
     @property
     def bytes(self) -> int:
         passes = 2 if self.factors and self.factors[1] else 1
-        return self.input_bytes + passes * self.batch * self.m * self.n * _native.DTYPES[self.out_dtype]
+        return self.input_bytes + passes * self.batch * self.m * self.n * bytes_of(self.out_dtype)
 
     def _matrix(self, rows: int, columns: int, letter: str, dtype: str, device: torch.device) -> torch.Tensor:
         if letter == "T":
             return self._matrix(columns, rows, "N", dtype, device).mT
-        shape, wanted = (*(self.batch,) * (self.batch > 1), rows, self.pitch or columns), getattr(torch, dtype)
+        shape, wanted = (*self.batch_shape, rows, self.pitch or columns), getattr(torch, dtype)
         if dtype.startswith("int"):
             return torch.randint(-20, 20, shape, dtype=wanted, device=device)[..., :columns]
         drawn = torch.float16 if dtype.startswith("float8") else wanted
@@ -94,8 +98,8 @@ class Case:
 
     def _scales(self, device: torch.device) -> dict[str, Any]:
         """As `quantize` lays them out, for a and for a weight."""
-        steps, lines = self.b_scale_shape
-        a, b = (torch.rand(*(self.batch,) * (self.batch > 1), rows, steps, device=device) for rows in (self.m, lines))
+        steps, columns = self.b_scale_shape
+        a, b = (torch.rand(*self.batch_shape, rows, steps, device=device) for rows in (self.m, columns))
         return {"a_scale": a.add_(1e-6), "b_scale": b.add_(1e-6).mT}
 
     def make_inputs(self, device: torch.device) -> Inputs:
@@ -126,7 +130,7 @@ class Quantizing(Case):
 
     @property
     def input_bytes(self) -> int:
-        return self.m * self.n * _native.DTYPES[self.dtype]
+        return self.m * self.n * bytes_of(self.dtype)
 
     @property
     def bytes(self) -> int:

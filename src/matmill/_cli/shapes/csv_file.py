@@ -8,10 +8,10 @@ import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 
-from matmill import _native
 from matmill._cli.shapes.case import LAYOUTS, SCALES, Case
 from matmill._cli.shapes.record import MOST_ELEMENTS
 from matmill._cli.shapes.row import Row
+from matmill._plan.operands import ACTIVATION_EFFORTS, DTYPES
 
 LAST_OF_RANGE = 2**20
 MOST_CHARACTERS = 1_000_000
@@ -32,7 +32,7 @@ _SYNONYMS = {
     "activationfunction": "activation",
 }
 _TRUTHS = dict.fromkeys(("yes", "y", "true", "1"), True) | dict.fromkeys(("no", "n", "false", "0", "none"), False)
-_DTYPES = {name: name for name in _native.DTYPES} | {
+_DTYPES = {name: name for name in DTYPES} | {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     "bf16": "bfloat16",
     "i8": "int8",
@@ -74,8 +74,8 @@ def _epilogue(cells: dict[str, str]) -> tuple[bool, str]:
     bias, activation = (cells.get("bias") or "no").lower(), (cells.get("activation") or "none").lower()
     if bias not in _TRUTHS:
         raise ValueError(f"bias is {cells['bias']!r}, but must be yes or no")
-    if activation not in _native.ACTIVATIONS:
-        raise ValueError(f"activation is {cells['activation']!r}, but must be one of {', '.join(_native.ACTIVATIONS)}")
+    if activation not in ACTIVATION_EFFORTS:
+        raise ValueError(f"activation is {cells['activation']!r}, but must be one of {', '.join(ACTIVATION_EFFORTS)}")
     return _TRUTHS[bias], activation
 
 
@@ -93,7 +93,7 @@ def _row(cells: dict[str, str]) -> Row:
     scales = f"{scales}s" if f"{scales}s" in SCALES else scales
     if scales not in ("none", *SCALES):
         raise ValueError(f"scales is {cells['scales']!r}, but must be one of none, {', '.join(SCALES)}")
-    if scales != "none" and _native.DTYPES[_DTYPES[dtype]] > 1:
+    if scales != "none" and DTYPES[_DTYPES[dtype]].bits > 8:
         raise ValueError(f"scales is {cells['scales']!r}, but only int8 and float8 take scales, not {_DTYPES[dtype]}")
     m, last_m = _range(cells.get("m", ""))
     n, k = (parse_size(name, cells.get(name, "")) for name in "nk")
@@ -103,7 +103,7 @@ def _row(cells: dict[str, str]) -> Row:
     case = Case(m, n, k, _DTYPES[dtype], layout, batch, scales=None if scales == "none" else scales)
     row = Row(case, last_m, *_epilogue(cells))
     if row.activation != "none":
-        row.record(m).signature()  # refuses one that the result's type does not take
+        row.record(m).problem()  # refuses one that the result's type does not take
     return row
 
 
@@ -148,7 +148,7 @@ def _rows(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[
             raise ValueError(f"line {line}: {error}") from None
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     """With ordinary spaces and digits for their other forms. An exponent stays, or ten cubed would become 103."""
     others = (each for each in set(text) if unicodedata.category(each) != "No")
     return text.translate({ord(each): unicodedata.normalize("NFKC", each) for each in others})
@@ -157,7 +157,7 @@ def _plain(text: str) -> str:
 def parse_rows(text: str) -> list[Row]:
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it has more than {MOST_CHARACTERS} characters, which is the most for a CSV file; split it")
-    text = _plain(text)
+    text = _normalized(text)
     for delimiter in ",;\t| ":
         rows = _lines(text, delimiter)
         first_rows = (_names(cells) for _, cells in itertools.islice(rows, _MOST_TITLES + 1))

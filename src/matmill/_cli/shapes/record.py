@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from matmill import _native
-from matmill._call.arrays import DTYPE_NAMES
+from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES
+from matmill._call.call import Call, Description, QuantizeCall
 from matmill._options import MOST_MULTIPROCESSORS
-from matmill._plan.problem import BLOCK_EXTENTS, OPERANDS
+from matmill._plan.operands import ACTIVATION_EFFORTS, OPERANDS, bytes_of
+from matmill._plan.problem import BLOCK_EXTENTS, problem_of
 
 FORMAT, VERSION = "matmill-record", 1
 _FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
@@ -53,6 +55,11 @@ class Stored:
         """The elements from the first to the last, gaps included."""
         return 1 + sum(max(size - 1, 0) * abs(stride) for size, stride in zip(self.shape, self.strides, strict=True))
 
+    def described(self, number: int) -> Description:
+        """On the first GPU, at a made-up address that is far from those with another number."""
+        address = (number << 59) + bytes_of(self.dtype, self.offset)
+        return Description(address, DTYPE_NAMES.index(self.dtype), 0, self.shape, self.strides)
+
     def transposed(self) -> Self:
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
         return type(self)(self.dtype, shape, strides, self.offset)
@@ -60,10 +67,10 @@ class Stored:
 
 @dataclass(frozen=True)
 class Record:
-    """For `quantize`, x is `a`, and its results are `out` and `a_scale`."""
+    """In the record of `quantize`, x is called `a`, and its results are `out` and `a_scale`."""
 
     function: str
-    arrays: tuple[Stored | None, ...]  # of OPERANDS
+    arrays: tuple[tuple[str, Stored], ...]  # those that it has, by name
     out_dtype: str | None = None
     activation: str = "none"
     block: tuple[int | None, ...] = ()
@@ -74,7 +81,7 @@ class Record:
 
     @classmethod
     def of(cls, function: str, arrays: dict[str, Stored | None], **settings: Any) -> Self:
-        return cls(function, tuple(map(arrays.get, OPERANDS)), **settings)
+        return cls(function, tuple((name, x) for name in OPERANDS if (x := arrays.get(name))), **settings)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -85,14 +92,14 @@ class Record:
         choices: dict[str, Sequence[Any]] = dict.fromkeys(("allow_tf32", "batch_invariant"), (False, True))
         choices["backend"] = _native.BACKENDS
         if function != "quantize":
-            choices |= {"out_dtype": DTYPE_NAMES, "activation": _native.ACTIVATIONS}
+            choices |= {"out_dtype": DTYPE_NAMES, "activation": tuple(ACTIVATION_EFFORTS)}
         settings = {name: _one_of(fields, name, each) for name, each in choices.items()}
         if type(fields["sm_limit"]) is not int or not 0 <= fields["sm_limit"] <= MOST_MULTIPROCESSORS:
             raise ValueError(
                 f"sm_limit is {fields['sm_limit']!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}"
             )
         needed = {"quantize": ["a", "out", "a_scale"], "ragged_matmul": ["a", "b", "offsets"]}.get(function, ["a", "b"])
-        optional = [name for name in OPERANDS[:-1] if name in fields and function != "quantize"]
+        optional = [name for name in OPERANDS if name in fields and name != "offsets" and function != "quantize"]
         arrays: dict[str, Any] = {name: Stored.from_json(name, fields[name]) for name in needed + optional}
         if function == "quantize":
             settings["block"] = tuple(fields["block"])
@@ -101,35 +108,33 @@ class Record:
             if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
                 raise ValueError("its shapes and its block are not those of a call of quantize")
         record = cls.of(function, arrays, sm_limit=fields["sm_limit"], **settings)
-        record.signature()  # checks the rest
+        record.problem()  # checks the rest
         return record
 
-    def call(self) -> tuple[Any, ...]:
-        """What `_native` takes, for made-up addresses on the first GPU. It can be planned, but not run."""
-        arrays = (
-            x
-            and (
-                ((slot + 1) << 59) + x.offset * _native.DTYPES[x.dtype],
-                DTYPE_NAMES.index(x.dtype),
-                0,
-                x.shape,
-                x.strides,
-            )
-            for slot, x in enumerate(self.arrays)
-        )
-        backend = _native.BACKENDS.index("any" if self.backend == "cpu" else self.backend)
-        options = (backend, self.allow_tf32, self.batch_invariant, self.sm_limit)
-        if self.function == "quantize":
-            return *arrays, *map(BLOCK_EXTENTS.index, self.block), options
-        out_dtype = self.out_dtype and DTYPE_NAMES.index(self.out_dtype)
-        return *arrays, out_dtype, 1.0, 1.0, _native.ACTIVATIONS.index(self.activation), False, options
+    @property
+    def named_arrays(self) -> dict[str, Stored]:
+        return dict(self.arrays)
 
-    def signature(self) -> tuple[Any, ...] | None:
-        """None if the result is empty."""
+    def call(self) -> Any:
+        """What `_native` takes. It can be planned, but not run."""
+        arrays = {name: x.described(number) for number, (name, x) in enumerate(self.arrays, 1)}
+        backend = None if self.backend in ("any", "cpu") else self.backend
+        if self.function == "quantize":
+            return QuantizeCall(arrays["a"], arrays["out"], arrays["a_scale"], self.block, backend)
+        return Call(
+            **arrays,
+            out_dtype=self.out_dtype and TORCH_DTYPES[DTYPE_NAMES.index(self.out_dtype)],
+            activation=None if self.activation == "none" else self.activation,
+            options=(backend, self.allow_tf32, self.batch_invariant, self.sm_limit),
+        )
+
+    def problem(self) -> Any:
+        """Its Problem or Quantization, or None if the result is empty."""
         if self.function == "grouped_matmul":
-            return _native.listed_signature(self.call())
+            listed = _native.listed_signature(self.call())
+            return listed and problem_of(listed)
         signature, empty = _native.signature(self.call())
-        return None if empty else signature
+        return None if empty else problem_of(signature)
 
     def records(self) -> Iterator[Self]:
         yield self

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from matmill import _native
 from matmill._cli.shapes.case import Case
 from matmill._cli.shapes.record import Record, Stored
-from matmill._plan.problem import SCALE_BLOCK
+from matmill._plan.operands import SCALE_BLOCK
 
-_PERIOD = 128  # within one plan's range, M matters only through the alignment of lines of M elements
+_PERIOD = 128  # within one plan's range, M matters only through the alignment of runs of M elements
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Row:
     def _matrix(self, dtype: str, rows: int, columns: int, letter: str) -> Stored:
         if letter == "T":
             return self._matrix(dtype, columns, rows, "N").transposed()
-        return Stored.contiguous(dtype, *[self.case.batch] * (self.case.batch > 1), rows, columns)
+        return Stored.contiguous(dtype, *self.case.batch_shape, rows, columns)
 
     def record(self, m: int) -> Record:
         """Scales lie as `quantize` leaves them, for a and for a weight."""
@@ -42,15 +42,14 @@ class Row:
             "bias": Stored.contiguous(case.out_dtype, case.n) if self.bias else None,
         }
         if case.scales:
-            steps, lines = case.b_scale_shape
+            steps, columns = case.b_scale_shape
             arrays["a_scale"] = self._matrix("float32", m, steps, "N")
-            arrays["b_scale"] = self._matrix("float32", steps, lines, "T")
+            arrays["b_scale"] = self._matrix("float32", steps, columns, "T")
         return Record.of("matmul", arrays, out_dtype=case.out_dtype, activation=self.activation)
 
     def _quantization(self, product: Record) -> Record:
         """The call that makes a and its scale, from the result's type."""
-        a, *_, scale, _, _ = product.arrays
-        assert a is not None
+        a, scale = product.named_arrays["a"], product.named_arrays["a_scale"]
         x, q = (Stored.contiguous(dtype, *a.shape) for dtype in (self.case.out_dtype, a.dtype))
         block = (1, SCALE_BLOCK if self.case.scales == "blocks" else None)
         return Record.of("quantize", {"a": x, "out": q, "a_scale": scale}, block=block)
@@ -58,9 +57,9 @@ class Row:
     def records(self) -> Iterator[Record]:
         """Between them, they have the signature of every call in the range."""
         case = self.case
-        has_lines_of_m = case.layout[0] == "T" or 1 in (case.n, case.k)  # a single column is turned into a row
+        has_runs_of_m = case.layout[0] == "T" or 1 in (case.n, case.k)  # a single column is transposed into a row
         quantizes_batch_as_rows = case.scales and case.batch > 1
-        first, period = case.m, _PERIOD if has_lines_of_m or quantizes_batch_as_rows else 1
+        first, period = case.m, _PERIOD if has_runs_of_m or quantizes_batch_as_rows else 1
         for last in self.ends_of_plans():
             for m in range(max(first, last + 1 - period), last + 1):
                 yield (product := self.record(m))

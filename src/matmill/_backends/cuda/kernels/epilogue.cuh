@@ -21,13 +21,19 @@ DEVICE double times_logistic(double x, double of) { return x / (1 + exp(-of)); }
 
 template <class T>
 DEVICE T activate(T x) {
-  if constexpr (ACTIVATION == RELU) return signed_value(x) < 0 ? 0 : x;  // keeps NaN
-  if constexpr (ACTIVATION == GELU) return T(0.5) * x * (1 + erf(x * T(0.70710678118654752)));
-  // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
-  if constexpr (ACTIVATION == GELU_TANH)
+  if constexpr (ACTIVATION == RELU) {
+    return signed_value(x) < 0 ? 0 : x;  // keeps NaN
+  } else if constexpr (ACTIVATION == GELU) {
+    return T(0.5) * x * (1 + erf(x * T(0.70710678118654752)));
+  } else if constexpr (ACTIVATION ==
+                       GELU_TANH) {  // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
     return times_logistic(x, x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
-  if constexpr (ACTIVATION == SILU) return times_logistic(x, x);
-  return x;
+  } else if constexpr (ACTIVATION == SILU) {
+    return times_logistic(x, x);
+  } else {
+    static_assert(ACTIVATION == NONE || !sizeof(T), "epilogue.cuh lacks this activation");
+    return x;
+  }
 }
 
 // The compiler may fuse a plain product with the sum that follows, and does so in some kernels only.
@@ -52,6 +58,15 @@ struct Scale {
   }
 };
 
+// An element of the result. A tile's last elements may lie outside the matrix, and are then not stored.
+template <class Index>
+struct Position {
+  BatchOf<Index> batch;
+  i64 row, column;
+};
+
+// The operands are in the order of native/runtime/operands.h. Kernels fetch these in their own ways, but every kernel
+// takes an element through scaled() and activated(), with its position, so a new operand can be read right there.
 struct Result {
   Sizes sizes;
   Matrix<const CElement> c;
@@ -62,17 +77,24 @@ struct Result {
   Scale a_scale, b_scale;
 
   // A scale that does not apply to the whole sum is ignored.
-  DEVICE Real scaled(Sum sum, float of_row, float of_column) const {
+  template <class Index>
+  DEVICE Real scaled(Sum sum, float of_row, float of_column, const Position<Index>&) const {
     Real factor = BATCH_INVARIANT ? 1 : alpha;  // last, as the two scales change places in a transposed product
     if constexpr (A_SCALE == SCALES_SUM) factor *= of_row;
     if constexpr (B_SCALE == SCALES_SUM) factor *= of_column;
     return BATCH_INVARIANT ? rounded_product(alpha, factor * real(sum)) : factor * real(sum);
   }
 
-  DEVICE Real finish(Real x, Real c_value, Real bias_value) const {
+  template <class Index>
+  DEVICE Real activated(Real x, const Position<Index>&) const {
+    return activate(x);
+  }
+
+  template <class Index>
+  DEVICE Real finish(Real x, Real c_value, Real bias_value, const Position<Index>& at) const {
     if constexpr (HAS_C) x += beta * c_value;
     if constexpr (HAS_BIAS) x += bias_value;
-    return activate(x);
+    return activated(x, at);
   }
 
   template <class Index>
@@ -86,7 +108,8 @@ struct Result {
 
   template <class Index>
   DEVICE Out finish(Sum sum, BatchOf<Index> batch, i64 i, i64 j) const {
-    const Real x = scaled(sum, scale_of_row(batch, i), scale_of_column(batch, j));
-    return narrow<Out>(finish(x, HAS_C ? real(*c.at(batch, i, j)) : 0, HAS_BIAS ? real(*bias.at(batch, i, j)) : 0));
+    const Position<Index> at{batch, i, j};
+    const Real x = scaled(sum, scale_of_row(batch, i), scale_of_column(batch, j), at);
+    return narrow<Out>(finish(x, HAS_C ? real(*c.at(batch, i, j)) : 0, HAS_BIAS ? real(*bias.at(batch, i, j)) : 0, at));
   }
 };

@@ -34,7 +34,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS)
   admit_successor();
   for (int index = blockIdx.x * WARPS + warp; index < piece.count; index += gridDim.x * WARPS) {
     const i64 *words = piece.words + index * ENTRY_WORDS, entry = piece.first + index;
-    if (lane < ENTRY_WORDS) entries[entry * ENTRY_WORDS + lane] = words[lane];
+#pragma unroll
+    for (int first = 0; first < ENTRY_WORDS; first += 32)
+      if (first + lane < ENTRY_WORDS) entries[entry * ENTRY_WORDS + first + lane] = words[first + lane];
     const u32 m = words[1], n = words[2], tiles = (m + tile_m - 1) / tile_m * ((n + tile_n - 1) / tile_n);
     for (u32 tile = lane; tile < tiles; tile += 32) owners[words[0] + tile] = entry;
 #if __CUDA_ARCH__ == 900

@@ -1,5 +1,7 @@
 // The plain kernel: any type, any strides and any sizes, on any NVIDIA GPU, with no tensor cores.
 // A block computes 32 x 32 results at a time, and each of its 256 threads four of them.
+//
+// Constants: A_GROUP_K and B_GROUP_K, the terms that share a block scale.
 #include "tables.cuh"
 
 constexpr int TILE = 32, THREADS = 256, PER_THREAD = TILE * TILE / THREADS;
@@ -37,11 +39,11 @@ DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, cons
 #pragma unroll
     for (int e = 0; e < PER_THREAD; ++e) {
       if constexpr (SCALED_BLOCKS) {
-        const auto of = [&](Scaling scaling, const Scale& scale, i64 line, i64 lines) {
-          return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / SCALE_BLOCK) : 1;
+        const auto of = [&](Scaling scaling, int group_size, const Scale& scale, i64 line, i64 lines) {
+          return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / group_size) : 1;
         };
-        sums[e] += signed_value(parts[e]) * (of(A_SCALE, result.a_scale, row + i + e, sizes.m) *
-                                             of(B_SCALE, result.b_scale, column + j, sizes.n));
+        sums[e] += signed_value(parts[e]) * (of(A_SCALE, A_GROUP_K, result.a_scale, row + i + e, sizes.m) *
+                                             of(B_SCALE, B_GROUP_K, result.b_scale, column + j, sizes.n));
       } else {
         sums[e] += parts[e];
       }

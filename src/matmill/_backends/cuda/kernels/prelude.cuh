@@ -31,8 +31,6 @@ constexpr bool same_type = false;
 template <class X>
 constexpr bool same_type<X, X> = true;
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, SILU };
-
 // How the persistent tile kernel reads c or bias.
 enum Read {
   READ_NOTHING,
@@ -45,14 +43,28 @@ enum Read {
 // What an operand's scale is applied to.
 enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
 
-// The forms of native/runtime/problem.h.
-enum Form { DENSE, RAGGED_ROWS, RAGGED_SUM, LIST };
+// Generated from the native runtime's tables: Activation, Form and SCALE_BLOCK.
+#include "runtime.h"
 
 // The planner's choices for this kernel. Each source lists those that it reads.
 #include "constants.h"
 
 constexpr u32 WHOLE_WARP = ~0u;
-constexpr int SCALE_BLOCK = 128;
+
+// nvrtc.py follows a kernel with these, for each parameter and each member that the plan gives it.
+template <int INDEX, class Function>
+struct Parameter;
+template <int INDEX, class First, class... Rest>
+struct Parameter<INDEX, void(First, Rest...)> : Parameter<INDEX - 1, void(Rest...)> {};
+template <class First, class... Rest>
+struct Parameter<0, void(First, Rest...)> {
+  using Type = First;
+};
+#define PARAMETER(kernel, index) Parameter<index, decltype(kernel)>::Type
+#define ASSERT_SIZE(kernel, index, bytes) \
+  static_assert(sizeof(PARAMETER(kernel, index)) == bytes, "the plan gives parameter " #index " " #bytes " bytes")
+#define ASSERT_OFFSET(kernel, index, member, bytes) \
+  static_assert(__INTADDR__(&((PARAMETER(kernel, index)*)0)->member) == bytes, "the plan puts " #member " at " #bytes)
 
 template <class T, int LENGTH>
 struct alignas(sizeof(T) * LENGTH < 16 ? sizeof(T) * LENGTH : 16) Pack {

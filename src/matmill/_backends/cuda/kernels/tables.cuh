@@ -6,6 +6,8 @@
 //   RAGGED_SUM    a Strip for each group: ragged_prepare.cu                the groups
 //   LIST          an entry for each problem, and the number of each        the entries, longest sums first
 //                 tile's entry: list_upload.cu
+//
+// Constants: ENTRY_WORDS; FOR_EACH_IN_ENTRY, which lists the epilogue's operands that an entry has.
 #pragma once
 #include "epilogue.cuh"
 
@@ -23,9 +25,8 @@ struct Task {
 
 // An entry is described in native/runtime/list.h.
 struct Entry {
-  static constexpr int A = 4, B = A + 3, C = B + 3, BIAS = C + 3 * HAS_C, OUT = BIAS + 3 * HAS_BIAS;
-  static constexpr int SCALE_OF_A = OUT + 3, SCALE_OF_B = SCALE_OF_A + 3 * (A_SCALE != UNSCALED);
-  i64 words[SCALE_OF_B + 3 * (B_SCALE != UNSCALED)];
+  static constexpr int A = 4, B = A + 3;
+  i64 words[ENTRY_WORDS];
 
   DEVICE u32 first_tile() const { return words[0]; }
   DEVICE Sizes sizes() const { return {1, 1, words[1], words[2], words[3]}; }
@@ -33,6 +34,11 @@ struct Entry {
   DEVICE Matrix<T> matrix(int at, bool transposed = false) const {
     return {reinterpret_cast<T*>(words[at]), 0, 0, words[at + 1 + transposed], words[at + 2 - transposed]};
   }
+  template <class T>
+  DEVICE void read(Matrix<T>& x, int at, bool transposed) const {
+    x = matrix<T>(at, transposed);
+  }
+  DEVICE void read(Scale& x, int at, bool transposed) const { read(x.values, at, transposed); }
 };
 
 // Rows are walked a band at a time, so that the operands of one wave stay in the L2 cache.
@@ -102,10 +108,8 @@ struct Tables {
     if (FORM != LIST) return;
     const Entry& entry = entries[task.entry];
     own.sizes = entry.sizes();
-    own.out = entry.matrix<Out>(Entry::OUT);
-    if (HAS_C) own.c = entry.matrix<const CElement>(Entry::C);
-    if (HAS_BIAS) own.bias = entry.matrix<const BiasElement>(Entry::BIAS);
-    if (A_SCALE != UNSCALED) own.a_scale.values = entry.matrix<const float>(Entry::SCALE_OF_A);
-    if (B_SCALE != UNSCALED) own.b_scale.values = entry.matrix<const float>(Entry::SCALE_OF_B, true);
+#define READ(name, at, transposed) entry.read(own.name, at, transposed);
+    FOR_EACH_IN_ENTRY(READ)
+#undef READ
   }
 };

@@ -163,7 +163,7 @@ struct Block {
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
     gemv(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result,
-           const Slicing<i64> slicing, const Partials partials) {
+         const Slicing<i64> slicing, const Partials partials) {
   __shared__ Sum warp_sums[MOST_THREADS / 32][SUMS];
   const Sizes& sizes = result.sizes;
   const Batch batch = sizes.batch(blockIdx.z);

@@ -1,11 +1,11 @@
 // What the two quantizers share. A thread holds runs of 8 neighbours in a row between measuring and converting them.
 //
-// Constants: the types In and Out; WIDE, whether the rows of the input are aligned for 16-byte loads.
+// Constants: the types In and Out; LARGEST, Out's largest value; WIDE, whether the rows of the input are aligned for
+// 16-byte loads.
 #pragma once
 #include "prelude.cuh"
 
 constexpr int RUN = 8;
-constexpr float LARGEST = same_type<Out, int8> ? 127 : same_type<Out, float8_e4m3fn> ? 448 : 57344;
 
 DEVICE float held(double x) { return x; }
 template <class T>

@@ -3,7 +3,8 @@
 // Where a scale spans several tiles, it takes three launches: they clear the scales, raise each to the largest that any
 // of its tiles needs (in any order, with the same outcome), and convert.
 //
-// Constants: BY_ROW, BY_COLUMN, whether each has a scale of its own; TURNS, whether `q` has contiguous columns; PHASE.
+// Constants: BY_ROW, BY_COLUMN, whether each has a scale of its own; TRANSPOSES, whether `q` has contiguous columns;
+// PHASE.
 #include "quantize.cuh"
 
 constexpr int TILE = 128;
@@ -97,9 +98,9 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
   Out* target = q.at(batch, tile_i * TILE + i, tile_j * TILE + j);
 #pragma unroll
   for (int line = 0; line < RUN; ++line) {
-    if (TURNS && j + line < columns && i < rows)
+    if (TRANSPOSES && j + line < columns && i < rows)
       store_run(target + line * q.column, rows - i, [&](int e) { return quotient(e, line); });
-    if (!TURNS && i + line < rows && j < columns)
+    if (!TRANSPOSES && i + line < rows && j < columns)
       store_run(target + line * q.row, columns - j, [&](int e) { return quotient(line, e); });
   }
 }

@@ -1,7 +1,6 @@
 // One wgmma instruction, 64 x 256 x 16 in bfloat16, by one warpgroup: the tile kernel's main loop without the loop.
 // docs/wgmma.md draws the layouts. All three arrays are contiguous and start on 16 bytes.
-#include "ptx.cuh"
-#include "wgmma.h"
+#include "wgmma.cuh"
 
 constexpr int M = 64, N = 256, K = 16, THREADS = 128;
 constexpr int CORE_BYTES = 8 * 16;     // a core matrix is 8 lines of 16 bytes along K

@@ -47,6 +47,8 @@ struct Destination {
   Cursor<const BiasElement> bias;
   Cursor<Out> out;
   Cursor<Sum> partials;
+  Position<u32> first;
+  int row_step;
   bool finishes, pairs;  // `pairs`: two neighbours are one aligned store
 
   DEVICE Destination(const Result& result, const Partials& workspace, Batch batch, i64 row, i64 column, int row_step)
@@ -55,6 +57,8 @@ struct Destination {
         bias(result.bias, batch, row, column, row_step),
         out(result.out, batch, row, column, row_step),
         partials(workspace.first, batch, row, column, row_step),
+        first{batch, row, column},
+        row_step(row_step),
         finishes(!workspace.first.data),
         pairs(out.right == 1 && result.sizes.n % 2 == 0 && (u64(out.first) / sizeof(Out) | out.down) % 2 == 0) {
     partials.first += cluster_index_y() * workspace.stride;
@@ -76,6 +80,7 @@ struct Destination {
   DEVICE void move_right(int columns) {
     c.first += columns * c.right, bias.first += columns * bias.right;
     out.first += columns * out.right, partials.first += columns * partials.right;
+    first.column += columns;
   }
 
   template <int COUNT>
@@ -90,9 +95,10 @@ struct Destination {
     Out values[COUNT];
 #pragma unroll
     for (int e = 0; e < COUNT; ++e) {
-      const Real x = result.scaled(sums[e], row_scales.at[e / 2], column_scales.at[e % 2]);
-      values[e] =
-          narrow<Out>(result.finish(x, HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0));
+      const Position<u32> at{first.batch, first.row + e / 2 * row_step, first.column + e % 2};
+      const Real x = result.scaled(sums[e], row_scales.at[e / 2], column_scales.at[e % 2], at);
+      values[e] = narrow<Out>(
+          result.finish(x, HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0, at));
     }
     if (COUNT > 1 && pairs) {
 #pragma unroll

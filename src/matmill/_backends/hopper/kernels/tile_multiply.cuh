@@ -4,7 +4,7 @@
 // lines, which more than doubles the reads from memory in a large ragged product.
 #pragma once
 #include "tile_scales.cuh"
-#include "wgmma.h"
+#include "wgmma.cuh"
 
 // at[slab][4j + 2h + e] is row 64 slab + 16 (warp % 4) + 8h + lane / 4, column 8j + 2 (lane % 4) + e.
 struct Accumulators {

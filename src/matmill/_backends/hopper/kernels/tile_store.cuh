@@ -74,6 +74,11 @@ struct Writer {
   DEVICE int row_of(int piece) const { return warp_row + piece % SLABS * 64; }
   DEVICE int column_of(int piece) const { return tile_column + first_column_of(piece); }
 
+  // Of this thread's accumulator `e` among the four that start at column `first_column` of the tile.
+  DEVICE Position<u32> position(int slab, int first_column, int e) const {
+    return {batch, warp_row + slab * 64 + e / 2 * 8 + lane() / 4, tile_column + first_column + lane() % 4 * 2 + e % 2};
+  }
+
   // Where this lane points stmatrix and ldmatrix for words 4q to 4q + 3, and where it keeps pair p of 32-bit values.
   DEVICE u32 matrix_row(int q) const { return swizzled(buffer, lane() % 16, 32 * q + lane() / 16 * 16); }
   DEVICE uint2& word_pair(int p) const {
@@ -164,7 +169,7 @@ struct Writer {
 #pragma unroll
       for (int e = 0; e < 4 * SLABS; ++e) {
         Sum& sum = sums.at[e / 4][4 * j + e % 4];
-        const float x = result.scaled(sum, scales.rows[e / 2], of_columns.at[e % 2]);
+        const float x = result.scaled(sum, scales.rows[e / 2], of_columns.at[e % 2], position(e / 4, 8 * j, e % 4));
         const float addend =
             BIAS_READ == READ_SAME_COLUMNS ? real(line_addends.bias_of_rows[e / 2]) : real(bias.at[e % 2]);
         sum = bit_cast<Sum>(BIAS_FIRST ? x + addend : x);
@@ -190,8 +195,9 @@ struct Writer {
       Real x[4];
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        x[e] = SCALE_FIRST ? Real(bit_cast<float>(own[4 * j + e])) : result.scaled(own[4 * j + e], 1, 1);
-        x[e] = BIAS_FIRST ? activate(x[e]) : result.finish(x[e], p.at[e], q.at[e]);
+        const Position<u32> at = position(piece % SLABS, first_column_of(piece) + 8 * j, e);
+        x[e] = SCALE_FIRST ? Real(bit_cast<float>(own[4 * j + e])) : result.scaled(own[4 * j + e], 1, 1, at);
+        x[e] = BIAS_FIRST ? result.activated(x[e], at) : result.finish(x[e], p.at[e], q.at[e], at);
       }
       if constexpr (sizeof(Out) == 1) {
         const auto byte = [&](int e) { return bit_cast<int8>(narrow<Out>(x[e])); };

@@ -1,4 +1,6 @@
-"""Calls that are plainly in order run without being parsed in Python, and give what the others do."""
+"""The native reader takes ordinary arguments by itself, and asks Python about just the others."""
+
+import sys
 
 import pytest
 import torch
@@ -6,19 +8,25 @@ from support.tensors import whole_numbers
 
 import matmill
 from matmill._call import arguments
+from matmill._call.call import Call
 
 pytestmark = pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 @pytest.fixture
-def parsed(monkeypatch):
-    """The calls that have gone the long way."""
-    seen, convert = [], arguments._convert
-    monkeypatch.setattr(arguments, "_convert", lambda arguments: seen.append(arguments) or convert(arguments))
-    return seen
+def parsed():
+    """The names of the functions of _call/arguments.py that have run."""
+    seen = []
+    sys.setprofile(
+        lambda frame, event, _: (
+            event == "call" and frame.f_globals is vars(arguments) and seen.append(frame.f_code.co_name)
+        )
+    )
+    yield seen
+    sys.setprofile(None)
 
 
-def test_plain_calls_are_not_parsed_once_they_have_a_plan(place, parsed):
+def test_ordinary_calls_are_not_parsed(place, parsed):
     x, weight = (whole_numbers((rows, 32), torch.float16, place) for rows in (8, 16))
     q, scale, bias = x.to(torch.int8), torch.tensor(2.0, device=place), x[0, :16].clone()
     offsets, out = torch.tensor([8], dtype=torch.int32, device=place), x.new_empty(8, 16)
@@ -38,7 +46,7 @@ def test_plain_calls_are_not_parsed_once_they_have_a_plan(place, parsed):
                 assert torch.equal(call().double(), expected) and not parsed
 
 
-def test_what_dlpack_does_not_tell_is_not_lost_once_there_is_a_plan(place, parsed):
+def test_what_dlpack_does_not_tell_is_not_lost(place, parsed):
     a = whole_numbers((8, 8), torch.float16, place)
     out, expected = torch.empty_like(a), (a.double() @ a.double()).half()
     for _ in range(2):
@@ -46,7 +54,7 @@ def test_what_dlpack_does_not_tell_is_not_lost_once_there_is_a_plan(place, parse
         assert matmill.matmul(a, a, out=out) is out and out._version > version
     parsed.clear()
     assert torch.equal(matmill.matmul(a, torch._neg_view(a), out=out), -expected)
-    assert torch.equal(matmill.matmul(a, a, out=a), expected) and len(parsed) == 2
+    assert torch.equal(matmill.matmul(a, a, out=a), expected) and parsed == ["view"]
 
 
 @pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 1, 4, 3), (3, 1)), ((2, 0, 3), (3, 4)), ((2, 3), (3, 0))])
@@ -58,3 +66,12 @@ def test_a_result_is_like_one_of_torchs(place, shapes):
             like = a.new_empty(torch.matmul(a, b).shape)
             assert (result.shape, result.stride(), result.device) == (like.shape, like.stride(), like.device)
             assert result.is_inference() == inference and result.untyped_storage().resizable()
+
+
+def test_a_call_is_built_as_its_named_tuple_would_be(place):
+    keywords = {"".join(["bi", "as"]): place, "linear": True}  # a name that Python has not interned
+    assert Call(1, 2, **keywords) == Call.__new__(Call, 1, 2, **keywords)
+    assert type(Call()) is Call
+    for fields, named in [((1,), {"a": 1}), ((), {"colour": 1}), ((0,) * 99, {})]:
+        with pytest.raises(TypeError, match="a Call"):
+            Call(*fields, **named)

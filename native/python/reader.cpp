@@ -1,0 +1,143 @@
+#include "python/reader.h"
+
+#include <nanobind/stl/string.h>
+
+#include "runtime/error.h"
+
+namespace nb = nanobind;
+
+namespace matmill::python {
+namespace {
+
+// What follows the operands in a record.
+enum Field { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, OPTIONS, FIELDS };
+
+// Held for the life of the process.
+nb::handle call_type, field_names[FIELDS], field_defaults[FIELDS];
+
+// Python interns keywords in source code, so the first search all but always finds one.
+int field_named(nb::handle name) {
+  for (int field = 0; field < FIELDS; ++field)
+    if (field_names[field].is(name)) return field;
+  return std::find_if(field_names, field_names + FIELDS, [&](nb::handle x) { return x.equal(name); }) - field_names;
+}
+
+PyObject* make_call(PyObject* type, PyObject* const* arguments, std::size_t flagged_count, PyObject* keywords) {
+  const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+  if (count > FIELDS) return PyErr_Format(PyExc_TypeError, "a Call has %d fields, not %zd", int(FIELDS), count);
+  nb::handle fields[FIELDS];
+  for (int field = 0; field < FIELDS; ++field) fields[field] = field < count ? arguments[field] : field_defaults[field];
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_GET_SIZE(keywords); ++i) {
+    PyObject* name = PyTuple_GET_ITEM(keywords, i);
+    const int field = field_named(name);
+    if (field == FIELDS || field < count) return PyErr_Format(PyExc_TypeError, "a Call got an unexpected %R", name);
+    fields[field] = arguments[count + i];
+  }
+  PyObject* record = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), FIELDS);
+  for (int field = 0; record && field < FIELDS; ++field) PyTuple_SET_ITEM(record, field, fields[field].inc_ref().ptr());
+  return record;
+}
+
+bool read_number(nb::handle x, double& number) {
+  return (PyFloat_CheckExact(x.ptr()) || PyLong_CheckExact(x.ptr())) && nb::try_cast(x, number);
+}
+
+bool read_dtype(nb::handle x, std::optional<DType>& dtype) {
+  for (std::size_t code = 0; !x.is_none() && code < std::size(DTYPES); ++code)
+    if (x.is(PyTuple_GET_ITEM(hooks.dtypes.ptr(), code))) dtype = DType(code);
+  return x.is_none() || dtype;
+}
+
+bool read_activation(nb::handle x, Activation& activation) {
+  if (!PyUnicode_Check(x.ptr())) return x.is_none();
+  for (std::size_t code = 1; code < std::size(ACTIVATIONS); ++code)
+    if (PyUnicode_CompareWithASCIIString(x.ptr(), ACTIVATIONS[code].name) == 0) activation = Activation(code);
+  return activation != Activation::none;
+}
+
+}  // namespace
+
+void connect_call_type(nb::handle type) {
+  const auto names = nb::cast<nb::tuple>(type.attr("_fields"));
+  if (names.size() != FIELDS) throw RuntimeError("matmill's native module is from another build; install it again");
+  for (int field = 0; field < FIELDS; ++field) {
+    field_names[field] = PyUnicode_InternFromString(nb::cast<const char*>(names[field]));
+    field_defaults[field] = type.attr("_field_defaults").attr("get")(names[field]).release();
+  }
+  call_type = type.inc_ref();
+  reinterpret_cast<PyTypeObject*>(type.ptr())->tp_vectorcall = make_call;
+}
+
+bool is_call(nb::handle x) { return x.type().is(call_type); }
+
+Reader::Reader(nb::handle record, nb::handle view, bool gradients)
+    : Call{}, record_(record), view_(view), gradients_(gradients) {
+  if (!is_call(record)) throw TypeError("the runtime takes a Call");
+  linear = bool(nb::bool_(field(LINEAR)));
+}
+
+bool Reader::read(Py_ssize_t index) {
+  for (int x = 0; x < OPERANDS; ++x) {
+    const Role role = OPERAND_INFO[x].role;
+    nb::handle given = field(x);
+    if (given.is_none() && role != Role::factor) continue;
+    if (index >= 0) {
+      prefetch(PyTuple_GET_ITEM(given.ptr(), std::min(index + 2, PyTuple_GET_SIZE(given.ptr()) - 1)));
+      given = PyTuple_GET_ITEM(given.ptr(), index);
+    }
+    Array& array = storage_[x];
+    arrays[x] = &array;
+    const bool is_first = x == A && index <= 0;
+    if (views_all || !read_ordinary(given, array) || (gradients_ && requires_grad(given)) ||
+        (role == Role::scale && array.dtype != DType::float32)) {
+      if (!is_description(given)) given = viewed(Operand(x), index);
+      if (is_first) views_all = is_description(given);
+      if (is_first && !views_all && !nb::cast<bool>(hooks.is_native(record_))) return false;
+      read_viewed(given, Operand(x), index);
+    }
+    if (is_first) allocator = {views_all ? hooks.allocate_numpy : nb::handle(), given, array.dtype};
+  }
+  if (index > 0) return true;
+  if (!read_settings(record_)) read_settings(hooks.checked_settings(record_));
+  read_options(is_description(index < 0 ? field(A) : nb::handle(PyTuple_GET_ITEM(field(A).ptr(), 0))));
+  return arrays[A]->device != CPU || options.backend != Backend::triton;
+}
+
+nb::handle Reader::viewed(Operand operand, Py_ssize_t index) {
+  const nb::object made = index < 0 ? view_(record_, int(operand)) : view_(record_, int(operand), index);
+  if (!held_) held_ = nb::list();
+  nb::borrow<nb::list>(held_).append(made);
+  return made;
+}
+
+void Reader::read_viewed(nb::handle x, Operand operand, Py_ssize_t index) {
+  const std::string own_name = name(operand) + (index < 0 ? "" : "[" + std::to_string(index) + "]");
+  const auto advice = [&] { return OPERAND_INFO[operand].role == Role::scale ? "; " + scaled_by(operand).rule() : ""; };
+  try {
+    read_array(x, own_name.c_str(), storage_[operand]);
+  } catch (const TypeError& error) {
+    throw TypeError(error.what() + advice());
+  } catch (const ValueError& error) {
+    throw ValueError(error.what() + advice());
+  }
+}
+
+bool Reader::read_settings(nb::handle record) {
+  const auto setting = [&](Field index) -> nb::handle { return PyTuple_GET_ITEM(record.ptr(), index); };
+  return read_dtype(setting(OUT_DTYPE), out_dtype) && read_number(setting(ALPHA), alpha) &&
+         read_number(setting(BETA), beta) && read_activation(setting(ACTIVATION), activation);
+}
+
+// They are a `Passed` of _options.py. Python has no array to check the back end against, if it gave a Description.
+void Reader::read_options(bool from_description) {
+  const auto passed = nb::cast<nb::tuple>(field(OPTIONS));
+  const nb::handle backend = passed[0], allow_tf32 = passed[1], batch_invariant = passed[2], sm_limit = passed[3];
+  if (!backend.is_none() && !from_description) hooks.check_backend(record_);
+  options.backend = backend_of(backend);
+  options.allow_tf32 = arrays[A]->device != CPU && arrays[A]->dtype == DType::float32 &&
+                       nb::bool_(allow_tf32.is_none() ? hooks.torch_allows_tf32() : nb::borrow(allow_tf32));
+  options.batch_invariant = bool(nb::bool_(batch_invariant));
+  options.sm_limit = sm_limit.is_none() ? 0 : nb::cast<std::uint16_t>(sm_limit);
+}
+
+}  // namespace matmill::python

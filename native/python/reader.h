@@ -1,0 +1,41 @@
+// The one way from Python's record of a call (`Call` in _call/call.py) to the runtime's.
+//
+// Parsing in Python takes longer than a small product does. So whatever is ordinary is read here, and Python is asked
+// about just the argument that is not: it gives something that can be read, or words the error.
+#pragma once
+
+#include "python/bindings.h"
+
+namespace matmill::python {
+
+// Makes `Call(...)` build its tuple natively, in a tenth of the time of a named tuple's own constructor.
+void connect_call_type(nanobind::handle type);
+bool is_call(nanobind::handle x);
+
+class Reader : public Call {
+ public:
+  // `view(record, operand, index)` is asked about any array that is not ordinary. With `gradients`, one that requires a
+  // gradient is not.
+  explicit Reader(nanobind::handle record, nanobind::handle view = hooks.view, bool gradients = false);
+
+  // Reads the call, or problem `index` of one with lists. Returns false if only Triton's own launcher can run it.
+  bool read(Py_ssize_t index = -1);
+
+  nanobind::handle field(int index) const { return PyTuple_GET_ITEM(record_.ptr(), index); }
+
+  Allocator allocator;     // for arrays like the first
+  bool views_all = false;  // no array is ordinary; that holds from the first on, if that is not a tensor
+
+ private:
+  nanobind::handle viewed(Operand operand, Py_ssize_t index);
+  void read_viewed(nanobind::handle x, Operand operand, Py_ssize_t index);
+  bool read_settings(nanobind::handle record);
+  void read_options(bool from_description);
+
+  nanobind::handle record_, view_;
+  bool gradients_;
+  nanobind::object held_;  // a list of what `view_` has made
+  Array storage_[OPERANDS];
+};
+
+}  // namespace matmill::python

@@ -1,0 +1,146 @@
+"""The ways in which tile_persistent.cu can cover a product with tiles."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from matmill._backends.hopper import tile_ring
+from matmill._backends.hopper.tile_ring import is_k_major, needs_copy, promotes
+from matmill._backends.hopper.tile_store import Store
+from matmill._plan.machine import Machine
+from matmill._plan.problem import Problem, ceil_div
+
+_NARROWED = 3  # how many of a kernel's narrower tiles are candidates
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What is compiled in. One kernel takes tiles of all its `widths`."""
+
+    tile_m: int
+    widths: tuple[int, ...]
+    pingpong: bool = False
+
+    @property
+    def most_n(self) -> int:
+        return self.widths[-1]
+
+    def may_pair(self, problem: Problem) -> bool:
+        """Neighbours in a grouped product may have nothing in common."""
+        return problem.form == "dense" and min(self.tile_m, self.most_n) > 64
+
+    def gains_little(self, problem: Problem) -> bool:
+        """Whether another kernel, which the same weight needs at other sizes, is about as fast. From an H100."""
+        if self.tile_m == 256:
+            return is_k_major(problem.a) and problem.m <= 1280
+        along_k = is_k_major(problem.a) and is_k_major(problem.b.transposed())
+        return self.most_n == 64 and along_k and min(problem.m, problem.n) > 256 and problem.k >= 2048
+
+    def defers(self, problem: Problem, store: Store) -> bool:
+        """Whether a result waits in registers, until the next tile: 6% faster at 8192x8192x1024 on an H100."""
+        accumulators = self.tile_m * self.most_n // 256
+        product, scales = min(accumulators, 64) if promotes(problem) else 0, 12 if problem.has_block_scales else 0
+        registers = accumulators + product + scales + accumulators * problem.out.bits // 32
+        return not self.pingpong and store.can_defer and registers <= 192
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`cluster_size` blocks form a cluster along the M of the product, and load each tile of its b once for all."""
+
+    shape: Shape
+    tile_n: int
+    cluster_size: int = 1
+    swap: bool = False
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        tile_m, tile_n = self.shape.tile_m, self.tile_n
+        return (tile_m, tile_n * self.cluster_size) if self.swap else (tile_m * self.cluster_size, tile_n)
+
+    def tiles(self, problem: Problem) -> int:
+        """Counting those that only fill a cluster."""
+        rows, columns = self.cluster_tile
+        return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * self.cluster_size
+
+    def blocks(self, machine: Machine) -> int:
+        """The most that run."""
+        return machine.multiprocessors // self.cluster_size * self.cluster_size
+
+    def waves(self, problem: Problem, machine: Machine) -> int:
+        return ceil_div(self.tiles(problem), self.blocks(machine))
+
+
+def _widths(least: int, most: int = 0, step: int = 16) -> tuple[int, ...]:
+    return tuple(range(least, (most or least) + 1, step))
+
+
+def _swapped_shapes(problem: Problem) -> list[Shape]:
+    """With the rows of the result along wgmma's N, a tile can end within 8 of any number of them."""
+    store = Store.of(problem, True)
+    if not (store.by_tma and store.is_light and problem.out.bits == 16) or promotes(problem):
+        return []
+    # Each width takes time to compile, and a narrow tile waits for its loads anyway. int8 has no steps of 8.
+    wide = _widths(128, 192, 16 if problem.multiply_dtype == "int8" else 8)
+    would_spill = bool(problem.bias and (problem.a_scale or problem.b_scale))
+    tall = [] if would_spill else [Shape(256, _widths(112) + wide)]
+    return [Shape(128, _widths(80, 256)), Shape(128, wide, True), *tall]
+
+
+def _shapes(problem: Problem) -> list[Shape]:
+    if problem.out.bits == 8:  # a piece of the result is 128 wide, and has twice the elements
+        return [Shape(128, _widths(128))] + ([] if problem.c or promotes(problem) else [Shape(128, _widths(128), True)])
+    if promotes(
+        problem
+    ):  # a stage's product takes up to 64 more registers, and one warpgroup adds while the other multiplies
+        return [Shape(128, _widths(width)) for width in (64, 128, 256)]
+    dense, is_light = problem.form == "dense", Store.of(problem, False).is_light
+    least = 128 if problem.form == "ragged_sum" else 80
+    roomy = is_light and (dense or (problem.form == "ragged_rows" and is_k_major(problem.a)))
+    shapes = [Shape(128, _widths(least, 192 if roomy else 128), True), Shape(64, _widths(least, 128), True)]
+    return [*shapes, Shape(128, _widths(256)), Shape(128, _widths(64))]
+
+
+def _of_shape(shape: Shape, problem: Problem, machine: Machine, cluster_size: int, swap: bool) -> Iterator[Tiling]:
+    """Tiles of whole boxes, and the few others that leave the least of their waves empty."""
+    widths = [width for width in shape.widths if width < 2 * max(problem.n, 64) or width == shape.widths[0] <= 128]
+    found = [Tiling(shape, width, cluster_size, swap) for width in widths]
+    if swap and is_k_major(
+        problem.b.transposed()
+    ):  # widths with equal counts of tiles run alike, so keep the narrowest
+        found = list({tiling.tiles(problem): tiling for tiling in reversed(found)}.values())
+    found.sort(key=lambda tiling: tiling.waves(problem, machine) * (tiling.tile_n + 32))  # a tile's overheads, roughly
+    return (tiling for rank, tiling in enumerate(found) if rank < _NARROWED or tiling.tile_n % 64 == 0)
+
+
+def _tilings(problem: Problem, machine: Machine, swap: bool) -> Iterator[Tiling]:
+    has_pairs = (problem.n if swap else problem.m) > 128 and machine.multiprocessors > 1
+    for shape in _swapped_shapes(problem) if swap else _shapes(problem):
+        if (shape.tile_m == 64 and problem.m > 512) or (shape.tile_m == 256 and problem.m <= 128):
+            continue
+        for cluster_size in (1, 2) if has_pairs and shape.may_pair(problem) else (1,):
+            yield from _of_shape(shape, problem, machine, cluster_size, swap)
+
+
+def _suits(tiling: Tiling, typical: Problem) -> bool:
+    """What the cost model of an even batch cannot see, from mixture-of-experts layers on an H100."""
+    # Uneven groups of about one tile often leave one of two sharing consumers idle, which costs 10%.
+    takes_turns = tiling.shape.pingpong or promotes(typical)
+    return typical.form == "ragged_sum" or takes_turns or tiling.tile_n < 256 or typical.m > 192
+
+
+def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
+    if (
+        not tile_ring.takes(problem)
+        or problem.out.bits > 32
+        or (problem.form != "dense" and problem.multiply_bits > 16)
+    ):
+        return
+    if problem.form == "dense":
+        for swap, oriented in ((False, problem), (True, problem.transposed())):
+            if tile_ring.fits_32_bits(oriented):
+                yield from _tilings(oriented, machine, swap)
+    elif problem.form != "list":
+        typical = problem.typical()
+        yield from (each for each in _tilings(typical, machine, False) if _suits(each, typical))
+    elif not needs_copy(problem.a) and not needs_copy(problem.b.transposed()):  # a list makes no copies
+        yield Tiling(Shape(128, _widths(128), not promotes(problem) and problem.out.bits > 8), 128)

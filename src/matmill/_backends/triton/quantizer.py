@@ -1,0 +1,35 @@
+"""Plans for `quantize`."""
+
+from matmill._backends.triton.steps import accesses, count_tiles, step
+from matmill._plan.machine import Machine
+from matmill._plan.operands import DTYPES, SCALE_BLOCK
+from matmill._plan.plan import Plan
+from matmill._plan.problem import PHASES, Layout, Quantization
+from matmill._plan.slots import INNER, QUANTIZATION_ADDRESSES, M, N, Value
+
+_LONGEST_ROW = 16384  # that the kernel holds whole
+
+
+def plan(problem: Quantization, machine: Machine) -> Plan:
+    by_row, by_column = problem.scale.rows == 1, problem.scale.columns == 1
+    tile_m, tile_n = 32 if by_row else SCALE_BLOCK, 32 if by_column else SCALE_BLOCK
+    if problem.is_by_rows and problem.x.order != "column_major":
+        tile_n = min(max(1 << (problem.n - 1).bit_length(), SCALE_BLOCK), _LONGEST_ROW)
+        tile_m = max(1, 2048 // tile_n) if by_row else 1
+    layouts = {"x": problem.x, "q": problem.q, "scale": Layout(problem.scale.dtype, "strided")}
+    matrices = {name: (layout, QUANTIZATION_ADDRESSES[name]) for name, layout in layouts.items()}
+    constants = {
+        **accesses(matrices),
+        "N_MULTIPLE": 16 if problem.q.whole_vectors and problem.q.order == "row_major" else 1,
+        "TILE_M": tile_m,
+        "TILE_N": tile_n,
+        "BY_ROW": by_row,
+        "BY_COLUMN": by_column,
+        "TYPE": problem.q.dtype,
+        "LARGEST": DTYPES[problem.q.dtype].largest,
+    }
+    steps, tiles, warps = [], count_tiles(tile_m, tile_n), 8 if tile_m * tile_n > 4096 else 4
+    for phase in problem.phases(tile_m, tile_n):
+        scalars: dict[str, Value] = {"inner": INNER, "size_m": M, "size_n": N, "phase": PHASES.index(phase)}
+        steps.append(step(phase, "quantize", machine, tiles, matrices, scalars, constants, warps, stages=1))
+    return Plan("triton", str(problem), f"triton-{tile_m}x{tile_n}", tuple(steps))

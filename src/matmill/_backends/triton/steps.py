@@ -1,0 +1,49 @@
+"""Builds a step of either Triton kernel, from its matrices and scalars by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matmill._backends.triton.compiler import HIDDEN_PARAMETERS, Access, Kernel, Pointer
+from matmill._plan.machine import Machine
+from matmill._plan.plan import Step, word64
+from matmill._plan.problem import Layout
+from matmill._plan.slots import INNER, OUTER, Address, M, N, Value, count_of
+
+Matrices = Mapping[str, tuple[Layout, Address]]
+
+
+def vector_of(x: Layout) -> int:
+    """Unless it knows this, the compiler neither widens loads nor overlaps them with the products."""
+    return x.vector if x.aligned else 1
+
+
+def count_tiles(tile_m: int, tile_n: int) -> Value:
+    return count_of(M, tile_m) * count_of(N, tile_n) * OUTER * INNER
+
+
+def accesses(matrices: Matrices, words: Mapping[str, int] | None = None) -> dict[str, Access]:
+    """The constant for each matrix. `words` are their positions in an entry of a list's table."""
+    units = {"column_major": 0, "row_major": 1, "strided": -1}
+    return {
+        name.upper(): Access(True, slot, units[x.order], vector_of(x), (words or {}).get(name, 0))
+        for slot, (name, (x, _)) in enumerate(matrices.items())
+    }
+
+
+def step(
+    purpose: str,
+    function: str,
+    machine: Machine,
+    blocks: Value,
+    matrices: Matrices,
+    scalars: Mapping[str, Value],
+    constants: Mapping[str, Any],
+    warps: int,
+    stages: int,
+) -> Step:
+    pointers = tuple(Pointer(name, x.dtype, x.aligned) for name, (x, _) in matrices.items())
+    kernel = Kernel(function, machine.capability, pointers, tuple(scalars), tuple(constants.items()), warps, stages)
+    addresses = [address for _, address in matrices.values()]
+    values = [*(x.data for x in addresses), *(stride for x in addresses for stride in x[1:]), *scalars.values()]
+    arguments = tuple(map(word64, values + [0] * HIDDEN_PARAMETERS))
+    return Step(purpose, kernel, (blocks, 1, 1), 32 * warps, arguments, dependent=False)

@@ -1,0 +1,61 @@
+"""The records that hold the arguments of a call, from the public function to the native runtime."""
+
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from matmill._options import UNSET
+from matmill._plan.operands import OPERANDS
+
+ARRAYS = len(OPERANDS)  # the fields of a Call before this are its arrays
+_DEFAULTS = dict.fromkeys(OPERANDS) | {
+    "out_dtype": None,
+    "alpha": 1.0,
+    "beta": 1.0,
+    "activation": None,
+    "linear": False,  # whether b is a weight, stored as (N, K)
+    "options": UNSET,
+}
+
+if TYPE_CHECKING:  # a type checker cannot follow fields that come from a table
+
+    class Call(tuple[Any, ...]):
+        _fields: tuple[str, ...]
+
+        def __new__(cls, *fields: Any, **named: Any) -> "Call": ...
+        def __getattr__(self, name: str) -> Any: ...
+        def _replace(self, **changed: Any) -> "Call": ...
+else:
+    # Any product, with its arguments as the caller gave them. It is ragged if it has offsets, and grouped if its arrays
+    # come in lists. native/python/reader.cpp builds and reads it, and counts on the order of the fields.
+    Call = namedtuple("Call", _DEFAULTS, defaults=_DEFAULTS.values())
+
+_NAMES = {False: tuple(OPERANDS), True: tuple(operand.name_in_linear for operand in OPERANDS.values())}
+
+
+def names(call: Call) -> tuple[str, ...]:
+    """What the caller calls each array."""
+    return _NAMES[bool(call.linear)]  # a dict, as PyTorch 2.11 cannot trace a list's index that is a bool
+
+
+def with_arrays(call: Call, arrays: Any) -> Call:
+    return Call(*arrays, *call[ARRAYS:])
+
+
+class Description(NamedTuple):
+    """Stands for an array that the runtime cannot read through DLPack, or that has no memory."""
+
+    address: int
+    dtype: int  # its code
+    device: int  # a GPU's index, or _native.CPU
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
+class QuantizeCall(NamedTuple):
+    """Each array is a Description, or a tensor that `view` has vetted."""
+
+    x: Any
+    q: Any
+    scale: Any
+    block: tuple[int | None, ...]  # the rows and the columns that share a scale, or None for all
+    backend: str | None

@@ -1,0 +1,60 @@
+"""Connects the native runtime to Python, and runs a product on it."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from matmill import _native
+from matmill._call import arguments
+from matmill._call.arguments import first_array
+from matmill._call.arrays import EMPTY_ON_CPU, ORDINARY_TENSORS, TORCH_DTYPES, NumpyArrays, kind_of
+from matmill._call.call import Call, Description, names
+from matmill._plan.problem import Signature
+
+
+def triton_launcher() -> Any:
+    """For the calls that the native runtime hands back. Few processes need it."""
+    from matmill._call import triton_launcher
+
+    return triton_launcher
+
+
+def multiply(call: Call, program: _native.Program | None = None) -> Any:
+    """Returns `out` or the new result of a dense or a ragged product. It runs its cached plan, or else `program`."""
+    result = _native.multiply(call, program)
+    return triton_launcher().multiply(call) if result is NotImplemented else result
+
+
+def is_native(call: Call) -> bool:
+    return arguments.is_native(first_array(call), call.options[0])
+
+
+def _find_program(signature: Signature) -> _native.Program | None:
+    from matmill._planner import loading  # only a GPU product needs the planner, so importing matmill does not load it
+
+    return loading.find_program(signature)
+
+
+_native.connect(
+    SimpleNamespace(
+        Call=Call,
+        Description=Description,
+        dtypes=TORCH_DTYPES,  # by their codes
+        ordinary_types=ORDINARY_TENSORS,
+        # For the arguments that are not ordinary.
+        view=arguments.view,
+        checked_settings=lambda call: arguments.checked_settings(call, kind_of(first_array(call))),
+        check_backend=lambda call: arguments.check_backend(call.options[0], names(call)[0], first_array(call)),
+        is_native=is_native,
+        torch_allows_tf32=lambda: torch.backends.cuda.matmul.fp32_precision == "tf32",
+        # For the result. It is delivered to an `out` that could not be written directly, as it overlaps an input.
+        allocate_numpy=NumpyArrays.allocate,
+        empty_on_cpu=EMPTY_ON_CPU,
+        deliver=lambda out, result: kind_of(out).deliver(out, result),
+        mark_written=torch.autograd.graph.increment_version,
+        # For running it.
+        find_program=_find_program,
+        cpu_threads=torch.get_num_threads,
+    )
+)
