@@ -1,4 +1,4 @@
-"""Generates text with a converted checkpoint, and reports its perplexity before and after: plain, and in int8.
+"""Generates text with a converted checkpoint, and reports its perplexity before and after: wide, and in int8.
 
     python examples/generate_text.py [MODEL]
 
@@ -55,13 +55,13 @@ def main(name: str = "distilbert/distilgpt2") -> None:
     before = show("PyTorch", model, tokenizer)
 
     matmill.nn.convert(model)
-    plain = show("matmill", model, tokenizer)
+    wide = show("matmill", model, tokenizer)
 
     head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]  # lm_head
     matmill.nn.convert(model, quantize="int8", skip=head)
     int8 = show("matmill in int8", model, tokenizer)
 
-    for what, after, tolerance in (("Converting", plain, 0.001), ("Quantizing", int8, 0.05)):
+    for what, after, tolerance in (("Converting", wide, 0.001), ("Quantizing", int8, 0.05)):
         print(f"{what} changed the perplexity by {after / before - 1:+.2%}.")
         if not abs(after / before - 1) <= tolerance:
             sys.exit(f"That is more than {tolerance:.1%}.")

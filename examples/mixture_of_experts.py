@@ -1,4 +1,4 @@
-"""Trains a small top-2 mixture-of-experts layer twice: with matmill.ragged_matmul, and with a plain PyTorch loop.
+"""Trains a small top-2 mixture-of-experts layer twice: with matmill.ragged_matmul, and with a loop in PyTorch.
 
     python examples/mixture_of_experts.py
 

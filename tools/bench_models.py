@@ -183,15 +183,11 @@ def train(tiny: bool) -> None:
 def memory(tiny: bool) -> None:
     model = llama(tiny)
     for quantize in (None, "fp8"):
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_allocated() / 1e6
         torch.cuda.reset_peak_memory_stats()
         convert(model, quantize=quantize)
-        sizes = (before, torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated())
-        print(
-            "With quantize={}: {:.0f} MB before, {:.0f} at the peak, {:.0f} after".format(
-                quantize, *(size / 1e6 for size in sizes)
-            )
-        )
+        peak, after = torch.cuda.max_memory_allocated() / 1e6, torch.cuda.memory_allocated() / 1e6
+        print(f"With quantize={quantize}: {before:.0f} MB before, {peak:.0f} at the peak, {after:.0f} after")
 
 
 @torch.no_grad()
@@ -234,11 +230,8 @@ def main() -> None:
         parser.error(f"{min(lacking)} needs a GPU")
     chosen = arguments.parts or (["memory", "eager", "train", "graphs"] if on_gpu else ["cpu"])
 
-    print(
-        torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads",
-        "with PyTorch",
-        torch.__version__,
-    )
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"{hardware} with PyTorch {torch.__version__}")
     for name in (name for name in PARTS if name in chosen):
         start = time.perf_counter()
         try:

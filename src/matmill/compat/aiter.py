@@ -38,15 +38,15 @@ def _check_dtype(
         raise error(f"{name} is {dtype}, but must be {' or '.join(map(str, allowed))}")
 
 
-def _dtype_of(name: str, x: object) -> torch.dtype:
+def _check_tensor(name: str, x: object, allowed: tuple[torch.dtype, ...]) -> None:
     if not isinstance(x, Tensor):
         raise RuntimeError(f"{name} is a {type(x).__name__}, but must be a torch.Tensor")
-    return x.dtype
+    _check_dtype(f"the dtype of {name}", x.dtype, allowed)
 
 
 def _scale(name: str, scale: Tensor, operand: Tensor, result: torch.dtype) -> Tensor:
     """aiter reads one scale for each row, in order, whatever the tensor's shape."""
-    _check_dtype(f"the dtype of {name}", _dtype_of(name, scale), (torch.float32, result))
+    _check_tensor(name, scale, (torch.float32, result))
     rows = tuple(operand.shape[:-1])
     if scale.numel() not in (math.prod(rows), 1):
         raise RuntimeError(
@@ -65,16 +65,16 @@ def _product(
     bias: Tensor | None,
     result: Tensor | torch.dtype,
 ) -> Tensor:
-    for name, operand in (("XQ", x), ("WQ", weight)):
-        _check_dtype(f"the dtype of {name}", _dtype_of(name, operand), operand_types)
+    _check_tensor("XQ", x, operand_types)
+    _check_tensor("WQ", weight, operand_types)
     if x.dim() != rank or weight.dim() != rank or x.shape[:-2] != weight.shape[:-2] or x.shape[-1] != weight.shape[-1]:
-        batch = "B, " * (rank - 2)
+        batch = "B, " if rank == 3 else ""
         raise RuntimeError(
             f"XQ has shape {tuple(x.shape)} and WQ has shape {tuple(weight.shape)}, "
             f"but they must be ({batch}M, K) and ({batch}N, K)"
         )
     out, dtype = (result, result.dtype) if isinstance(result, Tensor) else (None, result)
-    _check_dtype("dtype" if out is None else "the dtype of out", dtype, _RESULTS)
+    _check_dtype("dtype", dtype, _RESULTS)
     x_scale = scales and _scale("x_scale", scales[0], x, dtype)
     w_scale = scales and _scale("w_scale", scales[1], weight, dtype)
     try:
@@ -123,7 +123,7 @@ def batched_gemm_a8w8(
     splitK: int | None = 0,
 ) -> Tensor:
     """`batched_gemm_a8w8_CK`, into `out`."""
-    _dtype_of("out", out)
+    _check_tensor("out", out, _RESULTS)
     return _product(3, (torch.int8,), XQ, WQ, (x_scale, w_scale), bias, out)
 
 
@@ -139,5 +139,5 @@ def batched_gemm_bf16(
     XQ: Tensor, WQ: Tensor, out: Tensor, bias: Tensor | None = None, splitK: int | None = 0
 ) -> Tensor:
     """`batched_gemm_bf16_CK`, into `out`."""
-    _dtype_of("out", out)
+    _check_tensor("out", out, _RESULTS)
     return _product(3, (torch.bfloat16,), XQ, WQ, None, bias, out)

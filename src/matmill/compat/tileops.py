@@ -84,10 +84,8 @@ class GemmOp:
         self.M, self.N, self.K = m, n, k
         self.trans_a, self.trans_b, self.dtype = trans_a, trans_b, dtype
         self.kernel_map: dict[str, Any] = {"gemm_kernel": _Gemm, "gemv_kernel": _Gemv, **(kernel_map or {})}
-        self.gemv_mode = (
-            "" if trans_a else "lhs_row" if m == 1 and trans_b else "rhs_col" if n == 1 and not trans_b else ""
-        )
-        self.use_gemv_kernel = bool(self.gemv_mode)
+        self.use_gemv_kernel = not trans_a and (m if trans_b else n) == 1
+        self.gemv_mode = ("lhs_row" if trans_b else "rhs_col") if self.use_gemv_kernel else ""
         if self.use_gemv_kernel:
             self.kernel = self.kernel_map["gemv_kernel"](m * n, k, dtype, tune=tune)
         else:
@@ -105,12 +103,10 @@ class GemmOp:
     def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         self._check("a", a, self.M, self.K, self.trans_a)
         self._check("b", b, self.K, self.N, self.trans_b)
-        if self.use_gemv_kernel:
-            vector, matrix = (a, b) if self.gemv_mode == "lhs_row" else (b, a)
-            result: torch.Tensor = self.kernel(vector.reshape(self.K), matrix).reshape(self.M, self.N)
-        else:
-            result = self.kernel(a, b)
-        return result
+        if not self.use_gemv_kernel:
+            return self.kernel(a, b)  # type: ignore[no-any-return]
+        vector, matrix = (a, b) if self.gemv_mode == "lhs_row" else (b, a)
+        return self.kernel(vector.reshape(self.K), matrix).reshape(self.M, self.N)  # type: ignore[no-any-return]
 
     def __call__(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return self.forward(a, b)

@@ -78,7 +78,7 @@ def _refuse_wrapped(names: _Names, layers: set[nn.Module]) -> None:
 
 
 def _place(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors, which load_state_dict(assign=True) leaves as two Parameters over one memory."""
+    """Tied tensors have one place, even where load_state_dict(assign=True) has made them two Parameters."""
     address = tensor.data_ptr() if type(tensor) in ORDINARY_TENSORS and tensor.layout == torch.strided else 0
     return (tensor.device, address) if address else id(tensor)
 
@@ -155,7 +155,7 @@ def convert(model: _Model, *, quantize: Literal["int8", "fp8"] | None = None, sk
         tied_note = "converted but not quantized (the weight is tied to a module that needs it whole)"
         notes |= {layer: tied_note for layer in layers if layer not in grouped}
     if notes:
-        _warn(names, notes)  # first, as a filter may turn it into an error
+        _warn(names, notes)  # before any change, as a filter may make it an error
 
     for layer in layers:
         change_class(layer, quantized=False)

@@ -27,7 +27,7 @@ class Linear(nn.Linear, metaclass=ABCMeta):
 
 @Linear.register
 class _Conv1D(nn.Module):
-    """No subclass of nn.Linear, or PEFT and tensor parallelism would take its weight of (K, N) for one of (N, K)."""
+    """It must not subclass nn.Linear, or PEFT and tensor parallelism would read its (K, N) weight as (N, K)."""
 
     weight: Tensor
     bias: Tensor
@@ -37,7 +37,7 @@ class _Conv1D(nn.Module):
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """For isinstance(), without the import: nothing can be an instance of a class that has not been loaded."""
+    """Returns a class for isinstance() without importing it. One that is not loaded can have no instances."""
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -47,8 +47,8 @@ def is_conv1d(cls: type) -> bool:
 
 def has_own_forward(cls: type[nn.Module]) -> bool:
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    is_plain_conv1d = is_conv1d(owner) and not any(map(is_conv1d, owner.__bases__))
-    return not is_plain_conv1d and owner not in (nn.Linear, Linear, _Conv1D, Quantized)
+    is_conv1d_itself = is_conv1d(owner) and not any(map(is_conv1d, owner.__bases__))
+    return not is_conv1d_itself and owner not in (nn.Linear, Linear, _Conv1D, Quantized)
 
 
 def _unpickle(original: type, quantized: bool) -> nn.Module:

@@ -102,7 +102,7 @@ class Quantized(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For parents that ask its dtype or multiply by it themselves: bare 8-bit values would mislead both."""
+        """Some parents ask for its dtype or multiply by it themselves, and bare 8-bit values would mislead them."""
         q, scale, dtype = self.qweight, self.weight_scale, self._weight_dtype
         if self._transposed:
             q, scale = q.mT, scale.mT
@@ -113,7 +113,7 @@ class Quantized(nn.Module):
         return dequantized() if torch.compiler.is_compiling() else ReadOnlyWeight(q, dtype, dequantized)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """A new `weight` is quantized in its turn. RowwiseParallel, for one, assigns it."""
+        """Quantizes a `weight` that is assigned, as RowwiseParallel assigns one."""
         if name == "weight" and param is not None:
             self.store(*quantized_parameters(param, self.qweight.dtype, self._transposed), param.dtype)
         else:
@@ -141,14 +141,14 @@ class Quantized(nn.Module):
         return f"{type(self).__name__}({sizes}, dtype={self.qweight.dtype})"
 
     def get_extra_state(self) -> Tensor:
-        """A tensor, as safetensors keeps nothing else."""
+        """The version is a tensor, as safetensors stores nothing else."""
         return torch.tensor([STATE_VERSION], dtype=torch.int32, device="cpu")
 
     def set_extra_state(self, state: Any) -> None:
         """`_fault_in` has read it, before anything was copied."""
 
     def _fault_in(self, state: Mapping[str, Any], prefix: str) -> str | None:
-        """Loading would cast a tensor of another dtype silently, and with strict=False pass over a plain weight."""
+        """Loading would cast a tensor of another dtype silently, and with strict=False pass over a wide weight."""
         version = state.get(prefix + "_extra_state")
         if version is not None and not version.is_meta and version.tolist() != [STATE_VERSION]:
             return (
