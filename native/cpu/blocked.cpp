@@ -1,6 +1,6 @@
 // The main path: the five loops of BLIS around the micro-kernel.
 //
-//   a task         a block of the result, whose sums stay in its thread's scratch memory until all of K is in
+//   a task         a block of the result, whose accumulators stay in its thread's scratch memory for all of K
 //    along K       a slice of a is packed, for the L3 cache
 //     along N      panels of b are packed, for the L2 cache
 //      along M     a strip of TILE_M rows, for the L1 cache
@@ -15,7 +15,7 @@
 namespace matmill::cpu {
 namespace {
 
-// A task packs each of its lines once, so larger blocks pack less. These bound its scratch memory.
+// A task packs each of its rows and columns once, so larger blocks pack less. These bound its scratch memory.
 constexpr i64 BLOCK_ROWS = 1026, BLOCK_ROW_BYTES = 2048;
 
 // Where the rows of a are not contiguous, this many are packed together: whole strips, and whole vectors.
@@ -24,8 +24,8 @@ constexpr int TRANSPOSED_ROWS = 48;
 struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
   int slice_k, panels_n;
-  bool keeps_a, keeps_sums;  // whether they are used again after their strip
-  i64 a_pitch, sums_pitch, a_offset, sums_offset, block_offset, scratch_bytes;
+  bool keeps_a, keeps_acc;  // whether they are used again after their strip
+  i64 a_pitch, acc_pitch, a_offset, acc_offset, block_offset, scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
@@ -42,27 +42,27 @@ Blocking blocking_of(const Job& job) {
   }
   x.blocks_m = ceil_div(job.m, x.block_m);
   x.blocks_n = ceil_div(job.n, x.block_n);
-  x.slice_k = job.isa->depth_bytes / word * kernels.group;
-  const i64 depth_bytes = ceil_div(std::clamp<i64>(job.k, 1, x.slice_k), kernels.group) * word;
+  x.slice_k = job.isa->depth_bytes / word * kernels.per_word;
+  const i64 depth_bytes = ceil_div(std::clamp<i64>(job.k, 1, x.slice_k), kernels.per_word) * word;
   x.panels_n = std::min(x.block_n, job.isa->panel_bytes / depth_bytes / kernels.tile_n * kernels.tile_n);
   x.keeps_a = x.block_n > x.panels_n;
-  x.keeps_sums = job.k > x.slice_k;
+  x.keeps_acc = job.k > x.slice_k;
   x.a_pitch = pitch_for(depth_bytes);
-  x.sums_pitch = round_up(x.panels_n * word, CACHE_LINE);
+  x.acc_pitch = round_up(x.panels_n * word, CACHE_LINE);
   x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
-  x.sums_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
-  x.block_offset = x.sums_offset + (x.keeps_sums ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.sums_pitch;
-  x.scratch_bytes = x.block_offset + (job.has_block_scales() ? TILE_M * x.sums_pitch : 0);
+  x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
+  x.block_offset = x.acc_offset + (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.acc_pitch;
+  x.scratch_bytes = x.block_offset + (job.has_block_scales() ? TILE_M * x.acc_pitch : 0);
   return x;
 }
 
 // multiply_panels() with block scales. Each row of `panels` holds those of one block.
 void multiply_scaled(const Kernels& kernels, int rows, int columns, int words, Words a, Words panels,
-                     BlockScales scales, Sums block_sums, Sums sums, bool add, Ahead ahead) {
-  const int block_words = SCALE_BLOCK / kernels.group, block_bytes = block_words * kernels.word_bytes;
+                     BlockScales scales, Accumulators block_acc, Accumulators acc, bool add, Ahead ahead) {
+  const int block_words = SCALE_BLOCK / kernels.per_word, block_bytes = block_words * kernels.word_bytes;
   for (; words > 0; words -= block_words, add = true) {
-    kernels.multiply_panels(rows, columns, std::min(words, block_words), a, panels.data, block_sums, false, ahead);
-    kernels.add_block(rows, columns, block_sums, scales, sums, add);
+    kernels.multiply_panels(rows, columns, std::min(words, block_words), a, panels.data, block_acc, false, ahead);
+    kernels.add_block(rows, columns, block_acc, scales, acc, add);
     a.data += block_bytes;
     ahead.rows.data += block_bytes / CACHE_LINE * ahead.step;
     panels = panels.from(1);
@@ -76,36 +76,37 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
   const int rows = std::min(x.block_m, job.m - row), columns = std::min(x.block_n, job.n - column);
   const bool contiguous = product.matrices[A].column == 1, in_place = job.a_is_words() && !x.keeps_a;
   const int rows_per_pack = contiguous ? TILE_M : TRANSPOSED_ROWS;
-  const int source_step = CACHE_LINE / kernels.word_bytes * kernels.group * bytes_of(product.matrices[A].dtype);
+  const int source_step = CACHE_LINE / kernels.word_bytes * kernels.per_word * bytes_of(product.matrices[A].dtype);
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
-  const Sums all_sums = {scratch + x.sums_offset, x.sums_pitch}, block_sums = {scratch + x.block_offset, x.sums_pitch};
+  const Accumulators all_acc = {scratch + x.acc_offset, x.acc_pitch},
+                     block_acc = {scratch + x.block_offset, x.acc_pitch};
   const bool scaled = job.has_block_scales();
   const int run = scaled ? SCALE_BLOCK : x.slice_k;  // the depth of a panel
 
   for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
-    const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.group);
+    const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.per_word);
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
-      const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.group) * kernels.word_bytes;
+      const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.per_word) * kernels.word_bytes;
       for (int done = 0; done < depth; done += run)
         job.kernels(B).pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
                                    scratch + done / run * run_pitch);
       for (int i = 0; i < rows; i += TILE_M) {
         const int height = std::min(TILE_M, rows - i);
         const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
-        const Lines source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
-        const Words source_rows = {source.data, source.line_stride};
+        const Slice source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
+        const Words source_rows = {source.data, source.stride};
         if (j == 0 && !in_place && i % rows_per_pack == 0) kernels.pack_rows(source, strip);
         const Ahead ahead = j > 0 ? Ahead{strip.from(TILE_M), CACHE_LINE}
                                   : Ahead{source_rows.from(TILE_M), contiguous ? source_step : 0};
-        const Sums sums = all_sums.from(x.keeps_sums ? j / x.panels_n * x.block_m + i : 0);
+        const Accumulators acc = all_acc.from(x.keeps_acc ? j / x.panels_n * x.block_m + i : 0);
         if (scaled) {
           multiply_scaled(kernels, height, width, words, strip, {scratch, run_pitch},
-                          block_scales(product, row + i, column + j, k), block_sums, sums, k > 0, ahead);
+                          block_scales(product, row + i, column + j, k), block_acc, acc, k > 0, ahead);
         } else {
-          kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, sums, k > 0, ahead);
+          kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
         }
-        if (k + depth == job.k) finish(product, row + i, column + j, height, width, sums);
+        if (k + depth == job.k) finish(product, row + i, column + j, height, width, acc);
       }
     }
   }

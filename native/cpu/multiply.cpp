@@ -26,10 +26,10 @@ struct Choice {
   bool transposed;
 };
 
-// For `rows` rows against `lines` lines with these strides.
-const Path* skinny_path(i64 rows, i64 lines, i64 k, i64 line_stride, i64 k_stride) {
+// The strides are those of the right operand.
+const Path* skinny_path(i64 rows, i64 columns, i64 k, i64 column_stride, i64 k_stride) {
   if (rows <= ALONG_ROWS && k_stride == 1 && k >= LONG_K) return &ALONG;
-  if (rows <= ACROSS_ROWS && line_stride == 1 && lines > rows && k > 0) return &ACROSS;
+  if (rows <= ACROSS_ROWS && column_stride == 1 && columns > rows && k > 0) return &ACROSS;
   return nullptr;
 }
 
@@ -46,16 +46,14 @@ Choice choose(const Problem& problem, bool main_path) {
   return {&BLOCKED, m <= SWAPPED_ROWS && n > m && b.row == 1 && k >= 4 * LONG_K};
 }
 
-void transpose(Product& product) {
-  product.transposed = !product.transposed;
-  std::swap(product.m, product.n);
-  matmill::transpose(product.matrices);
-}
-
 void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
   const Choice choice = choose(problem, forced.main_path);
   Job job = job_of(problem, matrices, forced.chosen_isa(), team);
-  if (choice.transposed) transpose(job);
+  if (choice.transposed) {
+    job.transposed = !job.transposed;
+    std::swap(job.m, job.n);
+    transpose(job.matrices);
+  }
   choice.path->run(job);
 }
 

@@ -42,21 +42,17 @@ struct Job : Product {
   }
 };
 
-inline Job job_of(const Problem& problem, const Matrices& matrices, const Isa& isa, Team team) {
-  return {
-      {matrices, problem.m, problem.n, problem.k, problem.alpha, problem.beta, problem.activation, problem.transposed},
-      {problem.batch[0], problem.batch[1]},
-      &isa,
-      team};
+inline Job job_of(const Problem& x, const Matrices& matrices, const Isa& isa, Team team) {
+  return {{matrices, x.m, x.n, x.k, x.alpha, x.beta, x.activation, x.transposed}, {x.batch[0], x.batch[1]}, &isa, team};
 }
 
-inline Lines rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
+inline Slice rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
   const Matrix& a = product.matrices[A];
   const i64 bytes = bytes_of(a.dtype);
   return {a.data + (row * a.row + k * a.column) * bytes, a.row * bytes, a.column * bytes, count, depth};
 }
 
-inline Lines columns_of_b(const Product& product, i64 column, i64 k, int count, int depth) {
+inline Slice columns_of_b(const Product& product, i64 column, i64 k, int count, int depth) {
   const Matrix& b = product.matrices[B];
   const i64 bytes = bytes_of(b.dtype);
   return {b.data + (k * b.row + column * b.column) * bytes, b.column * bytes, b.row * bytes, count, depth};

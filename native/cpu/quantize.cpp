@@ -108,11 +108,11 @@ class Share {
   Extent size;
   i64 row, column, tiles_n, first_tile, end_tile, packed_tile = -1;
 
-  Words values_of(i64 tile, const Lines& lines) {
+  Words values_of(i64 tile, const Slice& slice) {
     const Matrix& source = matrix.matrices[SOURCE];
-    if (source.dtype == DType::float32 && source.column == 1 && lines.depth % job.kernels(SOURCE).lanes == 0)
-      return {lines.data, lines.line_stride};
-    if (std::exchange(packed_tile, tile) != tile) job.kernels(SOURCE).pack_float32(lines, packed);
+    if (source.dtype == DType::float32 && source.column == 1 && slice.depth % job.kernels(SOURCE).lanes == 0)
+      return {slice.data, slice.stride};
+    if (std::exchange(packed_tile, tile) != tile) job.kernels(SOURCE).pack_float32(slice, packed);
     return packed;
   }
 

@@ -5,70 +5,72 @@ namespace matmill::cpu {
 namespace {
 
 constexpr int SLICE_BYTES = 16 << 10;  // of a row of a, as words
-constexpr int SUMS_BYTES = 32 << 10;   // of all the rows of a task
-constexpr int COLUMN_GRAIN = 64;       // whole vectors and whole cache lines, in every type
+constexpr int ACC_BYTES = 32 << 10;    // of all the rows of a task
+constexpr int COLUMN_MULTIPLE = 64;    // whole vectors and whole cache lines, in every type
 constexpr int SWEEP_K = 8;             // rows of b that are read side by side: no more than the L1 cache has ways
 
-// A task owns a range of columns. `multiply(a, b, scales, sums, add, spare)` does one slice of K for it.
+// A task owns a range of columns. `multiply(a, b, scales, acc, add, spare)` does one slice of K for it.
 // With `by_block`, a slice is one block, whose scales are applied here.
 template <class Multiply>
 void for_each_slice(const Job& job, bool by_block, i64 spare_bytes, const Multiply& multiply) {
   const Kernels& kernels = job.kernels(A);
-  const int word = kernels.word_bytes, slice_k = by_block ? SCALE_BLOCK : SLICE_BYTES / word * kernels.group;
-  i64 parts = ceil_div(job.m * job.n * word, SUMS_BYTES);
+  const int word = kernels.word_bytes, slice_k = by_block ? SCALE_BLOCK : SLICE_BYTES / word * kernels.per_word;
+  i64 parts = ceil_div(job.m * job.n * word, ACC_BYTES);
   if (job.batches() < 4 * job.team.workers) parts = round_up(parts, job.team.workers);
-  const i64 width = round_up(ceil_div(job.n, parts), COLUMN_GRAIN);
+  const i64 width = round_up(ceil_div(job.n, parts), COLUMN_MULTIPLE);
   parts = ceil_div(job.n, width);
-  const i64 a_pitch = pitch_for(std::min<i64>(job.k * word, SLICE_BYTES)), sums_pitch = pitch_for(width * word);
-  const i64 own_bytes = job.m * (a_pitch + (1 + by_block) * sums_pitch);
+  const i64 a_pitch = pitch_for(std::min<i64>(job.k * word, SLICE_BYTES)), acc_pitch = pitch_for(width * word);
+  const i64 own_bytes = job.m * (a_pitch + (by_block ? 2 : 1) * acc_pitch);
   run_tasks(job.batches() * parts, job.team, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
     const Product product = job.product(task / parts);
     const i64 column = task % parts * width;
     const int columns = std::min(width, job.n - column);
     const Rows<char> a = {scratch, a_pitch};
-    const Sums sums = {a.from(job.m).data, sums_pitch}, slice_sums = by_block ? sums.from(job.m) : sums;
+    const Accumulators acc = {a.from(job.m).data, acc_pitch}, slice_acc = by_block ? acc.from(job.m) : acc;
     for (i64 k = 0; k < job.k; k += slice_k) {
       const int depth = std::min<i64>(slice_k, job.k - k);
-      const Lines source = rows_of_a(product, 0, k, job.m, depth);
+      const Slice source = rows_of_a(product, 0, k, job.m, depth);
       const bool in_place = job.m == 1 && job.a_is_words() && depth % kernels.lanes == 0;
       if (!in_place) kernels.pack_rows(source, a);
       const BlockScales scales = job.has_block_scales() ? block_scales(product, 0, column, k) : BlockScales{};
       multiply(in_place ? Words{source.data, 0} : a, columns_of_b(product, column, k, columns, depth), scales,
-               slice_sums, k > 0 && !by_block, scratch + own_bytes);
+               slice_acc, k > 0 && !by_block, scratch + own_bytes);
       for (int i = 0; by_block && i < job.m; i += TILE_M)
-        kernels.add_block(std::min<i64>(TILE_M, job.m - i), columns, slice_sums.from(i), scales.from(i), sums.from(i),
+        kernels.add_block(std::min<i64>(TILE_M, job.m - i), columns, slice_acc.from(i), scales.from(i), acc.from(i),
                           k > 0);
     }
-    job.finish()(product, 0, column, job.m, columns, sums);
+    job.finish()(product, 0, column, job.m, columns, acc);
   });
 }
 
 }  // namespace
 
 void multiply_along(const Job& job) {
-  for_each_slice(job, false, 0, [&](Words a, const Lines& b, const BlockScales& scales, Sums sums, bool add, char*) {
-    if (job.has_block_scales()) return job.kernels(B).multiply_along_blocks(job.m, a, b, scales, sums, add);
-    job.kernels(B).multiply_along(job.m, a, b, sums, add);
-  });
+  for_each_slice(job, false, 0,
+                 [&](Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add, char*) {
+                   if (job.has_block_scales())
+                     return job.kernels(B).multiply_along_blocks(job.m, a, b, scales, acc, add);
+                   job.kernels(B).multiply_along(job.m, a, b, acc, add);
+                 });
 }
 
 void multiply_across(const Job& job) {
   const Kernels& kernels = job.kernels(B);
   const int word = kernels.word_bytes, m = job.m;
   const i64 panel_bytes = SWEEP_K * kernels.tile_n * word;
-  const auto sweep = [&](Words a, const Lines& b, const BlockScales&, Sums sums, bool add, char* panel) {
+  const auto sweep = [&](Words a, const Slice& b, const BlockScales&, Accumulators acc, bool add, char* panel) {
     const int whole = b.count / kernels.lanes * kernels.lanes;
-    for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / kernels.group * word) {
+    for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / kernels.per_word * word) {
       const int depth = std::min(SWEEP_K, b.depth - k);
-      const Lines run = {b.data + k * b.k_stride, b.line_stride, b.k_stride, whole, depth};
+      const Slice run = {b.data + k * b.k_stride, b.stride, b.k_stride, whole, depth};
       for (int i = 0; i < m; i += TILE_M)
-        kernels.multiply_across(std::min(TILE_M, m - i), a.from(i), run, sums.from(i), add);
+        kernels.multiply_across(std::min(TILE_M, m - i), a.from(i), run, acc.from(i), add);
       if (whole == b.count) continue;
       // A vector would reach past the last columns, so those are packed.
-      kernels.pack_panels({run.data + whole * b.line_stride, b.line_stride, b.k_stride, b.count - whole, depth}, panel);
+      kernels.pack_panels({run.data + whole * b.stride, b.stride, b.k_stride, b.count - whole, depth}, panel);
       for (int i = 0; i < m; i += TILE_M)
-        kernels.multiply_panels(std::min(TILE_M, m - i), b.count - whole, ceil_div(depth, kernels.group), a.from(i),
-                                panel, {sums.from(i).data + whole * word, sums.pitch}, add, {});
+        kernels.multiply_panels(std::min(TILE_M, m - i), b.count - whole, ceil_div(depth, kernels.per_word), a.from(i),
+                                panel, {acc.from(i).data + whole * word, acc.pitch}, add, {});
     }
   };
   for_each_slice(job, job.has_block_scales(), panel_bytes, sweep);

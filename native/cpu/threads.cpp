@@ -40,8 +40,7 @@ struct Scratch {
   ~Scratch() { std::free(data); }
 
   void grow(i64 wanted) {
-    // In small pages, which lie anywhere, the packed panels compete for some sets of the L2 cache and leave others
-    // idle.
+    // Small pages lie anywhere, so packed panels in them would crowd some sets of the L2 cache and leave others idle.
     const i64 page = wanted >= HUGE_PAGE / 8 ? HUGE_PAGE : PAGE;
     wanted = round_up(wanted, page);
     std::free(data);

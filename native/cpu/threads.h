@@ -25,7 +25,7 @@ char* scratch_memory(i64 bytes);
 template <class Task>
 void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
   const int threads = std::min<i64>(team.workers, count);
-  scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the last sum
+  scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the end
   char* const scratch = scratch_memory(threads * scratch_bytes);  // here, as a parallel region must not throw
   if (team.only_reserves) return;
   if (threads == 1) {

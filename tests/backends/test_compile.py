@@ -36,8 +36,8 @@ LISTS = [
 ]
 INVARIANT_EDGES = [
     Edge(1301, 3464, 70, bias="row", activation="gelu_tanh"),
-    Edge(1301, 3464, 130, dtype=torch.int8, out_dtype=torch.bfloat16, scales="line line", bias="row"),
-    Edge(1301, 3464, 130, dtype=torch.int8, out_dtype=torch.bfloat16, scales="line none", bias="row"),
+    Edge(1301, 3464, 130, dtype=torch.int8, out_dtype=torch.bfloat16, scales="row row", bias="row"),
+    Edge(1301, 3464, 130, dtype=torch.int8, out_dtype=torch.bfloat16, scales="row none", bias="row"),
 ]
 
 

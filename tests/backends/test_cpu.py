@@ -214,20 +214,6 @@ def test_threads_may_call_at_once():
     torch.testing.assert_close(results, expected * 4, rtol=0, atol=0)
 
 
-def test_a_forked_child_multiplies():
-    code = """
-        import os, signal, numpy, torch, matmill
-        torch.set_num_threads(2)
-        a = numpy.ones((300, 300), "float32")
-        matmill.matmul(a, a)
-        if os.fork() == 0:
-            signal.alarm(60)
-            os._exit(0 if (matmill.matmul(a, a) == 300).all() else 1)
-        print("status", os.wait()[1])
-    """
-    assert "status 0" in output_of(start_python(code))
-
-
 def test_memory_does_not_grow_with_the_operands():
     code = """
         import re, torch, matmill

@@ -32,7 +32,7 @@ ON_GPU = [
     Edge(4, 9, 4100, a_batch=(2, 1, 2), b_batch=(3, 2)),
     Edge(131, 145, 161, "N N N", F32),
     Edge(19, 391, 4200, dtype=E4M3, out_dtype=F16, scales="run square"),
-    Edge(300, 520, 130, "N T T", I8, F16, scales="line tensor"),
+    Edge(300, 520, 130, "N T T", I8, F16, scales="row tensor"),
     Edge(131, 145, 161, dtype=I8, out_dtype=I32, c="N"),
     Edge(5, 7, 0, bias="row"),
 ]

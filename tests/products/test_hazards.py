@@ -121,7 +121,9 @@ def test_the_same_shapes_from_a_pointer_that_is_off_by_one(moved, m, device):
     shapes = {"a": (m, 128), "b": (128, 256), "c": (m, 256), "out": (m, 256)}
     for offset in (0, 1):
         tensors = {
-            name: whole_numbers((math.prod(shape) + 1,), HALF, device)[offset * (name == moved) :][: math.prod(shape)]
+            name: whole_numbers((math.prod(shape) + 1,), HALF, device)[offset if name == moved else 0 :][
+                : math.prod(shape)
+            ]
             for name, shape in shapes.items()
         }
         check(**{name: x.view(shapes[name]) for name, x in tensors.items()})

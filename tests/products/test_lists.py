@@ -75,10 +75,10 @@ def test_each_problem_has_its_own_layouts(dtype, device):
         {"out_dtype": F32, "c": "T", "bias": "column"},
         {"dtype": I8, "out_dtype": I32, "c": "N", "bias": "row"},
         {"dtype": I8, "out_dtype": I8, "c": "Nf"},
-        {"dtype": I8, "out_dtype": HALF, "scales": "line line", "bias": "row"},
+        {"dtype": I8, "out_dtype": HALF, "scales": "row row", "bias": "row"},
         {"dtype": I8, "out_dtype": F32, "scales": "run run"},
         {"dtype": E4M3, "out_dtype": F32, "scales": "run square", "activation": "relu"},
-        {"dtype": E4M3, "out_dtype": F32, "scales": "lines tensor"},
+        {"dtype": E4M3, "out_dtype": F32, "scales": "rows tensor"},
     ],
     ids=lambda options: str(Edge(0, 0, 0, **options)),
 )

@@ -146,8 +146,10 @@ def threads(number):
 def test_random_calls(backend, device, number, any_plan, threads):
     on_gpu = device.type == "cuda"
 
+    phases = [Phase.generate, Phase.shrink] if backend == "cpu" else [Phase.generate]
+
     @seed(number)
-    @settings(max_examples=3 if INTERPRETED else 30, phases=[Phase.generate] + [Phase.shrink] * (backend == "cpu"))
+    @settings(max_examples=3 if INTERPRETED else 30, phases=phases)
     @given(st.randoms(use_true_random=backend != "cpu"))
     def run(random):
         torch.manual_seed(number)

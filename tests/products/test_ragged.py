@@ -197,7 +197,7 @@ def test_autocast_keeps_float32_parameters(device):
 
 
 def test_a_quantized_operand_has_no_gradient_but_its_bias_has():
-    a, b, keywords = natural("rows", groups=(3, 4), dtype=I8, out_dtype=F32, scales="line line", bias=True).arguments(
+    a, b, keywords = natural("rows", groups=(3, 4), dtype=I8, out_dtype=F32, scales="row row", bias=True).arguments(
         "cpu"
     )
     keywords["out"], bias = None, keywords["bias"].clone().requires_grad_()

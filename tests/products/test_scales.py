@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support.edge_cases import GRAINS
+from support.edge_cases import GROUP_SIZES
 from support.plans import check_every_plan, every_plan
 from support.tensors import (
     FLOAT8S,
@@ -29,26 +29,28 @@ def operands(m, n, k, dtype, device):
     return whole_numbers((m, k), dtype, device), whole_numbers((k, n), dtype, device, "T")
 
 
-def scales(a, b, a_grain, b_grain, layout="N"):
-    """Grains are keys of edge_cases.GRAINS."""
+def scales(a, b, a_kind, b_kind, layout="N"):
+    """The kinds are keys of edge_cases.GROUP_SIZES."""
     a_scale, b_scale = (
-        GRAINS[grain] and powers_of_two(scale_shape(x.shape, GRAINS[grain]), x.device, layout)
-        for x, grain in ((a, a_grain), (b.mT, b_grain))
+        GROUP_SIZES[kind] and powers_of_two(scale_shape(x.shape, GROUP_SIZES[kind]), x.device, layout)
+        for x, kind in ((a, a_kind), (b.mT, b_kind))
     )
     return {"a_scale": a_scale, "b_scale": None if b_scale is None else b_scale.mT}
 
 
-@pytest.mark.parametrize("grains", [pair for x in list(GRAINS)[1:] for pair in [(x, "line"), ("run", x)]], ids="-".join)
-def test_every_grain_with_a_last_block_under_128(grains, device):
+@pytest.mark.parametrize(
+    "kinds", [pair for x in list(GROUP_SIZES)[1:] for pair in [(x, "row"), ("run", x)]], ids="-".join
+)
+def test_every_group_size_with_a_last_block_under_128(kinds, device):
     a, b = operands(130, 136, 272, I8, device)
-    check(a, b, **scales(a, b, *grains), out_dtype=F32)
+    check(a, b, **scales(a, b, *kinds), out_dtype=F32)
 
 
 @pytest.mark.parametrize("dtype", [I8, *FLOAT8S], ids=str)
-@pytest.mark.parametrize("grains", [("line", "none"), ("none", "square")], ids="-".join)
-def test_one_scale_is_enough_and_gives_bfloat16(grains, dtype, device):
+@pytest.mark.parametrize("kinds", [("row", "none"), ("none", "square")], ids="-".join)
+def test_one_scale_is_enough_and_gives_bfloat16(kinds, dtype, device):
     a, b = operands(3, 136, 144, dtype, device)
-    assert check(a, b, **scales(a, b, *grains)).dtype == torch.bfloat16
+    assert check(a, b, **scales(a, b, *kinds)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("out_dtype", [HALF, F32, torch.float64, I8], ids=str)
@@ -56,7 +58,7 @@ def test_the_whole_epilogue_follows_the_scales(out_dtype, device):
     a, b = operands(70, 144, 48, I8, device)
     c, bias = whole_numbers((70, 144), out_dtype, device), whole_numbers((144,), F32, device)
     result = check(
-        a, b, **scales(a, b, "line", "line"), c=c, bias=bias, alpha=1.5, beta=-2, activation="relu", out_dtype=out_dtype
+        a, b, **scales(a, b, "row", "row"), c=c, bias=bias, alpha=1.5, beta=-2, activation="relu", out_dtype=out_dtype
     )
     assert result.max() >= 127
 
@@ -68,11 +70,11 @@ def test_an_int8_result_rounds_to_even_and_saturates(device):
         assert result[:, -1].tolist() == [0, 2, 2, 0, -2, 127, -128, 0], name
 
 
-@pytest.mark.parametrize("grains", [("line", "line"), ("run", "run")], ids="-".join)
+@pytest.mark.parametrize("kinds", [("row", "row"), ("run", "run")], ids="-".join)
 @pytest.mark.parametrize("layout", ["Ns", "Tu"])
-def test_scales_may_have_any_strides(layout, grains, device):
+def test_scales_may_have_any_strides(layout, kinds, device):
     a, b = operands(20, 72, 384, I8, device)
-    keywords = scales(a, b, *grains, layout)
+    keywords = scales(a, b, *kinds, layout)
     check_every_plan(a, b, **keywords, out_dtype=F32)
     check(a, b, **{name: x[:1, :1].expand_as(x) for name, x in keywords.items()}, out_dtype=F32)
 
@@ -111,10 +113,10 @@ def test_vectors_batches_and_empty_operands(a_shape, b_shape, a_scale, b_scale, 
     assert_right(result, expected.view(result.shape))
 
 
-@pytest.mark.parametrize("grains", [("line", "line"), ("run", "square")], ids="-".join)
-def test_linear_takes_scales_oriented_like_the_weight(grains, device):
+@pytest.mark.parametrize("kinds", [("row", "row"), ("run", "square")], ids="-".join)
+def test_linear_takes_scales_oriented_like_the_weight(kinds, device):
     x, b = operands(9, 256, 256, E4M3, device)
-    keywords = scales(x, b, *grains)
+    keywords = scales(x, b, *kinds)
     result = matmill.linear(x, b.mT, x_scale=keywords["a_scale"], weight_scale=keywords["b_scale"].mT, out_dtype=F32)
     assert_right(result, reference(x, b, **keywords))
 
@@ -128,11 +130,11 @@ def test_a_transposed_out_and_an_out_that_overlaps_a_scale(device):
     check(a, b, a_scale=out[:, :1], b_scale=out[:2], out=out)
 
 
-@pytest.mark.parametrize("grain", ["line", "run"])
+@pytest.mark.parametrize("kind", ["row", "run"])
 @pytest.mark.parametrize("m", [3, 140])
-def test_nan_in_an_operand_or_a_scale_stays_in_its_row_or_column(m, grain, device):
+def test_nan_in_an_operand_or_a_scale_stays_in_its_row_or_column(m, kind, device):
     a, b = operands(m, 150, 272, E4M3, device)
-    keywords = scales(a, b, grain, grain)
+    keywords = scales(a, b, kind, kind)
     a[1, 271] = keywords["a_scale"][2, -1] = keywords["b_scale"][0, 149] = math.nan
     check_every_plan(a, b, **keywords, activation="relu", out_dtype=F32)
 
@@ -149,13 +151,13 @@ def test_int8_sums_are_exact_up_to_k_of_131071(m, device):
         assert (result == 63.5).all(), name
 
 
-@pytest.mark.parametrize("grains", [("line", "line"), ("run", "square"), ("run", "run")], ids="-".join)
+@pytest.mark.parametrize("kinds", [("row", "row"), ("run", "square"), ("run", "run")], ids="-".join)
 @pytest.mark.parametrize("dtype", [I8, E4M3], ids=str)
 @pytest.mark.parametrize("m", [2, 300])
-def test_quantized_random_values_are_accurate_and_repeat_bit_for_bit(m, dtype, grains, device):
+def test_quantized_random_values_are_accurate_and_repeat_bit_for_bit(m, dtype, kinds, device):
     x, weight = torch.randn(m, 2000, device=device), torch.randn(520, 2000, device=device)
     (a, a_scale), (b, b_scale) = (
-        matmill.quantize(y, dtype, GRAINS[g]) for y, g in zip((x, weight), grains, strict=True)
+        matmill.quantize(y, dtype, GROUP_SIZES[g]) for y, g in zip((x, weight), kinds, strict=True)
     )
     result = matmill.linear(a, b, x_scale=a_scale, weight_scale=b_scale, out_dtype=F32)
     expected = reference(a, b.mT, a_scale=a_scale, b_scale=b_scale.mT)

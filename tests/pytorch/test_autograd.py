@@ -75,16 +75,18 @@ def whole(*shape, dtype, device):
     return torch.randint(-2, 3, shape, device=device).to(dtype).requires_grad_()
 
 
-@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "out_dtype", "where"),
     [(F16, None, "cpu"), (BF16, None, "cpu"), (BF16, F32, "cpu"), (F32, F16, "cpu")]
     + [pytest.param(BF16, out_dtype, "cuda", marks=pytest.mark.gpu) for out_dtype in (None, F32)],
     ids=str,
 )
-def test_gradients_are_rounded_once_and_laid_out_like_their_operands(dtype, out_dtype, turned, where):
+def test_gradients_are_rounded_once_and_laid_out_like_their_operands(dtype, out_dtype, transposed, where):
     a, b = (
-        whole(*batch, y, x, dtype=dtype, device=where).mT if turned else whole(*batch, x, y, dtype=dtype, device=where)
+        whole(*batch, y, x, dtype=dtype, device=where).mT
+        if transposed
+        else whole(*batch, x, y, dtype=dtype, device=where)
         for *batch, x, y in ((3, 136, 72), (72, 200))
     )
     c, bias = whole(136, 200, dtype=out_dtype or dtype, device=where), whole(200, dtype=F32, device=where)
@@ -175,7 +177,7 @@ def test_autocast(dtype, where):
             assert matmill.matmul(third, torch.ones_like(third), out=torch.empty_like(third)) == third
 
 
-@pytest.mark.parametrize("how", ["reentrant", "plain", "selective"])
+@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "selective"])
 def test_checkpointing(how):
     def block(x, first, second):
         return matmill.linear(matmill.linear(x, first, activation="silu"), second, activation="relu")

@@ -12,12 +12,12 @@ from support.tensors import FLOAT8S, FLOATS, HALF, INTEGERS, blank, powers_of_tw
 F16, BF16, F32, F64 = FLOATS
 I8, I32 = INTEGERS
 E4M3, E5M2 = FLOAT8S
-# How many lines (rows of a, columns of b) and how much of K share a scale.
-GRAINS = {
+# How many rows of a, or of b transposed, and how much of K share a scale.
+GROUP_SIZES = {
     "none": None,
     "tensor": (None, None),
-    "line": (1, None),
-    "lines": (128, None),
+    "row": (1, None),
+    "rows": (128, None),
     "run": (1, 128),
     "square": (128, 128),
     "slab": (None, 128),
@@ -37,7 +37,7 @@ class Edge:
     c: str = ""  # its layout, with "f" for float32
     bias: str = ""  # "row", "column" or "scalar", with "32" for float32
     activation: str | None = None
-    scales: str = ""  # of a and of b, as keys of GRAINS
+    scales: str = ""  # of a and of b, as keys of GROUP_SIZES
 
     def __str__(self):
         fields = [f"{self.m}x{self.n}x{self.k}", *list(vars(self).values())[3:]]
@@ -57,11 +57,11 @@ class Edge:
             keywords["alpha"] = -3 if out_dtype == I32 else 1 / 16
         a = whole_numbers((*self.a_batch, self.m, self.k), self.dtype, device, a_layout)
         b = whole_numbers((*self.b_batch, self.k, self.n), self.dtype, device, b_layout)
-        a_grain, b_grain = (GRAINS[name] for name in (self.scales or "none none").split())
-        if a_grain:
-            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_grain), device, a_layout)
-        if b_grain:
-            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_grain), device, b_layout).mT
+        a_group, b_group = (GROUP_SIZES[name] for name in (self.scales or "none none").split())
+        if a_group:
+            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_group), device, a_layout)
+        if b_group:
+            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_group), device, b_layout).mT
         return a, b, keywords
 
 
@@ -76,7 +76,7 @@ EDGES = [
     Edge(1, 3, 70001),
     Edge(131, 145, 4100, "T N N", F32, c="N", bias="row", activation="relu"),  # Triton slices K
     Edge(9, 17, 33001),
-    # What the copy engine cannot address.
+    # What TMA cannot address.
     *(
         Edge(*sizes, layouts)
         for layouts in ["Nu Tu Nu", "Tu Nu Nu", "Ns Ts Ns", "Nu T Ns", "N N T"]
@@ -100,7 +100,7 @@ EDGES = [
         ]
         for sizes in [(3, 131, 2100), (1301, 3459, 70)]
     ),
-    # Rows of whole 16 bytes, which the copy engine stores and brings c from.
+    # Rows of whole 16 bytes, which TMA stores and brings c from.
     Edge(2177, 4296, 130),
     # Swapped tiles of those: narrower than any instruction, and with a tile that only fills a pair.
     *(Edge(m, 1288, 600, layouts) for m, layouts in [(133, "N N N"), (393, "N T N"), (264, "T T N")]),
@@ -140,21 +140,21 @@ EDGES = [
     Edge(33, 65, 97, "T N N", E5M2, F32),
     Edge(33, 65, 97, "Nu Tu N", I8, F16, bias="row32"),
     *(Edge(131, 145, 161, layouts, dtype) for dtype in (F32, F64, I32) for layouts in ("N N N", "Tu T Nu")),
-    # Scales: on the stream kernel, on both sides of a swap with split-K, and with more tiles than blocks.
+    # Scales: on the gemv kernel, on both sides of a swap with split-K, and with more tiles than blocks.
     *(
         Edge(*sizes, dtype=dtype, out_dtype=HALF, scales=scales)
-        for dtype, scales in [(I8, "line line"), (E4M3, "line line"), (E4M3, "run square"), (I8, "run run")]
+        for dtype, scales in [(I8, "row row"), (E4M3, "row row"), (E4M3, "run square"), (I8, "run run")]
         for sizes in [(1, 300, 2049), (19, 391, 4200), (2113, 4296, 300)]
     ),
     Edge(300, 520, 300, dtype=E4M3, out_dtype=F32, scales="run square"),
     Edge(300, 520, 1700, dtype=E4M3, out_dtype=F32, scales="square run", bias="row32", activation="silu"),
-    Edge(300, 520, 130, dtype=I8, out_dtype=HALF, scales="lines tensor", bias="row", activation="gelu_tanh"),
-    Edge(300, 528, 130, dtype=I8, out_dtype=I8, scales="tensor lines", bias="row", activation="relu"),
+    Edge(300, 520, 130, dtype=I8, out_dtype=HALF, scales="rows tensor", bias="row", activation="gelu_tanh"),
+    Edge(300, 528, 130, dtype=I8, out_dtype=I8, scales="tensor rows", bias="row", activation="relu"),
     Edge(300, 521, 130, "N T Nu", I8, I8, c="N", bias="row32"),
     Edge(300, 520, 130, dtype=I8, out_dtype=I32, c="N", bias="row"),
-    Edge(3, 131, 300, "Tu Nu Nu", I8, F64, scales="none line", c="T"),
-    Edge(259, 131, 300, "Tu Nu Nu", E5M2, F16, scales="slab line", c="T"),
-    Edge(131, 259, 257, "T N N", I8, F32, (2, 1), (3,), c="N", scales="line square"),
+    Edge(3, 131, 300, "Tu Nu Nu", I8, F64, scales="none row", c="T"),
+    Edge(259, 131, 300, "Tu Nu Nu", E5M2, F16, scales="slab row", c="T"),
+    Edge(131, 259, 257, "T N N", I8, F32, (2, 1), (3,), c="N", scales="row square"),
 ]
 
 TF32_EDGES = [Edge(17, 65, 513, dtype=F32), Edge(1301, 3464, 70, "T N N", F32, c="N", bias="row")]

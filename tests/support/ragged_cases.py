@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from support.edge_cases import BF16, E4M3, F16, F32, F64, GRAINS, I8, I32
+from support.edge_cases import BF16, E4M3, F16, F32, F64, GROUP_SIZES, I8, I32
 from support.tensors import ACTIVATIONS, HALF, blank, dequantized, powers_of_two, scale_shape, whole_numbers
 
 
@@ -62,11 +62,11 @@ class Ragged:
         }
         if self.bias:
             keywords["bias"] = whole_numbers((count, x), out_dtype, device)
-        a_grain, b_grain = (GRAINS[name] for name in self.scales.split())
-        if a_grain:
-            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_grain), device)
-        if b_grain:
-            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_grain), device).mT
+        a_group, b_group = (GROUP_SIZES[name] for name in self.scales.split())
+        if a_group:
+            keywords["a_scale"] = powers_of_two(scale_shape(a.shape, a_group), device)
+        if b_group:
+            keywords["b_scale"] = powers_of_two(scale_shape(b.mT.shape, b_group), device).mT
         return a, b, keywords
 
 
@@ -84,11 +84,11 @@ RAGGED_EDGES = [
     Ragged("rows", 131, 70, "N T Nu", bias=True, activation="relu", out_dtype=F32),
     *(
         Ragged("rows", 264, 272, dtype=dtype, out_dtype=BF16, scales=scales, bias=True)
-        for dtype, scales in [(I8, "line line"), (E4M3, "run square"), (I8, "square run")]
+        for dtype, scales in [(I8, "row row"), (E4M3, "run square"), (I8, "square run")]
     ),
     Ragged("rows", 136, 48, "N N N", dtype=I8, out_dtype=I32),
-    Ragged("rows", 48, 144, dtype=I8, scales="line tensor"),
-    Ragged("sum", 136, 264, dtype=I8, out_dtype=F32, scales="line line", tail=1),
+    Ragged("rows", 48, 144, dtype=I8, scales="row tensor"),
+    Ragged("sum", 136, 264, dtype=I8, out_dtype=F32, scales="row row", tail=1),
     Ragged("sum", 136, 72, "T N N", dtype=E4M3, out_dtype=F32),
     Ragged("columns", 136, 272, dtype=E4M3, out_dtype=F32, scales="square run"),
     *(Ragged(form, 40, 24, "N N N", dtype=dtype) for form in ("rows", "sum", "columns") for dtype in (F32, F64, I32)),

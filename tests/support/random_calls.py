@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from support.edge_cases import F16, F32, F64, GRAINS, I8, I32
+from support.edge_cases import F16, F32, F64, GROUP_SIZES, I8, I32
 from support.tensors import ACTIVATIONS, DTYPES, FLOAT8S, FLOATS, GUARD, INTERPRETED, PATTERN, poison, scale_shape
 
 SIZES = {
@@ -17,7 +17,7 @@ SIZES = {
     "long": [1025, 1023, 1024, 1040, 2049, 4100],
 }
 MOST_WORK = 2**14 if INTERPRETED else 2**25  # beyond which a call gets no batch
-# As for support.laid_out, but with "d" there are no gaps, and with "e" one line is expanded to all.
+# As for support.laid_out, but with "d" there are no gaps, and with "e" one row or column is expanded to all.
 LAYOUTS = ["N", "T"] * 4 + ["Nd", "Td"] * 2 + ["Nu", "Tu", "Ns", "Ts"]
 
 
@@ -26,7 +26,7 @@ class Kind:
     dtypes: tuple  # of a and b
     out_dtype: torch.dtype
     layouts: tuple  # of a, b, out and the rest
-    grains: tuple  # keys of GRAINS
+    scales: tuple  # keys of GROUP_SIZES
     c: tuple | None  # its type, and whether it has its own rows and its own columns
     bias: tuple | None
     activation: str | None
@@ -40,17 +40,18 @@ class Kind:
         pick = random.choice
         a = pick([F16, F32, F64, I8, I32] if INTERPRETED else [*DTYPES, *FLOATS[:2], *FLOATS[:2], I8])
         b = pick(FLOAT8S) if a in FLOAT8S else a
-        grains = (pick(list(GRAINS)), pick(list(GRAINS))) if a.itemsize == 1 and pick([0, 1, 1]) else ("none", "none")
+        scaled = a.itemsize == 1 and pick([0, 1, 1])
+        scales = tuple(pick(list(GROUP_SIZES)) if scaled else "none" for _ in "ab")
         results = [F16, F32, F64] if INTERPRETED else [*FLOATS, *FLOATS[:3]]
         if not a.is_floating_point:
-            results += [I8, I8] + [I32] * 4 * (grains == ("none", "none"))
-        out = pick(results + [a] * 6 * (a in FLOATS))
+            results += [I8, I8] + ([I32] * 4 if scales == ("none", "none") else [])
+        out = pick(results + [a] * 6 if a in FLOATS else results)
         addend = [out] if out == I32 else [out, out, F32]
         c = pick([None, None, (pick(addend), *pick([(1, 1), (1, 1), (1, 1), (0, 1), (1, 0)]))])
         bias = pick([None, (pick(addend), *pick([(0, 1), (0, 1), (0, 1), (1, 0), (0, 0), (1, 1)]))])
         activation = pick([None, pick([None, "relu"] if out == I32 else list(ACTIVATIONS))])
         layouts = (*(pick([*LAYOUTS, "Ne", "Te"]) for _ in "ab"), pick(["N"] * 8 + LAYOUTS), pick(LAYOUTS))
-        ranges = [pick(["one", "few", "small", "small"] + ["tiles"] * 4 * (not INTERPRETED)) for _ in "mnk"]
+        ranges = [pick(["one", "few", "small", "small"] + ([] if INTERPRETED else ["tiles"] * 4)) for _ in "mnk"]
         if not INTERPRETED and pick([0, 1]):
             ranges[pick([2, 2, 1, 0])] = "long"
         multiple = pick([1, 1, 16])
@@ -59,7 +60,7 @@ class Kind:
             ranges = ["small" if name in ("one", "few") and axis else name for axis, name in enumerate(ranges)]
         options = pick([{}, {}, {"batch_invariant": True}]) | pick([{}, {}, {"sm_limit": pick([1, 2, 3, 7, 100])}])
         place = pick(["given", "given", "new", "c"])
-        return cls((a, b), out, layouts, grains, c, bias, activation, place, tuple(ranges), multiple, options)
+        return cls((a, b), out, layouts, scales, c, bias, activation, place, tuple(ranges), multiple, options)
 
 
 class Drawer:
@@ -70,7 +71,7 @@ class Drawer:
 
     def sizes(self):
         sizes = [self.pick(SIZES[name]) for name in self.kind.ranges]
-        sizes = [size + -size % self.kind.multiple * (size > 9) for size in sizes]
+        sizes = [size + -size % self.kind.multiple if size > 9 else size for size in sizes]
         if self.pick(range(12)) == 11:
             sizes[self.pick(range(3))] = 0
         return sizes
@@ -111,13 +112,13 @@ class Drawer:
         numbers = change(torch.randint(-limit, limit + 1, own, device=self.device))
         return self.tensor(own, layout, dtype, poison(dtype)).copy_(numbers).expand(shape)
 
-    def operands(self, a_shape, b_shape, grains=None):
+    def operands(self, a_shape, b_shape, scales=None):
         """Keywords for a, b and their scales."""
         kind, found = self.kind, {}
         for side, (name, shape) in enumerate({"a": a_shape, "b": b_shape}.items()):
             found[name] = self.values(shape, kind.layouts[side], kind.dtypes[side])
-            if grain := GRAINS[(grains or kind.grains)[side]]:
-                shape = [*self.part_of(shape[:-2]), *scale_shape(shape[-2:], grain[:: -1 if side else 1])]
+            if group := GROUP_SIZES[(scales or kind.scales)[side]]:
+                shape = [*self.part_of(shape[:-2]), *scale_shape(shape[-2:], group[:: -1 if side else 1])]
                 found[f"{name}_scale"] = self.values(shape, self.pick(LAYOUTS), F32, 1, torch.exp2)
         return found
 
@@ -161,8 +162,8 @@ class Drawer:
         ends = sorted(self.pick([self.pick(edges), self.random.randint(0, length)]) for _ in range(count))
         offsets = self.tensor([count], self.pick(LAYOUTS), I32, -1).copy_(torch.tensor(ends))
         if form == "sum":  # which the groups would cut
-            grains = [{"run": "line", "square": "lines", "slab": "tensor"}.get(x, x) for x in self.kind.grains]
-            return self.operands([m, k], [k, n], grains) | self.result([count, m, n], ()) | {"offsets": offsets}
+            scales = [{"run": "row", "square": "rows", "slab": "tensor"}.get(x, x) for x in self.kind.scales]
+            return self.operands([m, k], [k, n], scales) | self.result([count, m, n], ()) | {"offsets": offsets}
         shapes = ([m, k], [count, k, n]) if form == "rows" else ([count, m, k], [k, n])
         found = self.operands(*shapes) | self.result([m, n], ()) | {"offsets": offsets}
         if form == "rows" and self.kind.bias:

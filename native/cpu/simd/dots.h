@@ -1,4 +1,4 @@
-// Dot products of a few rows with lines that are contiguous along K. Each sum has a vector of its own until the end.
+// Dot products of a few rows with columns that are contiguous along K. Each has a vector of accumulators.
 #pragma once
 
 #include "cpu/simd/scales.h"
@@ -11,73 +11,73 @@ constexpr int DOT_N = 4;
 template <class Format, int ROWS>
 struct Dots {
   using V = typename Format::V;
-  static constexpr int STEP = WIDTH<Format> * Format::GROUP * Format::BYTES;
-  V sums[ROWS][DOT_N];
+  static constexpr int STEP = WIDTH<Format> * Format::PER_WORD * Format::BYTES;
+  V acc[ROWS][DOT_N];
 
   template <bool WHOLE>
-  MATMILL_INLINE void step(Words a, const char* const* lines, i64 offset, int count) {
+  MATMILL_INLINE void step(Words a, const char* const* columns, i64 offset, int count) {
     V words[ROWS];
     MATMILL_UNROLL
     for (int i = 0; i < ROWS; ++i) words[i] = load<V>(a.from(i).data);
     MATMILL_UNROLL
     for (int j = 0; j < DOT_N; ++j) {
-      const V line =
-          WHOLE ? Format::read(lines[j] + offset) : gather_along<Format>(lines[j] + offset, Format::BYTES, count);
+      const V column =
+          WHOLE ? Format::read(columns[j] + offset) : gather_along<Format>(columns[j] + offset, Format::BYTES, count);
       MATMILL_UNROLL
-      for (int i = 0; i < ROWS; ++i) sums[i][j] = Format::accumulate(words[i], line, sums[i][j]);
+      for (int i = 0; i < ROWS; ++i) acc[i][j] = Format::accumulate(words[i], column, acc[i][j]);
     }
   }
 
-  static MATMILL_INLINE void prefetch_next_tile(const char* const* lines, i64 line_stride, i64 offset) {
-    for (int j = 0; j < DOT_N; ++j) __builtin_prefetch(lines[j] + offset + DOT_N * line_stride, 0, 2);
+  static MATMILL_INLINE void prefetch_next_tile(const char* const* columns, i64 stride, i64 offset) {
+    for (int j = 0; j < DOT_N; ++j) __builtin_prefetch(columns[j] + offset + DOT_N * stride, 0, 2);
   }
 
-  // Adds each line from `offset` to its end at `bytes`. `a` starts at `offset`.
-  MATMILL_INLINE void add_rest(Words a, const char* const* lines, i64 line_stride, i64 offset, i64 bytes) {
+  // Adds each column from `offset` to its end at `bytes`. `a` starts at `offset`.
+  MATMILL_INLINE void add_rest(Words a, const char* const* columns, i64 stride, i64 offset, i64 bytes) {
     while (offset + CACHE_LINE <= bytes) {
       // With nothing to convert and one row, the loads alone keep the memory busy.
-      if constexpr (ROWS > 1 || Format::BYTES < 4) prefetch_next_tile(lines, line_stride, offset);
+      if constexpr (ROWS > 1 || Format::BYTES < 4) prefetch_next_tile(columns, stride, offset);
       _Pragma("GCC unroll 2") for (int i = 0; i < CACHE_LINE / STEP; ++i, offset += STEP, a.data += VECTOR_BYTES)
-          step<true>(a, lines, offset, 0);
+          step<true>(a, columns, offset, 0);
     }
     for (; offset < bytes; offset += STEP, a.data += VECTOR_BYTES)
-      step<false>(a, lines, offset, (bytes - offset) / Format::BYTES);
+      step<false>(a, columns, offset, (bytes - offset) / Format::BYTES);
   }
 
-  // The same for one block of scales. As nested loops, so short a run would keep its sums on the stack.
-  MATMILL_INLINE void add_one_block(Words a, const char* const* lines, i64 line_stride, i64 offset) {
-    for (int i = 0; i < SCALE_BLOCK; i += CACHE_LINE) prefetch_next_tile(lines, line_stride, offset + i);
+  // The same for one block of scales. As nested loops, so short a run would keep its accumulators on the stack.
+  MATMILL_INLINE void add_one_block(Words a, const char* const* columns, i64 stride, i64 offset) {
+    for (int i = 0; i < SCALE_BLOCK; i += CACHE_LINE) prefetch_next_tile(columns, stride, offset + i);
     _Pragma("GCC unroll 8") for (int i = 0; i < SCALE_BLOCK / STEP; ++i, offset += STEP, a.data += VECTOR_BYTES)
-        step<true>(a, lines, offset, 0);
+        step<true>(a, columns, offset, 0);
   }
 };
 
-// The first DOT_N lines of b, or as many as it has.
+// The first DOT_N columns of b, or as many as it has.
 template <class Format, int ROWS = DOT_M>
-void dot_tile(int rows, Words a, const Lines& b, Sums sums, bool add) {
+void dot_tile(int rows, Words a, const Slice& b, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return dot_tile<Format, ROWS - 1>(rows, a, b, sums, add);
-  using Sum = LaneOf<typename Format::V>;
-  const char* lines[DOT_N];
-  for (int j = 0; j < DOT_N; ++j) lines[j] = b.data + std::min(j, b.count - 1) * b.line_stride;
+    if (rows < ROWS) return dot_tile<Format, ROWS - 1>(rows, a, b, acc, add);
+  using Acc = LaneOf<typename Format::V>;
+  const char* columns[DOT_N];
+  for (int j = 0; j < DOT_N; ++j) columns[j] = b.data + std::min(j, b.count - 1) * b.stride;
   Dots<Format, ROWS> dots = {};
-  dots.add_rest(a, lines, b.line_stride, 0, b.depth * Format::BYTES);
+  dots.add_rest(a, columns, b.stride, 0, b.depth * Format::BYTES);
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i) {
     MATMILL_UNROLL
     for (int j = 0; j < DOT_N; ++j) {
-      char* place = sums.from(i).data + j * sizeof(Sum);
-      const Sum sum = sum_of_lanes(dots.sums[i][j]);
-      if (j < b.count) store(place, add ? load<Sum>(place) + sum : sum);
+      char* place = acc.from(i).data + j * sizeof(Acc);
+      const Acc sum = sum_of_lanes(dots.acc[i][j]);
+      if (j < b.count) store(place, add ? load<Acc>(place) + sum : sum);
     }
   }
 }
 
 template <class Format>
-void multiply_along(int rows, Words a, const Lines& lines, Sums sums, bool add) {
-  for (Lines b = lines; b.count > 0; b.count -= DOT_N, b.data += DOT_N * b.line_stride) {
-    for (int i = 0; i < rows; i += DOT_M) dot_tile<Format>(rows - i, a.from(i), b, sums.from(i), add);
-    sums.data += DOT_N * WORD_BYTES<Format>;
+void multiply_along(int rows, Words a, const Slice& all, Accumulators acc, bool add) {
+  for (Slice b = all; b.count > 0; b.count -= DOT_N, b.data += DOT_N * b.stride) {
+    for (int i = 0; i < rows; i += DOT_M) dot_tile<Format>(rows - i, a.from(i), b, acc.from(i), add);
+    acc.data += DOT_N * WORD_BYTES<Format>;
   }
 }
 
@@ -102,43 +102,45 @@ MATMILL_INLINE void add_dots(const Dots<Format, ROWS>& dots, const BlockScales& 
   const F32 b_scales = read_scales<DOT_N>(scales.b, 0, count, block);
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i)
-    totals[i] = add_scaled(sums_of_lanes(dots.sums[i]), load<float>(scales.a.at(i, block)), b_scales, totals[i]);
+    totals[i] = add_scaled(sums_of_lanes(dots.acc[i]), load<float>(scales.a.at(i, block)), b_scales, totals[i]);
 }
 
 // dot_tile() with block scales, for elements of one byte.
 template <class Format, int ROWS = DOT_M>
-void scaled_dot_tile(int rows, Words a, const Lines& b, const BlockScales& scales, Sums sums, bool add) {
+void scaled_dot_tile(int rows, Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return scaled_dot_tile<Format, ROWS - 1>(rows, a, b, scales, sums, add);
+    if (rows < ROWS) return scaled_dot_tile<Format, ROWS - 1>(rows, a, b, scales, acc, add);
   const int count = std::min(DOT_N, b.count);
-  const char* lines[DOT_N];
-  for (int j = 0; j < DOT_N; ++j) lines[j] = b.data + std::min(j, count - 1) * b.line_stride;
+  const char* columns[DOT_N];
+  for (int j = 0; j < DOT_N; ++j) columns[j] = b.data + std::min(j, count - 1) * b.stride;
   F32 totals[ROWS] = {};
-  for (int i = 0; add && i < ROWS; ++i) totals[i] = gather_along<Plain<float>>(sums.from(i).data, sizeof(float), count);
+  for (int i = 0; add && i < ROWS; ++i)
+    totals[i] = gather_along<WordFormat<float>>(acc.from(i).data, sizeof(float), count);
   i64 offset = 0;
   int block = 0;
   for (; offset + SCALE_BLOCK <= b.depth; offset += SCALE_BLOCK, ++block) {
     Dots<Format, ROWS> dots = {};
-    dots.add_one_block(a, lines, b.line_stride, offset);
-    a.data += SCALE_BLOCK / Format::GROUP * WORD_BYTES<Format>;
+    dots.add_one_block(a, columns, b.stride, offset);
+    a.data += SCALE_BLOCK / Format::PER_WORD * WORD_BYTES<Format>;
     add_dots(dots, scales, count, block, totals);
   }
   if (offset < b.depth) {
     Dots<Format, ROWS> dots = {};
-    dots.add_rest(a, lines, b.line_stride, offset, b.depth);
+    dots.add_rest(a, columns, b.stride, offset, b.depth);
     add_dots(dots, scales, count, block, totals);
   }
   for (int i = 0; i < ROWS; ++i)
-    copy_short<sizeof(float), 2 * DOT_N>(sums.from(i).data, reinterpret_cast<const char*>(&totals[i]), count);
+    copy_short<sizeof(float), 2 * DOT_N>(acc.from(i).data, reinterpret_cast<const char*>(&totals[i]), count);
 }
 
 template <class Format>
-void multiply_along_blocks(int rows, Words a, const Lines& lines, const BlockScales& all_scales, Sums sums, bool add) {
+void multiply_along_blocks(int rows, Words a, const Slice& all, const BlockScales& all_scales, Accumulators acc,
+                           bool add) {
   BlockScales scales = all_scales;
-  for (Lines b = lines; b.count > 0; b.count -= DOT_N, b.data += DOT_N * b.line_stride) {
+  for (Slice b = all; b.count > 0; b.count -= DOT_N, b.data += DOT_N * b.stride) {
     for (int i = 0; i < rows; i += DOT_M)
-      scaled_dot_tile<Format>(rows - i, a.from(i), b, scales.from(i), sums.from(i), add);
-    sums.data += DOT_N * sizeof(float);
+      scaled_dot_tile<Format>(rows - i, a.from(i), b, scales.from(i), acc.from(i), add);
+    acc.data += DOT_N * sizeof(float);
     scales.b = scales.b.from(DOT_N);
   }
 }

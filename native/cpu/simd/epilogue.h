@@ -1,4 +1,4 @@
-// From sums to results: activation(alpha * scales * sum + beta * c + bias), rounded once.
+// From accumulators to results: activation(alpha * scales * sum + beta * c + bias), rounded once.
 #pragma once
 
 #include "cpu/simd/activations.h"
@@ -100,20 +100,20 @@ MATMILL_INLINE LaneOf<Real> factor(double x) {
   return std::conditional_t<std::is_same_v<Real, U32>, i64, double>(x);
 }
 
-// `Sum` is signed, if it is an integer.
-template <class Sum, class Real>
-MATMILL_INLINE Real read_sums(Sums sums, int i, int j) {
-  const char* data = sums.from(i).data + j * sizeof(Sum);
-  if constexpr (std::is_same_v<Sum, double>) {
+// `Acc` is signed, if it is an integer.
+template <class Acc, class Real>
+MATMILL_INLINE Real read_acc(Accumulators acc, int i, int j) {
+  const char* data = acc.from(i).data + j * sizeof(Acc);
+  if constexpr (std::is_same_v<Acc, double>) {
     return load<WideF64>(data);
   } else if constexpr (std::is_same_v<Real, WideF64>) {
-    return widen(load<Vector<Sum>>(data));
+    return widen(load<Vector<Acc>>(data));
   } else {
-    return convert<Real>(load<Vector<Sum>>(data));
+    return convert<Real>(load<Vector<Acc>>(data));
   }
 }
 
-// What multiplies the sums. Without scales, it is alpha everywhere.
+// What multiplies the accumulators. Without scales, it is alpha everywhere.
 template <class Real, bool SCALED>
 struct Factors {
   LaneOf<Real> alpha;
@@ -146,24 +146,23 @@ struct Factors<Real, true> {
 };
 
 // The commonest epilogue, with every choice made outside the loops: factor * sum, into contiguous rows of DTYPE.
-template <class Sum, class Real, DType DTYPE, bool SCALED>
-MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Sums sums,
+template <class Acc, class Real, DType DTYPE, bool SCALED>
+MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Accumulators acc,
                                const Factors<Real, SCALED>& factors) {
   const Block out = {block.data, block.row, bytes_of(DTYPE), DTYPE};
   for (int i = 0; i < rows; ++i) {
     const auto of_row = factors.of_row(i);
     int j = 0;
     for (; j + LANES <= columns; j += LANES)
-      write(out, i, j, LANES, factors.at(of_row, j, LANES) * read_sums<Sum, Real>(sums, i, j));
-    if (j < columns)
-      write(out, i, j, columns - j, factors.at(of_row, j, columns - j) * read_sums<Sum, Real>(sums, i, j));
+      write(out, i, j, LANES, factors.at(of_row, j, LANES) * read_acc<Acc, Real>(acc, i, j));
+    if (j < columns) write(out, i, j, columns - j, factors.at(of_row, j, columns - j) * read_acc<Acc, Real>(acc, i, j));
   }
 }
 
-template <class Sum, class Real, bool SCALED = false>
-void finish(const Product& product, i64 row, i64 column, int rows, int columns, Sums sums) {
-  if constexpr (!SCALED && sizeof(Sum) == 4 && !std::is_same_v<Real, U32>)
-    if (has_scales(product.matrices)) return finish<Sum, Real, true>(product, row, column, rows, columns, sums);
+template <class Acc, class Real, bool SCALED = false>
+void finish(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc) {
+  if constexpr (!SCALED && sizeof(Acc) == 4 && !std::is_same_v<Real, U32>)
+    if (has_scales(product.matrices)) return finish<Acc, Real, true>(product, row, column, rows, columns, acc);
   constexpr DType OWN = std::is_same_v<Real, U32>   ? DType::int32
                         : std::is_same_v<Real, F32> ? DType::float32
                                                     : DType::float64;
@@ -172,11 +171,10 @@ void finish(const Product& product, i64 row, i64 column, int rows, int columns, 
   const Block out = block_of(product.matrices[OUT], row, column);
   const Factors<Real, SCALED> factors(product, row, column);
   if (!has_c && !has_bias && activation == Activation::none && product.matrices[OUT].column == 1) {
-    if (out.dtype == OWN) return only_scale<Sum, Real, OWN>(out, rows, columns, sums, factors);
+    if (out.dtype == OWN) return only_scale<Acc, Real, OWN>(out, rows, columns, acc, factors);
     if constexpr (OWN == DType::float32) {
-      if (out.dtype == DType::float16) return only_scale<Sum, Real, DType::float16>(out, rows, columns, sums, factors);
-      if (out.dtype == DType::bfloat16)
-        return only_scale<Sum, Real, DType::bfloat16>(out, rows, columns, sums, factors);
+      if (out.dtype == DType::float16) return only_scale<Acc, Real, DType::float16>(out, rows, columns, acc, factors);
+      if (out.dtype == DType::bfloat16) return only_scale<Acc, Real, DType::bfloat16>(out, rows, columns, acc, factors);
     }
   }
   const Block c = block_of(product.matrices[C], row, column), bias = block_of(product.matrices[BIAS], row, column);
@@ -184,7 +182,7 @@ void finish(const Product& product, i64 row, i64 column, int rows, int columns, 
   for (int i = 0; i < rows; ++i) {
     const auto of_row = factors.of_row(i);
     for (int j = 0; j < columns; j += LANES) {
-      Real values = factors.at(of_row, j, columns - j) * read_sums<Sum, Real>(sums, i, j);
+      Real values = factors.at(of_row, j, columns - j) * read_acc<Acc, Real>(acc, i, j);
       if (has_c) values = values + beta * read<Real>(c, i, j, columns - j);
       if (has_bias) values = values + read<Real>(bias, i, j, columns - j);
       if (activation != Activation::none) values = activate(activation, values);

@@ -6,10 +6,10 @@ namespace {
 
 // Elements that are words already. They are the format that the others are packed into.
 template <class Lane>
-struct Plain {
+struct WordFormat {
   using V = Vector<Lane>;
-  using Packed = Plain;
-  static constexpr int BYTES = sizeof(Lane), GROUP = 1;
+  using Packed = WordFormat;
+  static constexpr int BYTES = sizeof(Lane), PER_WORD = 1;
 
   static MATMILL_INLINE V read(const char* data) { return load<V>(data); }
   static MATMILL_INLINE V accumulate(V x, V y, V sum) {
@@ -21,32 +21,32 @@ struct Plain {
   }
 };
 
-struct Int16Pairs : Plain<std::uint32_t> {
+struct Int16Pairs : WordFormat<std::uint32_t> {
   using Packed = Int16Pairs;
   static MATMILL_INLINE V accumulate(V x, V y, V sum) { return multiply_add_pairs(x, y, sum); }
 };
 
 struct Int8 : Int16Pairs {
-  static constexpr int BYTES = 1, GROUP = 2;
+  static constexpr int BYTES = 1, PER_WORD = 2;
   static MATMILL_INLINE V read(const char* data) { return load_int8_pairs(data); }
 };
 
-struct Float16 : Plain<float> {
+struct Float16 : WordFormat<float> {
   static constexpr int BYTES = 2;
   static MATMILL_INLINE V read(const char* data) { return from_float16(load<U16>(data)); }
 };
 
-struct BFloat16 : Plain<float> {
+struct BFloat16 : WordFormat<float> {
   static constexpr int BYTES = 2;
   static MATMILL_INLINE V read(const char* data) { return V(zero_extend(load<U16>(data)) << 16); }
 };
 
-struct Float8E5M2 : Plain<float> {
+struct Float8E5M2 : WordFormat<float> {
   static constexpr int BYTES = 1;
   static MATMILL_INLINE V read(const char* data) { return from_float16(load_int8(data) << 8); }
 };
 
-struct Float8E4M3 : Plain<float> {
+struct Float8E4M3 : WordFormat<float> {
   static constexpr int BYTES = 1;
   // A float16 with these fields is 256 times too small, subnormal or not. The top bit of its exponent starts as a copy
   // of the sign, and must end up set for NaN alone: the one value whose increment carries into it.
@@ -61,20 +61,20 @@ constexpr int WIDTH = LANES_OF<typename Format::V>;  // words in a vector
 template <class Format>
 constexpr int WORD_BYTES = VECTOR_BYTES / WIDTH<Format>;
 
-// One word of each of a vector of adjacent lines.
+// One word of each of a vector of adjacent rows of a or columns of b.
 template <class Format>
 MATMILL_INLINE typename Format::V read_across(const char* data, [[maybe_unused]] i64 k_stride) {
-  if constexpr (Format::GROUP == 2) {
+  if constexpr (Format::PER_WORD == 2) {
     return zero_extend(load_int8(data)) | zero_extend(load_int8(data + k_stride)) << 16;
   } else {
     return Format::read(data);
   }
 }
 
-// A vector of words from one line, of any stride. Zeros follow its `count` elements.
+// A vector of words from one row of a or column of b, of any stride. Zeros follow its `count` elements.
 template <class Format>
 MATMILL_INLINE typename Format::V gather_along(const char* data, i64 stride, int count) {
-  constexpr int BYTES = Format::BYTES, FULL = WIDTH<Format> * Format::GROUP;
+  constexpr int BYTES = Format::BYTES, FULL = WIDTH<Format> * Format::PER_WORD;
   if (__builtin_expect(stride == BYTES && count >= FULL, true)) return Format::read(data);
   char elements[FULL * BYTES] = {};
   copy_elements<BYTES, FULL>(elements, BYTES, data, stride, count);

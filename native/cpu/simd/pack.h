@@ -12,87 +12,87 @@ constexpr int PANEL_PITCH = TILE_VECTORS * VECTOR_BYTES;
 constexpr int RUNS_AHEAD = 8;
 
 template <class Format>
-void pack_rows(const Lines& lines, Rows<char> words) {
-  constexpr int BYTES = Format::BYTES, GROUP = Format::GROUP, W = WIDTH<Format>;
-  const Lines x = lines;  // a copy, which the stores cannot alias
-  const int whole_lines = x.line_stride == BYTES && x.k_stride != BYTES ? x.count / W * W : 0;
-  const int whole_depth = x.depth / (W * GROUP) * (W * GROUP);
-  for (int k = 0; k < whole_depth && whole_lines; k += W * GROUP) {
-    for (int line = 0; line < whole_lines; line += W) {
+void pack_rows(const Slice& slice, Rows<char> words) {
+  constexpr int BYTES = Format::BYTES, PER_WORD = Format::PER_WORD, W = WIDTH<Format>;
+  const Slice x = slice;  // a copy, which the stores cannot alias
+  const int whole_rows = x.stride == BYTES && x.k_stride != BYTES ? x.count / W * W : 0;
+  const int whole_depth = x.depth / (W * PER_WORD) * (W * PER_WORD);
+  for (int k = 0; k < whole_depth && whole_rows; k += W * PER_WORD) {
+    for (int row = 0; row < whole_rows; row += W) {
       typename Format::V square[W];
-      const char* from = x.data + line * BYTES + k * x.k_stride;
+      const char* from = x.data + row * BYTES + k * x.k_stride;
       MATMILL_UNROLL
-      for (int i = 0; i < W; ++i, from += GROUP * x.k_stride) {
+      for (int i = 0; i < W; ++i, from += PER_WORD * x.k_stride) {
         __builtin_prefetch(from + 2 * RUNS_AHEAD * x.k_stride);
         square[i] = read_across<Format>(from, x.k_stride);
       }
       transpose(square);
       MATMILL_UNROLL
-      for (int i = 0; i < W; ++i) store(words.from(line + i).data + k / GROUP * WORD_BYTES<Format>, square[i]);
+      for (int i = 0; i < W; ++i) store(words.from(row + i).data + k / PER_WORD * WORD_BYTES<Format>, square[i]);
     }
   }
-  for (int line = 0; line < x.count; ++line) {
-    int k = line < whole_lines ? whole_depth : 0;
-    const char* from = x.data + line * x.line_stride;
-    char* to = words.from(line).data + k / GROUP * WORD_BYTES<Format>;
+  for (int row = 0; row < x.count; ++row) {
+    int k = row < whole_rows ? whole_depth : 0;
+    const char* from = x.data + row * x.stride;
+    char* to = words.from(row).data + k / PER_WORD * WORD_BYTES<Format>;
     if (x.k_stride == BYTES)
-      for (; k < whole_depth; k += W * GROUP, to += VECTOR_BYTES) store(to, Format::read(from + k * BYTES));
-    for (; k < x.depth; k += W * GROUP, to += VECTOR_BYTES)
+      for (; k < whole_depth; k += W * PER_WORD, to += VECTOR_BYTES) store(to, Format::read(from + k * BYTES));
+    for (; k < x.depth; k += W * PER_WORD, to += VECTOR_BYTES)
       store(to, gather_along<Format>(from + k * x.k_stride, x.k_stride, x.depth - k));
   }
 }
 
-// Packs a vector of lines of any strides, from element `k` to their end. The elements of many steps are gathered before
-// any is converted, as a vector load stalls while the narrower stores that feed it are under way.
+// Packs a vector of columns of any strides, from element `k` to their end. The elements of many steps are gathered
+// before any is converted, as a vector load stalls while the narrower stores that feed it are under way.
 template <class Format>
-void gather_panel(const Lines x, int line, int k, char* panel) {
-  constexpr int BYTES = Format::BYTES, GROUP = Format::GROUP, W = WIDTH<Format>, STEPS = 32;
+void gather_panel(const Slice x, int column, int k, char* panel) {
+  constexpr int BYTES = Format::BYTES, PER_WORD = Format::PER_WORD, W = WIDTH<Format>, STEPS = 32;
   char elements[STEPS][W * BYTES];
   for (; k < x.depth; k += STEPS) {
     const int steps = std::min(STEPS, x.depth - k);
-    const char* from = x.data + line * x.line_stride + k * x.k_stride;
+    const char* from = x.data + column * x.stride + k * x.k_stride;
     for (int i = 0; i < steps; ++i, from += x.k_stride) {
       std::memset(elements[i], 0, W * BYTES);
-      copy_elements<BYTES, W>(elements[i], BYTES, from, x.line_stride, x.count - line);
+      copy_elements<BYTES, W>(elements[i], BYTES, from, x.stride, x.count - column);
     }
-    if (steps % GROUP) std::memset(elements[steps], 0, W * BYTES);
-    for (int i = 0; i < steps; i += GROUP)
-      store(panel + (k + i) / GROUP * PANEL_PITCH, read_across<Format>(&elements[0][0] + i * W * BYTES, W * BYTES));
+    if (steps % PER_WORD) std::memset(elements[steps], 0, W * BYTES);
+    for (int i = 0; i < steps; i += PER_WORD)
+      store(panel + (k + i) / PER_WORD * PANEL_PITCH, read_across<Format>(&elements[0][0] + i * W * BYTES, W * BYTES));
   }
 }
 
 template <class Format>
-void pack_panels(const Lines& lines, char* panels) {
-  constexpr int BYTES = Format::BYTES, GROUP = Format::GROUP, W = WIDTH<Format>, TILE_N = TILE_VECTORS * W;
-  const Lines x = lines;
-  const i64 panel_bytes = ceil_div(x.depth, GROUP) * PANEL_PITCH;
-  int whole_lines = 0, whole_depth = 0;  // what needs no gathering
-  if (x.line_stride == BYTES && x.k_stride != BYTES) {
-    whole_lines = x.count / W * W;
-    whole_depth = x.depth / GROUP * GROUP;
-    for (int k = 0; k < whole_depth && whole_lines; k += GROUP) {
+void pack_panels(const Slice& slice, char* panels) {
+  constexpr int BYTES = Format::BYTES, PER_WORD = Format::PER_WORD, W = WIDTH<Format>, TILE_N = TILE_VECTORS * W;
+  const Slice x = slice;
+  const i64 panel_bytes = ceil_div(x.depth, PER_WORD) * PANEL_PITCH;
+  int whole_columns = 0, whole_depth = 0;  // what needs no gathering
+  if (x.stride == BYTES && x.k_stride != BYTES) {
+    whole_columns = x.count / W * W;
+    whole_depth = x.depth / PER_WORD * PER_WORD;
+    for (int k = 0; k < whole_depth && whole_columns; k += PER_WORD) {
       const char* from = x.data + k * x.k_stride;
-      char* to = panels + k / GROUP * PANEL_PITCH;
-      for (int line = 0; line < whole_lines; line += TILE_N, to += panel_bytes) {
-        for (int i = 0; i < GROUP; ++i) __builtin_prefetch(from + line * BYTES + (RUNS_AHEAD + i) * x.k_stride);
+      char* to = panels + k / PER_WORD * PANEL_PITCH;
+      for (int column = 0; column < whole_columns; column += TILE_N, to += panel_bytes) {
+        for (int i = 0; i < PER_WORD; ++i) __builtin_prefetch(from + column * BYTES + (RUNS_AHEAD + i) * x.k_stride);
         MATMILL_UNROLL
         for (int j = 0; j < TILE_VECTORS; ++j)
-          if (line + j * W < whole_lines)
-            store(to + j * VECTOR_BYTES, read_across<Format>(from + (line + j * W) * BYTES, x.k_stride));
+          if (column + j * W < whole_columns)
+            store(to + j * VECTOR_BYTES, read_across<Format>(from + (column + j * W) * BYTES, x.k_stride));
       }
     }
   } else if (x.k_stride == BYTES) {
-    whole_lines = x.count;
-    whole_depth = x.depth / (W * GROUP) * (W * GROUP);
-    for (int line = 0; line < whole_lines; line += W) {
-      char* to = panels + line / TILE_N * panel_bytes + line % TILE_N * WORD_BYTES<Format>;
-      for (int k = 0; k < whole_depth; k += W * GROUP) {
+    whole_columns = x.count;
+    whole_depth = x.depth / (W * PER_WORD) * (W * PER_WORD);
+    for (int column = 0; column < whole_columns; column += W) {
+      char* to = panels + column / TILE_N * panel_bytes + column % TILE_N * WORD_BYTES<Format>;
+      for (int k = 0; k < whole_depth; k += W * PER_WORD) {
         typename Format::V square[W];
-        const char* from = x.data + line * x.line_stride + k * BYTES;
+        const char* from = x.data + column * x.stride + k * BYTES;
         MATMILL_UNROLL
-        for (int i = 0; i < W; ++i, from += x.line_stride) {
-          __builtin_prefetch(from + W * x.line_stride, 0, 2);
-          square[i] = line + i < x.count ? Format::read(from) : typename Format::V{};
+        for (int i = 0; i < W; ++i, from += x.stride) {
+          __builtin_prefetch(from + W * x.stride, 0, 2);
+          square[i] = column + i < x.count ? Format::read(from) : typename Format::V{};
         }
         transpose(square);
         MATMILL_UNROLL
@@ -100,9 +100,9 @@ void pack_panels(const Lines& lines, char* panels) {
       }
     }
   }
-  for (int line = 0; line < x.count; line += W) {
-    char* to = panels + line / TILE_N * panel_bytes + line % TILE_N * WORD_BYTES<Format>;
-    if (const int k = line < whole_lines ? whole_depth : 0; k < x.depth) gather_panel<Format>(x, line, k, to);
+  for (int column = 0; column < x.count; column += W) {
+    char* to = panels + column / TILE_N * panel_bytes + column % TILE_N * WORD_BYTES<Format>;
+    if (const int k = column < whole_columns ? whole_depth : 0; k < x.depth) gather_panel<Format>(x, column, k, to);
   }
 }
 

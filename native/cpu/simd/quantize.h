@@ -6,7 +6,7 @@
 namespace matmill::cpu {
 namespace {
 
-struct NarrowedFloat64 : Plain<float> {
+struct NarrowedFloat64 : WordFormat<float> {
   static constexpr int BYTES = 8;
   static MATMILL_INLINE V read(const char* data) { return narrow(load<WideF64>(data)); }
 };

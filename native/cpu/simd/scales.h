@@ -6,15 +6,15 @@
 namespace matmill::cpu {
 namespace {
 
-// The scales of `count` lines, but no more than LIMIT, from `line` on. The other lanes are unspecified.
+// The scales of `count` columns, but no more than LIMIT, from `index` on. The other lanes are unspecified.
 template <int LIMIT = LANES>
-MATMILL_INLINE F32 read_scales(const Scales& scales, int line, int count, int block = 0) {
-  const char* data = scales.at(line, block);
+MATMILL_INLINE F32 read_scales(const Scales& scales, int index, int count, int block = 0) {
+  const char* data = scales.at(index, block);
   if (scales.shift) return splat<F32>(load<float>(data));
-  if (scales.line_stride == sizeof(float) && count >= LANES) return load<F32>(data);
+  if (scales.stride == sizeof(float) && count >= LANES) return load<F32>(data);
   F32 values = {};
   MATMILL_UNROLL
-  for (int i = 0; i < LIMIT; ++i) values[i] = load<float>(data + std::min(i, count - 1) * scales.line_stride);
+  for (int i = 0; i < LIMIT; ++i) values[i] = load<float>(data + std::min(i, count - 1) * scales.stride);
   return values;
 }
 
@@ -29,18 +29,18 @@ MATMILL_INLINE F32 add_scaled(V sums, float a_scale, F32 b_scales, F32 total) {
 }
 
 template <class V, int ROWS = TILE_M>
-void add_block(int rows, int columns, Sums block, const BlockScales& scales, Sums sums, bool add) {
+void add_block(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return add_block<V, ROWS - 1>(rows, columns, block, scales, sums, add);
+    if (rows < ROWS) return add_block<V, ROWS - 1>(rows, columns, block, scales, acc, add);
   float a[ROWS];
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i) a[i] = load<float>(scales.a.at(i));
   const Scales b_scales = scales.b;  // a copy, which the stores cannot alias
-  for (int j = 0; j < columns; j += LANES, block.data += VECTOR_BYTES, sums.data += VECTOR_BYTES) {
+  for (int j = 0; j < columns; j += LANES, block.data += VECTOR_BYTES, acc.data += VECTOR_BYTES) {
     const F32 b = read_scales(b_scales, j, columns - j);
     MATMILL_UNROLL
     for (int i = 0; i < ROWS; ++i) {
-      char* place = sums.from(i).data;
+      char* place = acc.from(i).data;
       store(place, add_scaled(load<V>(block.from(i).data), a[i], b, add ? load<F32>(place) : F32{}));
     }
   }

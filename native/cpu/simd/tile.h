@@ -9,7 +9,7 @@ namespace {
 template <class Format, int ROWS, int VECTORS>
 struct Tile {
   using V = typename Format::V;
-  V sums[ROWS][VECTORS];
+  V acc[ROWS][VECTORS];
 
   MATMILL_INLINE void step(const char* a, i64 a_pitch, const char* b, i64 k_stride) {
     V columns[VECTORS];
@@ -19,28 +19,29 @@ struct Tile {
     for (int i = 0; i < ROWS; ++i) {
       const V word = splat<V>(load<LaneOf<V>>(a + i * a_pitch));
       MATMILL_UNROLL
-      for (int j = 0; j < VECTORS; ++j) sums[i][j] = Format::accumulate(word, columns[j], sums[i][j]);
+      for (int j = 0; j < VECTORS; ++j) acc[i][j] = Format::accumulate(word, columns[j], acc[i][j]);
     }
   }
 
-  MATMILL_INLINE void write(Sums to, bool add) const {
+  MATMILL_INLINE void write(Accumulators to, bool add) const {
     MATMILL_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       MATMILL_UNROLL
       for (int j = 0; j < VECTORS; ++j) {
         char* place = to.from(i).data + j * VECTOR_BYTES;
-        store(place, add ? load<V>(place) + sums[i][j] : sums[i][j]);
+        store(place, add ? load<V>(place) + acc[i][j] : acc[i][j]);
       }
     }
   }
 };
 
 template <class Format, int ROWS, int VECTORS>
-__attribute__((noinline)) void panel_tile(int depth, Words a, const char* b, Sums sums, bool add, const Ahead* ahead) {
+__attribute__((noinline)) void panel_tile(int depth, Words a, const char* b, Accumulators acc, bool add,
+                                          const Ahead* ahead) {
   constexpr int WORD = WORD_BYTES<Format>, RUN = CACHE_LINE / WORD;
   Tile<Format, ROWS, VECTORS> tile = {};
   for (int i = 0; i < ROWS; ++i)
-    for (int j = 0; j < VECTORS * VECTOR_BYTES; j += CACHE_LINE) __builtin_prefetch(sums.from(i).data + j);
+    for (int j = 0; j < VECTORS * VECTOR_BYTES; j += CACHE_LINE) __builtin_prefetch(acc.from(i).data + j);
   const char* end = a.data + depth * WORD;
   if (ahead) {
     for (const char* next = ahead->rows.data; end - a.data >= CACHE_LINE; next += ahead->step) {
@@ -50,44 +51,44 @@ __attribute__((noinline)) void panel_tile(int depth, Words a, const char* b, Sum
     }
   }
   _Pragma("GCC unroll 2") for (; a.data != end; a.data += WORD, b += PANEL_PITCH) tile.step(a.data, a.pitch, b, 0);
-  tile.write(sums, add);
+  tile.write(acc, add);
 }
 
 template <class Format, int ROWS = TILE_M>
-void multiply_panels(int rows, int columns, int depth, Words a, const char* panels, Sums sums, bool add,
+void multiply_panels(int rows, int columns, int depth, Words a, const char* panels, Accumulators acc, bool add,
                      const Ahead& ahead) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return multiply_panels<Format, ROWS - 1>(rows, columns, depth, a, panels, sums, add, ahead);
+    if (rows < ROWS) return multiply_panels<Format, ROWS - 1>(rows, columns, depth, a, panels, acc, add, ahead);
   int vectors = ceil_div(columns, WIDTH<Format>);
   const Ahead* wanted = ahead.step ? &ahead : nullptr;
-  for (; vectors >= TILE_VECTORS; vectors -= TILE_VECTORS, panels += depth * PANEL_PITCH, sums.data += PANEL_PITCH)
-    panel_tile<Format, ROWS, TILE_VECTORS>(depth, a, panels, sums, add, std::exchange(wanted, nullptr));
-  for (; vectors > 0; --vectors, panels += VECTOR_BYTES, sums.data += VECTOR_BYTES)
-    panel_tile<Format, ROWS, 1>(depth, a, panels, sums, add, std::exchange(wanted, nullptr));
+  for (; vectors >= TILE_VECTORS; vectors -= TILE_VECTORS, panels += depth * PANEL_PITCH, acc.data += PANEL_PITCH)
+    panel_tile<Format, ROWS, TILE_VECTORS>(depth, a, panels, acc, add, std::exchange(wanted, nullptr));
+  for (; vectors > 0; --vectors, panels += VECTOR_BYTES, acc.data += VECTOR_BYTES)
+    panel_tile<Format, ROWS, 1>(depth, a, panels, acc, add, std::exchange(wanted, nullptr));
 }
 
-// Does as many whole tiles as b has lines for, from `line` on, and returns the first line that is left.
+// Does as many whole tiles as b has columns for, from `column` on, and returns the first column that is left.
 template <class Format, int ROWS, int VECTORS>
-MATMILL_INLINE int sweep_tiles(Words a, const Lines b, int line, Sums sums, bool add) {
-  constexpr int GROUP = Format::GROUP, TILE_N = VECTORS * WIDTH<Format>;
-  for (; line + TILE_N <= b.count; line += TILE_N) {
+MATMILL_INLINE int sweep_tiles(Words a, const Slice b, int column, Accumulators acc, bool add) {
+  constexpr int PER_WORD = Format::PER_WORD, TILE_N = VECTORS * WIDTH<Format>;
+  for (; column + TILE_N <= b.count; column += TILE_N) {
     Tile<Format, ROWS, VECTORS> tile = {};
-    const char *word = a.data, *from = b.data + line * Format::BYTES;
-    for (int left = b.depth; left > 0; left -= GROUP, word += WORD_BYTES<Format>, from += GROUP * b.k_stride) {
+    const char *word = a.data, *from = b.data + column * Format::BYTES;
+    for (int left = b.depth; left > 0; left -= PER_WORD, word += WORD_BYTES<Format>, from += PER_WORD * b.k_stride) {
       // The last pair of an odd depth reads its one element twice, against a zero in a.
       tile.step(word, a.pitch, from, left > 1 ? b.k_stride : 0);
     }
-    tile.write({sums.data + line * WORD_BYTES<Format>, sums.pitch}, add);
+    tile.write({acc.data + column * WORD_BYTES<Format>, acc.pitch}, add);
   }
-  return line;
+  return column;
 }
 
 template <class Format, int ROWS = TILE_M>
-void multiply_across(int rows, Words a, const Lines& b, Sums sums, bool add) {
+void multiply_across(int rows, Words a, const Slice& b, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return multiply_across<Format, ROWS - 1>(rows, a, b, sums, add);
-  constexpr int VECTORS = ROWS <= 2 ? 4 : TILE_VECTORS;  // enough independent sums to hide their latency
-  sweep_tiles<Format, ROWS, 1>(a, b, sweep_tiles<Format, ROWS, VECTORS>(a, b, 0, sums, add), sums, add);
+    if (rows < ROWS) return multiply_across<Format, ROWS - 1>(rows, a, b, acc, add);
+  constexpr int VECTORS = ROWS <= 2 ? 4 : TILE_VECTORS;  // enough independent accumulators to hide their latency
+  sweep_tiles<Format, ROWS, 1>(a, b, sweep_tiles<Format, ROWS, VECTORS>(a, b, 0, acc, add), acc, add);
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ constexpr int LANES = VECTOR_BYTES / 4;
 using F32 = Vector<float>;
 using F64 = Vector<double>;
 using I32 = Vector<std::int32_t>;
-using U32 = Vector<std::uint32_t>;  // integer sums are unsigned, so that they wrap
+using U32 = Vector<std::uint32_t>;  // integer accumulators are unsigned, so that they wrap
 using U16 = Vector<std::uint16_t, LANES>;
 using I8 = Vector<std::int8_t, LANES>;
 

@@ -1,4 +1,4 @@
-// LANES doubles in two registers, so that a float64 epilogue takes as many sums at a time as the others.
+// LANES doubles in two registers, so that a float64 epilogue takes as many values at a time as the others.
 // The compiler's own vector of this size would live on the stack.
 #pragma once
 

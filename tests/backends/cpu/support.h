@@ -132,8 +132,8 @@ struct GuardedScales : Guarded {
 
   // The index of the scale of an element.
   i64 over(i64 index) const {
-    const i64 line = index / covered_columns;
-    return (line / covered_rows * rows + index_of(group_size[0], line % covered_rows)) * columns +
+    const i64 flat_row = index / covered_columns;
+    return (flat_row / covered_rows * rows + index_of(group_size[0], flat_row % covered_rows)) * columns +
            index_of(group_size[1], index % covered_columns);
   }
 };
