@@ -17,8 +17,9 @@ from support.c_client import Library, Plan
 
 import matmill
 from matmill._cli import c_library
+from matmill._cli.bench.case import Case
+from matmill._cli.bench.peers import Inputs
 from matmill._cli.shapes import Row
-from matmill._cli.shapes.case import Case, Inputs
 from matmill._planner import loading
 from matmill._tuner import timing
 

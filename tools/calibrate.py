@@ -33,9 +33,9 @@ from matmill._backends.cuda.costs import Costs
 from matmill._backends.hopper import planner
 from matmill._call import runtime
 from matmill._call.call import Call
+from matmill._cli.bench.case import LAYOUTS, Case
 from matmill._cli.bench.suites import SUITES
 from matmill._cli.bench.sweep import sweep
-from matmill._cli.shapes.case import LAYOUTS, Case
 from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.machine import Chip, Machine, chip_named
 from matmill._plan.plan import Plan

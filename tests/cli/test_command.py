@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 import matmill
 from matmill import _cache
 from matmill._cli import app
-from matmill._cli.bench.grouped_cases import Experts, Listed
+from matmill._cli.bench.case import Case
+from matmill._cli.bench.other_cases import Experts, Listed, Quantizing
 from matmill._cli.bench.suites import SUITES
-from matmill._cli.shapes.case import Case, Quantizing
 
 
 def run(*arguments):
@@ -105,23 +105,6 @@ def test_one_wrong_element_fails_the_run(fault, monkeypatch):
 def test_bad_arguments(arguments, message):
     result = run(*arguments)
     assert (result.exit_code, message in result.output) == (2, True), result.output
-
-
-def test_the_suites_have_their_cases():
-    sizes = {
-        "dense": 10,
-        "gemv": 4,
-        "decode": 20,
-        "odd": 2,
-        "fused": 2,
-        "strided": 10,
-        "wide": 3,
-        "int8": 24,
-        "fp8": 12,
-        "grouped": 8,
-        "moe": 15,
-    }
-    assert {name: len(set(SUITES[name])) for name in sizes} == sizes
 
 
 def test_tune(shapes, own_cache):

@@ -17,9 +17,9 @@ import matmill
 from matmill import _cache, _cli, _native
 from matmill._backends.cuda import nvrtc
 from matmill._cli import commands
-from matmill._cli.bench.recorded import Recorded, cases_of
 from matmill._cli.shapes import Row, kernels_for, read_shapes
 from matmill._cli.shapes.record import parse_records
+from matmill._cli.shapes.recorded import Recorded, cases_of
 from matmill._planner import loading, ranking
 
 STORED = (STORED_FILES / "record-v1.jsonl").read_text()

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STORED_FILES
 
+from matmill._cli.bench.case import Case
 from matmill._cli.shapes import read_shapes
-from matmill._cli.shapes.case import Case
 
 EXPECTED = [Case(16, 4096, 1024, "bfloat16", "NT"), Case(1, 32, 14336, "float16", "NN", batch=2)]
-PLAIN = "m,n,k,batch,dtype,layout\n16,4096,1024,1,bfloat16,NT\n1,32,14336,2,float16,NN\n"
+SIMPLE = "m,n,k,batch,dtype,layout\n16,4096,1024,1,bfloat16,NT\n1,32,14336,2,float16,NN\n"
 
 
 def read(tmp_path, content):
@@ -24,20 +24,20 @@ def read(tmp_path, content):
 @pytest.mark.parametrize(
     "content",
     [
-        PLAIN,
-        PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
-        PLAIN.replace("\n", "\r"),
-        PLAIN.replace(",", "\t").encode("utf-16"),
-        PLAIN.replace(",", " "),
-        PLAIN.replace("16,", "\uff11\uff16,"),
-        PLAIN.replace("layout", "layout,note").replace("NT", 'NT,"two\nlines, 1 comma"'),
-        f"```csv\n{PLAIN}```\n",
+        SIMPLE,
+        SIMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        SIMPLE.replace("\n", "\r"),
+        SIMPLE.replace(",", "\t").encode("utf-16"),
+        SIMPLE.replace(",", " "),
+        SIMPLE.replace("16,", "\uff11\uff16,"),
+        SIMPLE.replace("layout", "layout,note").replace("NT", 'NT,"two\nlines, 1 comma"'),
+        f"```csv\n{SIMPLE}```\n",
         "name,m,n,k,batch,dtype,layout\nq,16,4096,1024,1,bf16,NT\nup,1,32,14336,2,fp16,NN\nTotal,17,4128,15360,3,,\n",
-        "sep=;\n" + PLAIN.replace(",", ";").replace("4096", "4.096").replace("1024", "1024,0"),
-        ("Größen für März\n\n" + PLAIN + ",,,,,\n# the end\n").encode("cp1252"),
-        PLAIN.replace("4096", '"4,096"').replace("14336", "14\u00a0336").replace("1024", "1.024E+03"),
+        "sep=;\n" + SIMPLE.replace(",", ";").replace("4096", "4.096").replace("1024", "1024,0"),
+        ("Größen für März\n\n" + SIMPLE + ",,,,,\n# the end\n").encode("cp1252"),
+        SIMPLE.replace("4096", '"4,096"').replace("14336", "14\u00a0336").replace("1024", "1.024E+03"),
         'Layer, Layout, "K", N, M, Data type, Batch size\nqkv,,1024,4096,16,BF16\nup, nn ,14336,32,1,torch.half,2\n',
-        PLAIN.replace("\n1,", "\nm,n,k,batch,dtype,layout\n1,"),
+        SIMPLE.replace("\n1,", "\nm,n,k,batch,dtype,layout\n1,"),
     ],
 )
 def test_files_as_people_save_them(content, tmp_path):
@@ -80,14 +80,14 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path):
         read(tmp_path, content)
 
 
-# The last two took minutes, in patterns that backtracked.
+# The last two would take minutes with patterns that backtrack.
 BEYOND_THE_LIMITS = {
-    "larger than 16 MB": lambda: PLAIN + " " * 2**24,
+    "larger than 16 MB": lambda: SIMPLE + " " * 2**24,
     "line 1 is not a recorded call: it is longer than 1 MB": lambda: "{" + " " * 2**24,
     "more than 1000000 characters": lambda: "m,n,k\n" + "1,2,3\n" * 2_000_000,
     "line 29: the rows so far make over 50000 products": lambda: "m,n,k\n" + "1-1048576,2,3\n" * 50_000,
     "line 1 is not a recorded call: maximum recursion": lambda: '{"a":' * 100_000,
-    "no row names the columns": lambda: ("(" * 100_000 + "\n") * 5 + "title\n" * 96 + PLAIN,
+    "no row names the columns": lambda: ("(" * 100_000 + "\n") * 5 + "title\n" * 96 + SIMPLE,
     "m has more than 64 characters": lambda: 'm,n,k\n"' + "1-" * 60_000 + '\n1",2,3',
 }
 
@@ -101,7 +101,7 @@ def test_what_is_beyond_a_limit_is_refused(message, tmp_path):
 def test_a_pipe_is_read_and_nothing_else_that_is_no_file_hangs(tmp_path):
     source, sink = os.pipe()
     with open(source), open(sink, "w") as file:  # noqa: PTH123
-        file.write(PLAIN)
+        file.write(SIMPLE)
         file.close()
         assert [row.case for row in read_shapes(Path(f"/dev/fd/{source}"))] == EXPECTED
     os.mkfifo(tmp_path / "pipe")

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from matmill._cli.bench import measure
+from matmill._cli.bench.case import LAYOUTS, Case
+from matmill._cli.bench.other_cases import Quantizing
 from matmill._cli.bench.report import Report
 from matmill._cli.bench.roofline import Roofline
 from matmill._cli.bench.suites import SUITES
-from matmill._cli.shapes.case import LAYOUTS, Case, Quantizing
 from matmill._planner import loading
 from matmill._tuner import timing
 

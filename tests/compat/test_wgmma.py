@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import matmill
 from matmill._call.call import Call
 from matmill._cli.bench import measure
+from matmill._cli.bench.case import WrongResultError
 from matmill._cli.bench.suites import SUITES
-from matmill._cli.bench.trials import WrongResultError, trial_of
 from matmill._plan.machine import Machine
 from matmill._plan.plan import Loaded, program_of
 from matmill._plan.slots import Encoder
@@ -197,7 +197,7 @@ def test_a_side_stream_in_a_new_thread():
 
 @on_each_device
 def test_the_suite_times_it_both_ways_and_checks_it(place, monkeypatch):
-    assert [trial_of(case).eager for case in SUITES["tile"]] == [False, True]
+    assert [case.eager for case in SUITES["tile"]] == [False, True]
     monkeypatch.setattr(measure, "_CPU_ROUNDS", 1)
     monkeypatch.setattr(measure.Roofline, "measure", lambda *_: None)
     for case in SUITES["tile"]:

@@ -1,6 +1,5 @@
 """The `matmill` command."""
 
-import contextlib
 import re
 import sys
 from dataclasses import replace
@@ -15,13 +14,13 @@ import matmill
 from matmill import _cache, _native
 from matmill._cli import c_library
 from matmill._cli.bench import measure, report
-from matmill._cli.bench.recorded import cases_of
+from matmill._cli.bench.case import Case
 from matmill._cli.bench.suites import SUITES, short_selection
 from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_status
 from matmill._cli.shapes import Record, Row, Shape, kernels_for, read_shapes
-from matmill._cli.shapes.case import Case
 from matmill._cli.shapes.csv_file import parse_size
-from matmill._cli.terminal import new_console, plain_errors, with_progress
+from matmill._cli.shapes.recorded import cases_of
+from matmill._cli.terminal import new_console, progress, short_errors
 from matmill._planner import loading, tuning_file
 
 app = typer.Typer(
@@ -68,12 +67,8 @@ def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path 
 
 
 def _write(results: report.Report, folder: Path, console: Console) -> None:
-    writers = {
-        "results.json": results.write_json,
-        "report.md": results.write_markdown,
-        "speedups.png": results.write_plot,
-    }
-    for name, write in writers.items():
+    writers = (results.write_json, results.write_markdown, results.write_plot)
+    for name, write in zip(("results.json", "report.md", "speedups.png"), writers, strict=True):
         try:
             write(folder / name)
             console.print(f"Wrote {folder / name}", soft_wrap=True)
@@ -87,13 +82,11 @@ def bench(
     shape: Annotated[list[str] | None, typer.Option(metavar="MxNxK", help="A bfloat16 NT product. Repeatable.")] = None,
     batch: Annotated[int | None, typer.Option(metavar="B", min=1, help="The batch size of each --shape.")] = None,
     shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=_SHAPES_HELP)] = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write results.json, report.md and a plot.")
-    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Gets results.json, report.md and a plot.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
 ) -> None:
     """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
-    with plain_errors():
+    with short_errors():
         device, console = best_device(), new_console()
         selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
         if output:
@@ -101,7 +94,7 @@ def bench(
         work = [(suite, case) for suite, cases in selection.items() for case in cases]
         cases = [case for _, case in work]
         measure.compile_ahead(cases, device)
-        with contextlib.closing(with_progress(work, cases)) as steps:
+        with progress(work, cases) as steps:
             measured = [measure.measure(suite, case, device, len(selection[suite])) for suite, case in steps]
         results = report.Report(device, measured, measure.host_times(device))
         results.show(console)
@@ -116,13 +109,13 @@ def bench(
 @app.command()
 def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
-    with plain_errors():
+    with short_errors():
         device, cases = best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
         if device.type == "cpu" or torch.version.hip:
             typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
             typer.echo("\n".join(f"  {case}" for case in cases))
             return
-        with contextlib.closing(with_progress(cases, cases)) as steps:
+        with progress(cases, cases) as steps:
             for case in steps:
                 a, b, keywords = case.make_inputs(device)
                 with matmill.options(**case.options):
@@ -133,14 +126,14 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
 @app.command()
 def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Compile every kernel that these shapes need, so that no such call has to."""
-    with plain_errors():
+    with short_errors():
         wanted, machines = read_shapes(shapes), nvidia_gpus()
         if not machines:
             typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
         for machine in machines:
             _cache.check_writable(_cache.kernel_folder())
             kernels = kernels_for(wanted, machine)
-            with contextlib.closing(with_progress(kernels, (kernel.name for kernel in kernels))) as steps:
+            with progress(kernels, (kernel.name for kernel in kernels)) as steps:
                 done = list(zip(steps, loading.compile_kernels(kernels), strict=True))
             typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
 
@@ -153,11 +146,10 @@ def write_c_library(
     wgmma: Annotated[bool, typer.Option("--wgmma", help="Add wgmma.so, for torch.ops.load_library.")] = False,
 ) -> None:
     """Write the C library, with its header and its CMake and pkg-config files."""
-    with plain_errors():
+    with short_errors():
         wanted, machines = (_dense_shapes(shapes), nvidia_gpus()) if shapes else ([], [])
-        files = c_library.files(
-            [name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked], wanted, machines
-        )
+        extras = [name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked]
+        files = c_library.files(extras, wanted, machines)
         c_library.write(folder, files)
         typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
         if machines:
@@ -183,7 +175,7 @@ def cache(
     clear_tuning: Annotated[bool, typer.Option("--clear-tuning", help="Remove the tuning results.")] = False,
 ) -> None:
     """Show or clear the cache of compiled kernels and tuning results."""
-    with plain_errors():
+    with short_errors():
         if clear:
             _cache.remove(_cache.kernel_files() + _cache.plan_files())
         if clear_tuning:

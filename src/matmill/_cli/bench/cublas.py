@@ -48,11 +48,11 @@ def grouped(a: list[torch.Tensor], b: list[torch.Tensor], out: list[torch.Tensor
 
     m, k, n = numbers(map(len, a)), numbers(map(len, b)), numbers(x.shape[1] for x in b)
     scalar = ctypes.c_double if a[0].dtype == torch.float64 else ctypes.c_float
-    alpha, beta, plain = numbers([1] * count, scalar), numbers([0] * count, scalar), numbers([_NO_TRANSPOSE] * count)
+    alpha, beta, as_is = numbers([1] * count, scalar), numbers([0] * count, scalar), numbers([_NO_TRANSPOSE] * count)
     tables = torch.tensor([[x.data_ptr() for x in matrices] for matrices in (a, b, out)], device=a[0].device)
     of_a, of_b, of_out = (ctypes.c_void_p(table.data_ptr()) for table in tables)
     function, handle = _library().cublasGemmGroupedBatchedEx, ctypes.c_void_p(torch.cuda.current_blas_handle())
-    arguments = (handle, plain, plain, n, m, k, alpha, of_b, kind, n, of_a, kind, k, beta, of_out, kind, n, count)
+    arguments = (handle, as_is, as_is, n, m, k, alpha, of_b, kind, n, of_a, kind, k, beta, of_out, kind, n, count)
     sizes = numbers([1] * count)
 
     def run(_keeps_alive: object = tables) -> None:

@@ -12,10 +12,9 @@ import torch
 
 import matmill
 from matmill._backends.triton import UnknownConventionError
+from matmill._cli.bench.case import Case
 from matmill._cli.bench.peers import on_sets
 from matmill._cli.bench.roofline import Roofline
-from matmill._cli.bench.trials import trial_of
-from matmill._cli.shapes.case import Case
 from matmill._planner import loading
 from matmill._tuner import timing
 
@@ -39,7 +38,7 @@ class Result:
     peer_microseconds: float
     peers: dict[str, float]  # the microseconds of each
     roofline: Roofline
-    rms_error: float | None = None  # these two for float8, where libraries sum in different ways
+    rms_error: float | None = None  # these two for float8, where libraries accumulate in different ways
     peer_rms_error: float | None = None
 
     @property
@@ -102,15 +101,15 @@ def _rounds(device: torch.device, suite_length: int) -> int:
 
 
 def measure(suite: str, case: Case, best: torch.device, suite_length: int = 1) -> Result:
-    device, trial = _device_for(case, best), trial_of(case)
+    device = _device_for(case, best)
     torch.manual_seed(0)
-    copies = min(timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if trial.eager else sys.maxsize)
+    copies = min(timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if case.eager else sys.maxsize)
     sets = [case.make_inputs(device) for _ in range(copies)]
     with _settings(case):
-        error, errors = trial.check(sets[0]), trial.rms_errors(sets[0])
-        candidates = {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}
-        times = timing.compare(candidates, range(len(sets)), device, _rounds(device, suite_length), eager=trial.eager)
-        plan, roofline = trial.plan(sets[0]), Roofline.measure(case, device)
+        error, errors = case.check(sets[0]), case.rms_errors(sets[0])
+        candidates = {"matmill": on_sets(case.run, sets), **case.peers(sets)}
+        times = timing.compare(candidates, range(len(sets)), device, _rounds(device, suite_length), eager=case.eager)
+        plan, roofline = case.plan(sets[0]), Roofline.measure(case, device)
     ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
     return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)
 
@@ -126,8 +125,8 @@ def write_trace(cases: list[Case], best: torch.device, path: Path) -> None:
     """A Chrome trace of a few eager calls of matmill and of each peer. It is taken apart from the timings."""
     with torch.profiler.profile(acc_events=True) as profiler:
         for case in cases:
-            sets, trial = [case.make_inputs(_device_for(case, best))], trial_of(case)
-            for name, function in {"matmill": on_sets(trial.run, sets), **trial.peers(sets)}.items():
+            sets = [case.make_inputs(_device_for(case, best))]
+            for name, function in {"matmill": on_sets(case.run, sets), **case.peers(sets)}.items():
                 with _settings(case), torch.profiler.record_function(f"{name}: {case}"):
                     for _ in range(3):
                         function(0)

@@ -1,18 +1,25 @@
 """What matmill is measured against. Where there are several ways to do a case, the fastest counts."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from matmill._cli.bench import cublas
-from matmill._cli.shapes.case import Case, Inputs
 from matmill._ops.activations import ACTIVATIONS
 from matmill._plan.operands import SCALE_BLOCK
 
+
+class Inputs(NamedTuple):
+    a: torch.Tensor
+    b: torch.Tensor
+    keywords: dict[str, Any]  # of matmill's function
+
+
 Peer = Callable[[Inputs], object]
+Peers = dict[str, Callable[[int], object]]  # each takes the number of a set of inputs
 
 
 def _matmul(x: Inputs) -> object:
@@ -43,10 +50,6 @@ def _numpy(x: Inputs) -> object:
     return c if alpha == 1 else np.multiply(c, alpha, out=c)
 
 
-def _int8(x: Inputs) -> object:
-    return cublas.int8_batched(x.a, x.b)
-
-
 def scaled_mm(x: Inputs) -> torch.Tensor:
     return torch._scaled_mm(x.a, x.b, x.keywords["a_scale"], x.keywords["b_scale"], out_dtype=torch.bfloat16)
 
@@ -57,20 +60,8 @@ def for_scaled_mm(x: Inputs) -> Inputs:
     return Inputs(x.a, x.b, {"a_scale": a_scale.t().contiguous().t(), "b_scale": b_scale})
 
 
-def has_8bit_peer(case: Case, device: torch.device) -> bool:
-    """cuBLAS takes few layouts and sizes in these types."""
-    if device.type != "cuda" or torch.version.hip or case.layout != "NT" or case.n % 16 or case.k % 16:
-        return False
-    if case.dtype == "int8":
-        return not case.factors
-    capability = torch.cuda.get_device_capability(device)
-    takes_blocks = capability == (9, 0) and case.m % 4 == case.n % 128 == case.k % 512 == 0
-    fits = case.batch == 1 and capability >= (8, 9) and (case.scales != "blocks" or takes_blocks)
-    return case.dtype == "float8_e4m3fn" and fits
-
-
 def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
-    """`quantize` in plain PyTorch, for a matrix of whole blocks."""
+    """`quantize` in PyTorch's operators, for a matrix of whole blocks."""
     dtype, (m, n) = x.keywords["dtype"], x.a.shape
     rows, columns = (extent or size for extent, size in zip(x.keywords["block"], (m, n), strict=True))
     blocks = x.a.float().view(m // rows, rows, n // columns, columns)
@@ -89,7 +80,7 @@ def _dequantized(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     return x * scale
 
 
-def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
+def _converted(x: Inputs, dtype: torch.dtype) -> Inputs:
     """Copies with the same strides."""
 
     def copy(value: Any) -> Any:
@@ -105,7 +96,7 @@ def converted(x: Inputs, dtype: torch.dtype) -> Inputs:
 def _with_epilogue(product: torch.Tensor, keywords: dict[str, Any]) -> torch.Tensor:
     if "c" in keywords:
         product = product.mul_(keywords.get("alpha", 1)).add_(keywords["c"], alpha=keywords.get("beta", 1))
-    if "bias" in keywords:
+    if keywords.get("bias") is not None:
         product = product.add_(keywords["bias"])
     return ACTIVATIONS[keywords["activation"]].apply(product) if "activation" in keywords else product
 
@@ -115,9 +106,7 @@ def unfused(x: Inputs) -> torch.Tensor:
     bias = x.keywords.get("bias")
     if bias is None or x.b.dim() != 2 or bias.shape != x.b.shape[1:] or bias.dtype != x.a.dtype or "c" in x.keywords:
         return _with_epilogue(torch.matmul(x.a, x.b), x.keywords)
-    return _with_epilogue(
-        F.linear(x.a, x.b.mT, bias), {name: x.keywords[name] for name in x.keywords.keys() - {"bias"}}
-    )
+    return _with_epilogue(F.linear(x.a, x.b.mT, bias), x.keywords | {"bias": None})
 
 
 def reference(x: Inputs) -> torch.Tensor:
@@ -128,28 +117,26 @@ def reference(x: Inputs) -> torch.Tensor:
     return _with_epilogue(torch.matmul(a, b), x.keywords)
 
 
-def peers_of(case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
-    """Each takes the number of a set of inputs.
+def in_8_bits(sets: list[Inputs]) -> Peers:
+    if sets[0].a.dtype == torch.int8:
+        return {"cuBLAS, without scaling": on_sets(lambda x: cublas.int8_batched(x.a, x.b), sets)}
+    return {"torch._scaled_mm": on_sets(scaled_mm, list(map(for_scaled_mm, sets)))}
 
-    Where PyTorch has no product of this type, or on the CPU one that can take minutes, they work on float32 copies,
-    and leave out any scales.
-    """
-    if has_8bit_peer(case, sets[0].a.device):
-        if case.dtype == "int8":
-            return {"cuBLAS, without scaling": on_sets(_int8, sets)}
-        return {"torch._scaled_mm": on_sets(scaled_mm, list(map(for_scaled_mm, sets)))}
-    peers: dict[str, Peer] = {"torch.addmm": _addmm} if case.factors else {"torch.matmul": _matmul}
-    if case.fused:
+
+def dense(sets: list[Inputs]) -> Peers:
+    peers: dict[str, Peer] = {"torch.addmm": _addmm} if "c" in sets[0].keywords else {"torch.matmul": _matmul}
+    if "activation" in sets[0].keywords:
         peers = {"addmm + gelu": _addmm_then_gelu, "torch._addmm_activation": _addmm_activation}
     elif sets[0].a.is_cpu:
         peers["numpy.matmul"] = _numpy
-    return in_a_type_of_theirs(peers, case, sets)
+    return in_a_type_of_theirs(peers, sets)
 
 
-def in_a_type_of_theirs(peers: dict[str, Peer], case: Case, sets: list[Inputs]) -> dict[str, Callable[[int], object]]:
-    on_cpu = sets[0].a.device.type == "cpu"
-    if case.dtype not in ("float32", "float64") and (on_cpu or not case.dtype.endswith("float16")):
-        sets = [converted(x, torch.float32) for x in sets]
+def in_a_type_of_theirs(peers: dict[str, Peer], sets: list[Inputs]) -> Peers:
+    """Where PyTorch has no product of this type, or only a very slow one, they take float32 copies without scales."""
+    a = sets[0].a
+    if a.dtype not in (torch.float32, torch.float64) and (a.is_cpu or a.dtype not in (torch.float16, torch.bfloat16)):
+        sets = [_converted(x, torch.float32) for x in sets]
         peers = {f"{name} in float32": peer for name, peer in peers.items()}
     return {name: on_sets(peer, sets) for name, peer in peers.items()}
 

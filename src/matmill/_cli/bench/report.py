@@ -36,19 +36,14 @@ def _figure(value: float) -> str:
 
 def _cells(result: Result) -> list[str]:
     figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
-    return [
-        f"{result.case}{' (tuned)' if result.tuned else ''}",
-        *figures,
-        f"{result.ratio:.2f}x",
-        f"{result.roofline_share:.0%}",
-    ]
+    name = f"{result.case} (tuned)" if result.tuned else str(result.case)
+    return [name, *figures, f"{result.ratio:.2f}x", f"{result.roofline_share:.0%}"]
 
 
 def _summary(results: list[Result]) -> str:
     ratios, peers = [result.ratio for result in results], dict.fromkeys(result.peer for result in results)
-    text = (
-        f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x. Peer: {', '.join(peers)}."
-    )
+    text = f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x."
+    text += f" Peer: {', '.join(peers)}."
     if len(results) >= LONG_SUITE:
         level = sum(ratio >= _LEVEL for ratio in ratios)
         text += f" Median {statistics.median(ratios):.3f}x; {level} of {len(ratios)} cases"
@@ -63,9 +58,9 @@ def _summary(results: list[Result]) -> str:
 
 
 def _ceilings(device: str, results: list[Result]) -> str:
-    lines = {"TF32" if x.case.allow_tf32 else x.case.dtype: x.roofline for x in results if x.device == device}
-    peaks = ", ".join(f"{_figure(line.peak_tflops)} TFLOPS in {dtype}" for dtype, line in lines.items())
-    return f"Roofline of {device}: {_figure(next(iter(lines.values())).bandwidth_tbs)} TB/s; {peaks}."
+    rooflines = {"TF32" if x.case.allow_tf32 else x.case.dtype: x.roofline for x in results if x.device == device}
+    peaks = ", ".join(f"{_figure(each.peak_tflops)} TFLOPS in {dtype}" for dtype, each in rooflines.items())
+    return f"Roofline of {device}: {_figure(next(iter(rooflines.values())).bandwidth_tbs)} TB/s; {peaks}."
 
 
 @dataclass(frozen=True)
@@ -99,10 +94,8 @@ class Report:
 
     def show(self, console: Console) -> None:
         for suite, results in self._suites().items():
-            columns = [
-                Column(_HEADINGS[0], overflow="fold"),
-                *(Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:]),
-            ]
+            columns = [Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:]]
+            columns.insert(0, Column(_HEADINGS[0], overflow="fold"))
             title = f"{suite}, on {results[0].device}"
             table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
             for result in results:
@@ -115,23 +108,16 @@ class Report:
             asdict(x) | {"ratio": x.ratio, "tflops": x.tflops, "tbs": x.tbs, "roofline_share": x.roofline_share}
             for x in self.results
         ]
-        document = {"format": FORMAT, "version": VERSION, "environment": self._environment()}
-        path.write_text(
-            json.dumps(document | {"host_microseconds": self.host_microseconds, "results": results}, indent=2)
-        )
+        document: dict[str, object] = {"format": FORMAT, "version": VERSION, "environment": self._environment()}
+        document |= {"host_microseconds": self.host_microseconds, "results": results}
+        path.write_text(json.dumps(document, indent=2))
 
     def write_markdown(self, path: Path) -> None:
         lines = ["# matmill bench", "", *(f"- {name}: {value}" for name, value in self._environment().items() if value)]
         for suite, results in self._suites().items():
             rows = [[*_HEADINGS, "plan"], ["---", *["--:"] * 6, "---"], *([*_cells(x), x.plan] for x in results)]
-            lines += [
-                "",
-                f"## {suite}, on {results[0].device}",
-                "",
-                *(f"| {' | '.join(row)} |" for row in rows),
-                "",
-                _summary(results),
-            ]
+            table = (f"| {' | '.join(row)} |" for row in rows)
+            lines += ["", f"## {suite}, on {results[0].device}", "", *table, "", _summary(results)]
         path.write_text("\n".join([*lines, "", *self._notes(), ""]), encoding="utf-8")
 
     def write_plot(self, path: Path) -> None:

@@ -8,8 +8,8 @@ import torch
 from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
 from matmill._call import runtime
 from matmill._call.call import Call
-from matmill._cli.bench.peers import peers_of
-from matmill._cli.shapes.case import Case, Inputs
+from matmill._cli.bench.case import Case
+from matmill._cli.bench.peers import Inputs
 from matmill._plan.operands import DTYPES
 from matmill._plan.plan import Plan, word64
 from matmill._plan.slots import ADDRESSES
@@ -30,7 +30,7 @@ def peak_rate(dtype: str, allow_tf32: bool, device: torch.device) -> float:
     zeros = torch.zeros(size, size, dtype=getattr(torch, dtype), device=device)
     rounds = 5 if device.type == "cpu" else 50  # long enough for a GPU's clock to recover from the last case
     inputs = Inputs(zeros, zeros.mT.clone(), {})
-    return case.operations / min(timing.compare(peers_of(case, [inputs]), [0], device, rounds).values()) * 1e6
+    return case.operations / min(timing.compare(case.peers([inputs]), [0], device, rounds).values()) * 1e6
 
 
 def probe_plan(size: int, capability: int) -> Plan:

@@ -5,10 +5,9 @@ from dataclasses import replace
 import torch
 
 from matmill import _native
-from matmill._cli.bench.grouped_cases import Experts, Listed
+from matmill._cli.bench.case import SCALES, Case
+from matmill._cli.bench.other_cases import Experts, Listed, Quantizing, SingleTile
 from matmill._cli.bench.sweep import sweep
-from matmill._cli.bench.tile_case import SingleTile
-from matmill._cli.shapes.case import SCALES, Case, Quantizing
 
 
 def _strided(dtype: str) -> list[Case]:
@@ -88,7 +87,7 @@ SUITES: dict[str, list[Case]] = {
         )
         for part in ("forward", "input gradient", "weight gradient")
     ],
-    "tile": [SingleTile(), SingleTile(eager=True)],
+    "tile": [SingleTile(64, 256, 16, layout="NN", eager=eager) for eager in (False, True)],
     "sweep": sweep(),
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from matmill._cli.shapes.case import Case
+from matmill._cli.bench.case import Case
 
 Item = TypeVar("Item")
 

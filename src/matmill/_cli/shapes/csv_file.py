@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 
-from matmill._cli.shapes.case import LAYOUTS, SCALES, Case
+from matmill._cli.bench.case import LAYOUTS, SCALES, Case
 from matmill._cli.shapes.record import MOST_ELEMENTS
 from matmill._cli.shapes.row import Row
 from matmill._plan.operands import ACTIVATION_EFFORTS, DTYPES
@@ -52,11 +52,11 @@ def parse_size(name: str, text: str) -> int:
         )
     if re.fullmatch(r"0\d\d", text):
         raise ValueError(f"{name} is {text!r}, which could end a number in thousands; write each with digits alone")
-    plain = text
+    digits = text
     if grouped := re.fullmatch(r"([1-9]\d{0,2}([ ,.'\u2019_])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?", text):
-        plain = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
-    if re.fullmatch(r"\+?\d{1,19}([.,]\d*)?([eE]\+?\d{1,2})?", plain):
-        number = Decimal(plain.replace(",", "."))
+        digits = grouped[1].replace(grouped[2], "") + (grouped[3] or "")
+    if re.fullmatch(r"\+?\d{1,19}([.,]\d*)?([eE]\+?\d{1,2})?", digits):
+        number = Decimal(digits.replace(",", "."))
         if number == number.to_integral_value() and 1 <= number < 2**63:
             return int(number)
     raise ValueError(f"{name} is {repr(text) if text else 'empty'}, but must be a whole number of at least 1")

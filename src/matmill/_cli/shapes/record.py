@@ -40,9 +40,8 @@ class Stored:
 
     @classmethod
     def from_json(cls, name: str, fields: dict[str, Any]) -> Self:
-        x = cls(
-            _one_of(fields, "dtype", DTYPE_NAMES), tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"]
-        )
+        dtype = _one_of(fields, "dtype", DTYPE_NAMES)
+        x = cls(dtype, tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"])
         whole = len(x.shape) == len(x.strides) and all(type(each) is int for each in (*x.shape, *x.strides, x.offset))
         if not whole or min((*x.shape, x.offset)) < 0 or x.offset > 15:
             raise ValueError(f"{name} needs as many strides as sizes, and an offset below 16, in whole numbers")
@@ -94,10 +93,8 @@ class Record:
         if function != "quantize":
             choices |= {"out_dtype": DTYPE_NAMES, "activation": tuple(ACTIVATION_EFFORTS)}
         settings = {name: _one_of(fields, name, each) for name, each in choices.items()}
-        if type(fields["sm_limit"]) is not int or not 0 <= fields["sm_limit"] <= MOST_MULTIPROCESSORS:
-            raise ValueError(
-                f"sm_limit is {fields['sm_limit']!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}"
-            )
+        if type(limit := fields["sm_limit"]) is not int or not 0 <= limit <= MOST_MULTIPROCESSORS:
+            raise ValueError(f"sm_limit is {limit!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}")
         needed = {"quantize": ["a", "out", "a_scale"], "ragged_matmul": ["a", "b", "offsets"]}.get(function, ["a", "b"])
         optional = [name for name in OPERANDS if name in fields and name != "offsets" and function != "quantize"]
         arrays: dict[str, Any] = {name: Stored.from_json(name, fields[name]) for name in needed + optional}
@@ -107,7 +104,7 @@ class Record:
             fits = x.shape and x.shape == q.shape and len(scale.shape) == len(x.shape) and 0 not in x.shape
             if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
                 raise ValueError("its shapes and its block are not those of a call of quantize")
-        record = cls.of(function, arrays, sm_limit=fields["sm_limit"], **settings)
+        record = cls.of(function, arrays, sm_limit=limit, **settings)
         record.problem()  # checks the rest
         return record
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from matmill import _native
-from matmill._cli.shapes.case import Case
+from matmill._cli.bench.case import Case
 from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.operands import SCALE_BLOCK
 
@@ -55,7 +55,7 @@ class Row:
         return Record.of("quantize", {"a": x, "out": q, "a_scale": scale}, block=block)
 
     def records(self) -> Iterator[Record]:
-        """Between them, they have the signature of every call in the range."""
+        """Together they have the signature of every call in the range."""
         case = self.case
         has_runs_of_m = case.layout[0] == "T" or 1 in (case.n, case.k)  # a single column is transposed into a row
         quantizes_batch_as_rows = case.scales and case.batch > 1

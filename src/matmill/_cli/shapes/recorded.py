@@ -8,14 +8,16 @@ from typing import Any, Self
 import torch
 
 from matmill import _native
-from matmill._cli.shapes import Record, Row, Shape
-from matmill._cli.shapes.case import Case, Inputs
-from matmill._cli.shapes.record import Stored
+from matmill._cli.bench import peers
+from matmill._cli.bench.case import Case, Comparisons
+from matmill._cli.bench.peers import Inputs, Peers
+from matmill._cli.shapes.record import Record, Stored
+from matmill._cli.shapes.row import Row
 from matmill._plan.operands import OPERANDS, bytes_of
 
 
 def _random_like(name: str, x: Stored, k: int, device: torch.device) -> torch.Tensor:
-    """torch has no negative strides, so those are reversed. The sums lie where an activation bends."""
+    """torch has no negative strides, so those are reversed. The product is scaled to where an activation bends."""
     count, dtype = x.offset + x.span, getattr(torch, x.dtype)
     if name.endswith("scale"):
         memory = torch.rand(count, device=device).add_(1e-6)
@@ -29,7 +31,7 @@ def _random_like(name: str, x: Stored, k: int, device: torch.device) -> torch.Te
 
 @dataclass(frozen=True)
 class Recorded(Case):
-    """A call of `matmul` with any strides and epilogue. The other fields only summarise it."""
+    """A call of `matmul` with any strides and epilogue. The other fields only summarize it."""
 
     record: Record = field(kw_only=True)
 
@@ -68,12 +70,28 @@ class Recorded(Case):
             keywords["activation"] = self.record.activation
         return Inputs(keywords.pop("a"), keywords.pop("b"), keywords)
 
+    def peers(self, sets: list[Inputs]) -> Peers:
+        """Only a product that is like a CSV row with `scales` of `rows` has the peers of a Case."""
+        a, b, keywords = sets[0]
+        scaled = a.dim() == b.dim() == 2 and keywords.keys() == {"a_scale", "b_scale", "out_dtype"}
+        by_rows = scaled and keywords["a_scale"].shape == (self.m, 1) and keywords["b_scale"].shape == (1, self.n)
+        if by_rows and a.is_contiguous() and b.mT.is_contiguous() and a.dtype == b.dtype:
+            return super().peers(sets)
+        return peers.in_a_type_of_theirs({"torch.matmul + epilogue": peers.unfused}, sets)
 
-def cases_of(shapes: Iterable[Shape], rows: Callable[[Row], Iterable[int]]) -> Iterator[Case]:
+    def rms_errors(self, x: Inputs) -> list[float]:
+        return []
+
+    def _comparisons(self, x: Inputs) -> Comparisons:
+        expected = peers.reference(x)
+        yield self.run(x), expected.round_().clamp_(-128, 127) if self.out_dtype == "int8" else expected, 1
+
+
+def cases_of(shapes: Iterable[Row | Record], rows: Callable[[Row], Iterable[int]]) -> Iterator[Case]:
     """For the dense products that are not empty. `rows` picks from a range of M."""
     for shape in shapes:
         if isinstance(shape, Row):
-            plain = not shape.bias and shape.activation == "none"
-            yield from (replace(shape.case, m=m) if plain else Recorded.of(shape.record(m)) for m in rows(shape))
+            bare = not shape.bias and shape.activation == "none"
+            yield from (replace(shape.case, m=m) if bare else Recorded.of(shape.record(m)) for m in rows(shape))
         elif shape.function == "matmul" and shape.problem():
             yield Recorded.of(shape)

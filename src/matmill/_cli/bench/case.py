@@ -1,21 +1,28 @@
-"""The products that the benchmark measures."""
+"""A dense product that the benchmark measures: its inputs, matmill's call, the check of its result, and its peers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+import matmill
+from matmill._cli.bench import peers
+from matmill._cli.bench.peers import Inputs, Peers
 from matmill._plan.operands import SCALE_BLOCK, bytes_of
 from matmill._plan.problem import ceil_div
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 SCALES = ("rows", "blocks")
+# A 16-bit result is rounded once. The others gather the rounding errors of their accumulators.
+TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12}
+TOLERANCES |= {"int32": 0, "int8": 2**-3}
+
+Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor, float]]
 
 
-class Inputs(NamedTuple):
-    a: torch.Tensor
-    b: torch.Tensor
-    keywords: dict[str, Any]  # of matmill.matmul
+class WrongResultError(RuntimeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Case:
     scales: str | None = None  # one for each row of a and column of b, or "blocks" of 1x128 in a and 128x128 in b
     batch_invariant: bool = False
     sm_limit: int | None = None
+    eager = False  # whether the host's time counts; if not, the calls are timed in a graph
 
     def __str__(self) -> str:
         alpha, beta = self.factors or (1, 0)
@@ -103,7 +111,7 @@ class Case:
         return {"a_scale": a.add_(1e-6), "b_scale": b.add_(1e-6).mT}
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        """Standard normal values, or integers from -20 to 19. In a fused case the sums lie where gelu bends."""
+        """Standard normal values, or integers from -20 to 19. A fused case is scaled to where gelu bends."""
         a = self._matrix(self.m, self.k, self.layout[0], self.dtype, device)
         b = self._matrix(self.k, self.n, self.layout[1], self.dtype, device)
         if self.scales:
@@ -117,26 +125,51 @@ class Case:
             return Inputs(a, b, {"c": c, "out": c, "alpha": self.factors[0], "beta": self.factors[1]})
         return Inputs(a, b, {})
 
+    def run(self, x: Inputs) -> Any:
+        return matmill.matmul(x.a, x.b, **x.keywords)
 
-@dataclass(frozen=True)
-class Quantizing(Case):
-    """`quantize` of an M x N matrix, which is `a` of its inputs. K is 0."""
+    def plan(self, x: Inputs) -> tuple[str, bool]:
+        """Its name, and whether it was tuned."""
+        plan = matmill.explain(x.a, x.b, **x.keywords)
+        return plan._configuration, plan._tuned
 
-    to: str = "int8"
-    block: tuple[int | None, int | None] = (1, None)
+    def _has_8bit_peer(self, device: torch.device) -> bool:
+        """cuBLAS takes few layouts and sizes in these types."""
+        if device.type != "cuda" or torch.version.hip or self.layout != "NT" or self.n % 16 or self.k % 16:
+            return False
+        if self.dtype == "int8":
+            return not self.factors
+        capability = torch.cuda.get_device_capability(device)
+        takes_blocks = capability == (9, 0) and self.m % 4 == self.n % 128 == self.k % 512 == 0
+        fits = self.batch == 1 and capability >= (8, 9) and (self.scales != "blocks" or takes_blocks)
+        return self.dtype == "float8_e4m3fn" and fits
 
-    def __str__(self) -> str:
-        return f"{self.m}x{self.n} {self.dtype} to {self.to} by {self.block}"
+    def peers(self, sets: list[Inputs]) -> Peers:
+        return peers.in_8_bits(sets) if self._has_8bit_peer(sets[0].a.device) else peers.dense(sets)
 
-    @property
-    def input_bytes(self) -> int:
-        return self.m * self.n * bytes_of(self.dtype)
+    def _comparisons(self, x: Inputs) -> Comparisons:
+        """Results, what they should be, and the least size of a typical element."""
+        expected = peers.reference(x)  # first, as the call may overwrite c
+        yield self.run(x), expected, 1 if self.fused else self.k**0.5
 
-    @property
-    def bytes(self) -> int:
-        rows, columns = (ceil_div(size, each or size) for size, each in zip((self.m, self.n), self.block, strict=True))
-        return self.input_bytes + self.m * self.n + 4 * rows * columns
+    def check(self, x: Inputs) -> float:
+        """The largest error of any element, relative to its own size plus that of a typical one."""
+        errors = []
+        for result, expected, least in self._comparisons(x):
+            typical = expected.square().mean().sqrt().clamp_min(least)
+            errors.append(((result - expected).abs_() / expected.abs_().add_(typical)).max())
+        error, allowed = float(torch.stack(errors).max()), TOLERANCES[self.out_dtype]
+        if self.allow_tf32 or self.dtype.startswith("float8"):  # the tensor cores keep fewer bits
+            allowed = max(allowed, TOLERANCES["tf32"])
+        elif self.dtype.endswith(("float16", "float32")) or self.scales:  # the accumulators are float32
+            allowed = max(allowed, TOLERANCES["float32"] * (1 if self.dtype == "float32" else 10))
+        if not error <= allowed:
+            raise WrongResultError(f"{self} is wrong: its error is {error:.2g}, where {allowed:.2g} is allowed")
+        return error
 
-    def make_inputs(self, device: torch.device) -> Inputs:
-        x = self._matrix(self.m, self.n, self.layout[0], self.dtype, device)
-        return Inputs(x, x, {"dtype": getattr(torch, self.to), "block": self.block})
+    def rms_errors(self, x: Inputs) -> list[float]:
+        """Of matmill and of its peer in float8, relative to the size of the result."""
+        if not self.dtype.startswith("float8") or not self._has_8bit_peer(x.a.device):
+            return []
+        expected, results = peers.reference(x), (self.run(x), peers.scaled_mm(peers.for_scaled_mm(x)))
+        return [float((result - expected).double().norm() / expected.double().norm()) for result in results]
