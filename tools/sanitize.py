@@ -75,14 +75,10 @@ class Product:
     blocks: tuple[Block, Block] | None = None  # of the scales
     sm_limit: int = 0  # so that a block takes several tiles
 
-    @property
-    def backend(self) -> str:
-        return "triton" if self.plan.startswith("triton") else "hopper"
-
     def tensors(self, shrink: int = 0) -> Tensors:
         (m, n, k), layouts = (size - shrink for size in self.sizes), self.layouts.split()
         ends = [0, 1, 70, 70, (m if self.form == "rows" else k) - 3]
-        b_groups, out_groups = ((len(ends),) * (self.form == form) for form in ("rows", "sum"))
+        b_groups, out_groups = ((len(ends),) if self.form == form else () for form in ("rows", "sum"))
         out_dtype = BF16 if self.dtype.itemsize == 1 else self.dtype
         found = {
             "a": whole_numbers((m, k), self.dtype, layouts[0]),
@@ -98,7 +94,7 @@ class Product:
     def record(self) -> Record:
         function = {"dense": "matmul", "list": "grouped_matmul"}.get(self.form, "ragged_matmul")
         arrays: dict[str, Any] = {name: stored(x) for name, x in self.tensors().items()}
-        return Record.of(function, arrays, backend=self.backend, sm_limit=self.sm_limit)
+        return Record.of(function, arrays, backend=backend_of(self), sm_limit=self.sm_limit)
 
     def expected(self, x: Tensors) -> Tensor:
         a, b = (dequantized(x[name], x.get(f"{name}_scale")) for name in "ab")
@@ -135,15 +131,11 @@ class Quantizer:
     block: Block
     layout: str = "N"
 
-    @property
-    def backend(self) -> str:
-        return "triton" if self.plan.startswith("triton") else "hopper"
-
     def record(self) -> Record:
         q, scale = Stored.contiguous("int8", *self.shape), scale_shape(self.shape, self.block)
         arrays: dict[str, Any] = {"a": stored(whole_numbers(self.shape, BF16, self.layout)), "out": q}
         arrays["a_scale"] = Stored.contiguous("float32", *scale)
-        return Record.of("quantize", arrays, block=self.block, backend=self.backend)
+        return Record.of("quantize", arrays, block=self.block, backend=backend_of(self))
 
     def is_right(self, device: str) -> bool:
         x = whole_numbers(self.shape, BF16, self.layout)
@@ -152,7 +144,7 @@ class Quantizer:
 
 
 class SingleTile:
-    name, plan, backend = "single_tile", "single tile", "hopper"
+    name, plan = "single_tile", "single tile"
 
     def is_right(self, device: str) -> bool:
         a, b = whole_numbers((64, 16), BF16), whole_numbers((16, 256), BF16)
@@ -162,15 +154,15 @@ class SingleTile:
 
 Case = Product | Quantizer | SingleTile
 BOTH, BIAS = ("c", "bias"), ("bias",)
-LINES: tuple[Block, Block] = ((1, None), (None, 1))
+ROWS_AND_COLUMNS: tuple[Block, Block] = ((1, None), (None, 1))
 SQUARES: tuple[Block, Block] = ((1, 128), (128, 128))
 RUNS: tuple[Block, Block] = ((1, 128), (128, 1))
 CASES: list[Case] = [
     Product("plain", "plain", (33, 35, 37), "Tu Nu Nu", addends=BOTH),
-    Product("stream", r"stream-threads\d+", (1, 37, 1031), addends=BIAS),
-    Product("stream narrow", r"stream-narrow-threads\d+", (3, 37, 301), "Nu Nu Nu"),
-    Product("stream cluster", r"stream-threads\d+-split3", (3, 67, 1031), "N N N"),
-    Product("stream workspace reduce", r"stream-threads\d+-split2x4", (3, 5, 8201), addends=BIAS),
+    Product("gemv", r"stream-threads\d+", (1, 37, 1031), addends=BIAS),
+    Product("gemv narrow", r"stream-narrow-threads\d+", (3, 37, 301), "Nu Nu Nu"),
+    Product("gemv cluster", r"stream-threads\d+-split3", (3, 67, 1031), "N N N"),
+    Product("gemv workspace reduce", r"stream-threads\d+-split2x4", (3, 5, 8201), addends=BIAS),
     Product("tile_split", "tile-128x64", (131, 67, 203), "T N Nu", addends=BOTH),
     Product("tile_split cluster", "tile-64x16-swap-split3", (13, 131, 459)),
     Product("tile_split workspace reduce", "tile-64x16-swap-split2x4", (13, 67, 1091)),
@@ -186,7 +178,7 @@ CASES: list[Case] = [
     Product("persistent block scales", "persistent-128x128", (259, 136, 395), dtype=E4M3, blocks=SQUARES, sm_limit=2),
     Product("persistent column scales", "persistent-128x128", (259, 136, 395), dtype=I8, blocks=RUNS, sm_limit=2),
     Product("pad", "tile-64x64", (67, 69, 71), "Nu Nu Nu"),
-    Product("transpose", "tile-64x64", (67, 131, 139), "Tu N N", I8, blocks=LINES),
+    Product("transpose", "tile-64x64", (67, 131, 139), "Tu N N", I8, blocks=ROWS_AND_COLUMNS),
     Product("ragged rows", "persistent-128x128-pingpong", (259, 136, 75), form="rows", addends=BIAS, sm_limit=3),
     Product("ragged sum", "persistent-128x128-pingpong", (131, 136, 203), "T N N", form="sum", sm_limit=3),
     Product("ragged plain", "plain", (77, 35, 37), "Nu Nu Nu", form="rows"),
@@ -202,6 +194,10 @@ CASES: list[Case] = [
     Product("triton ragged", "triton-16bit-16x64x128", (77, 67, 75), form="rows"),
     Quantizer("triton quantizer", "triton-.*", (35, 139), (1, None)),
 ]
+
+
+def backend_of(case: Case) -> str:
+    return "triton" if case.plan.startswith("triton") else "hopper"
 
 
 def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
@@ -235,7 +231,7 @@ def forced(case: Case) -> Iterator[list[Plan]]:
     with (
         mock.patch.object(ranking, "choose", lambda *arguments: pick(case, *arguments)),
         mock.patch.object(loading, "load", wraps=loading.load) as load,
-        matmill.options(backend=case.backend),
+        matmill.options(backend=backend_of(case)),
     ):
         yield ran
     ran += [call.args[0] for call in load.call_args_list]

@@ -123,7 +123,7 @@ _KERNELS = {torch.DispatchKey.CPU: _on_cpu, torch.DispatchKey.CUDA: _on_gpu}
 
 @functools.cache  # working with a set of dispatch keys takes a microsecond
 def _after_autograd(bits: int) -> Callable[[torch.Tensor, torch.Tensor], Any]:
-    """If only the device's kernel is left to run, the dispatcher is spared its second turn."""
+    """If only the device's kernel is left to run, this spares a second pass through the dispatcher."""
     keys = torch.DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
     return _KERNELS.get(keys.highestPriorityTypeId(), functools.partial(torch.ops.wgmma.wgmma.default.redispatch, keys))
 

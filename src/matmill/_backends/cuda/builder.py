@@ -52,16 +52,14 @@ class Matrix:
 
 
 class Builder:
-    """Collects the steps of one plan, and the workspace that they need. With `swap`, all is transposed."""
+    """Collects the steps of one plan, and the workspace that they need. With `swap` it transposes the product."""
 
     def __init__(self, problem: Problem, machine: Machine, swap: bool) -> None:
         self.problem, self.machine = problem.transposed() if swap else problem, machine
         self.steps: list[Step] = []
         self.workspace_bytes: Value = 0
         self.tile = (1, 1)  # of a list
-        self._addresses = (
-            {name: ADDRESSES[x.partner].transposed() for name, x in OPERANDS.items()} if swap else ADDRESSES
-        )
+        self._addresses = {key: ADDRESSES[x.partner].transposed() for key, x in OPERANDS.items()} if swap else ADDRESSES
         m, n = (N, M) if swap else (M, N)
         self.a = Matrix("b" if swap else "a", self.problem.a, m, K, self._addresses["a"])
         self.b = Matrix("a" if swap else "b", self.problem.b, K, n, self._addresses["b"])
@@ -103,7 +101,7 @@ class Builder:
         name, text = constants(
             In=problem.a.dtype,
             InB=problem.b.dtype,
-            Sum=problem.accumulator_dtype,
+            Accumulator=problem.accumulator_dtype,
             Real=problem.epilogue_dtype,
             Out=problem.out.dtype,
             ACTIVATION=problem.activation.upper(),
@@ -162,7 +160,7 @@ class Builder:
         return self.reserve(RESULTS * bytes_of(self.problem.accumulator_dtype, count))
 
     def reduce(self, partials: Value, count: int) -> None:
-        """Adds the step that adds up the sums of `count` slices of K, and applies the epilogue."""
+        """Adds the step that adds up the partial sums of `count` slices of K, and applies the epilogue."""
         arguments = {"partials": word64(partials), "result": self.result, "count": word32(count)}
         kernel, grid = self.kernel(KERNELS / "reduce.cu"), (count_of(RESULTS, 128), 1, 1)
         self.steps.append(kernel.step(f"add up {count} partial sums", grid, 128, arguments))

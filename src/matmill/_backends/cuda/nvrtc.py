@@ -94,9 +94,7 @@ class Kernel:
     ) -> Step:
         """The arguments go by the names of the function's parameters. The compiler checks their sizes and members."""
         if set(arguments) != set(names := _parameter_names(self.source)):
-            raise RuntimeError(
-                f"{self.source.name} takes {', '.join(names)}, but the plan gives {', '.join(arguments)}"
-            )
+            raise RuntimeError(f"{self.name}.cu takes {', '.join(names)}, but the plan gives {', '.join(arguments)}")
         ordered = tuple(arguments[name] for name in names)
         kernel = replace(self, parameters=tuple((each.size, each.members) for each in ordered))
         return Step(purpose, kernel, grid, threads, ordered, cluster, shared_bytes)

@@ -19,13 +19,8 @@ def upload(
     owners = entries + ENTRIES * (8 * problem.entry_words)
     maps = builder.reserve(ENTRIES * (2 * _MAP_BYTES)) if models else 0
     a_model, b_model = models or (Argument("words64", (0,) * (_MAP_BYTES // 8)),) * 2
-    arguments = {
-        "entries": word64(entries),
-        "owners": word64(owners),
-        "tile_m": word32(tile[0]),
-        "tile_n": word32(tile[1]),
-    }
-    arguments |= {"maps": word64(maps), "a_model": a_model, "b_model": b_model}
+    arguments = {"entries": word64(entries), "owners": word64(owners), "maps": word64(maps)}
+    arguments |= {"tile_m": word32(tile[0]), "tile_n": word32(tile[1]), "a_model": a_model, "b_model": b_model}
     for words in _PIECE_WORDS:
         header = constants(In=problem.a.dtype, PIECE_WORDS=words, ENTRY_WORDS=problem.entry_words, MAPS=bool(models))
         kernel = Kernel(KERNELS / "list_upload.cu", builder.machine.capability, (header,))
@@ -51,9 +46,8 @@ def _strips(builder: Builder, height: int, alignment: int) -> tuple[Value, Value
         "alignment": word32(alignment),
     }
     purpose = "find the groups' tiles, and zero the rows past them" if by_rows else "find the groups' tiles"
-    builder.steps.append(
-        kernel.step(purpose, (builder.machine.multiprocessors if by_rows else 1, 1, 1), 256, arguments)
-    )
+    blocks = builder.machine.multiprocessors if by_rows else 1
+    builder.steps.append(kernel.step(purpose, (blocks, 1, 1), 256, arguments))
     return strips, rows
 
 

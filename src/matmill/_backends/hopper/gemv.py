@@ -81,9 +81,8 @@ class Gemv(Family):
     slices: Slices
 
     def __str__(self) -> str:
-        return (
-            f"stream{'' if self.wide else '-narrow'}{'-swap' if self.swap else ''}-threads{self.threads}{self.slices}"
-        )
+        ways = f"{'' if self.wide else '-narrow'}{'-swap' if self.swap else ''}"
+        return f"stream{ways}-threads{self.threads}{self.slices}"  # tuning files know the gemv kernel by this name
 
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
@@ -115,9 +114,6 @@ class Gemv(Family):
     def accumulates_in_order(self) -> bool:
         return False
 
-    def _copies_a(self, problem: Problem) -> bool:
-        return self.wide and _copies_a(problem)
-
     def microseconds(self, problem: Problem, machine: Machine) -> float:
         fit, block, blocks = GemvCosts.on(machine), Block.of(problem, self.wide), self.least_blocks(problem)
         columns = block.columns if block.k_major else 1  # that each thread reads
@@ -142,13 +138,13 @@ class Gemv(Family):
             + fit.drain * memory / max(1, waves)
             + fit.chain_us * instructions_of_thread
             + adding
-            + (copy_us(problem, problem.a, problem.m, machine) if self._copies_a(problem) else 0)
+            + (copy_us(problem, problem.a, problem.m, machine) if self.wide and _copies_a(problem) else 0)
             + reduce_us(problem, self.slices.clusters, machine)
         )
 
     def add_steps(self, builder: Builder) -> None:
         problem, b, block = builder.problem, builder.b, Block.of(builder.problem, self.wide)
-        a = builder.padded(builder.a, problem.k) if self._copies_a(problem) else builder.a
+        a = builder.padded(builder.a, problem.k) if self.wide and _copies_a(problem) else builder.a
         kernel = builder.kernel(
             KERNELS / "gemv.cu",
             ROWS=block.rows,
@@ -161,4 +157,4 @@ class Gemv(Family):
         slicing = struct(64, **self.slices.of(K // (block.vector if block.k_major else 1)))
         arguments = {"a": a.argument(), "b": b.argument(), "result": builder.result, "slicing": slicing}
         grid = (count_of(b.columns, block.columns), OUTER * INNER)
-        add_sliced(builder, self.slices, kernel, f"stream {b.name} once", grid, self.threads, arguments)
+        add_sliced(builder, self.slices, kernel, f"read {b.name} once", grid, self.threads, arguments)

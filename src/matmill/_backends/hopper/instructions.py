@@ -11,7 +11,7 @@ _TYPES = {
     "int8": "s8",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
-    "float32": "tf32",
+    "float32": "tf32",  # it is read as it is stored, so the tensor cores truncate it
 }
 
 
@@ -33,9 +33,7 @@ class Wgmma:
         operands = f"{{{', '.join(f'%{i}' for i in accumulators)}}}, {a}, {b}, {accumulate}{signs}{transpositions}"
         return f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators)}k{depth}.{types} {operands};"
 
-    def _header(
-        self, head: str, lines: Sequence[str], accumulators: Sequence[str], inputs: Sequence[str]
-    ) -> tuple[str, str]:
+    def _header(self, head: str, lines: list[str], accumulators: list[str], inputs: list[str]) -> tuple[str, str]:
         """The operands are `accumulators`, `accumulate`, which `lines` know as p, and `inputs`."""
         opening = f"{{ .reg .pred p; setp.ne.b32 p, %{len(accumulators)}, 0;"
         text = "\n".join(f'    "{line}"' for line in (opening, *lines, "}"))
@@ -56,14 +54,13 @@ class Wgmma:
     def stage(self, widths: Sequence[int], slabs: int) -> tuple[str, str]:
         """start_stage(), which starts one group: the four quarters of a stage, for `slabs` of 64 rows.
 
-        Its operands are each an `Operand` of tile_multiply.cuh. It jumps to the narrowest of `widths` that covers
-        `octets` of 8 columns. The jump is here because the same choice in C++ doubles the time to compile.
+        Its operands are each an `Operand` of tile_multiply.cuh. An instruction has one width, so it holds several, and
+        jumps to the narrowest of `widths` that covers `octets` of 8 columns. The planner can thus narrow tiles to fill
+        the last wave, without another kernel. The same choice in C++ would double the time to compile.
         """
         count = widths[-1] // 2
         a, a_high, a_quarter, b, b_high, b_quarter, slab_apart, octets = (f"%{slabs * count + i}" for i in range(1, 9))
-        table = [
-            f"WIDTH_{min(width for width in widths if width >= columns)}" for columns in range(0, widths[-1] + 1, 8)
-        ]
+        table = [f"WIDTH_{min(width for width in widths if width >= n)}" for n in range(0, widths[-1] + 1, 8)]
         jump = f"TABLE: .branchtargets {', '.join(table)}; brx.idx.uni {octets}, TABLE;"
         lines = [".reg .b32 low; .reg .b64 a, b;", jump if len(widths) > 1 else ""]
         for width in widths:
@@ -71,9 +68,8 @@ class Wgmma:
             for k in range(4):
                 lines.append(f"add.u32 low, {b}, {k} * {b_quarter}; mov.b64 b, {{low, {b_high}}};")
                 for slab in range(slabs):
-                    lines.append(
-                        f"add.u32 low, {a}, {k} * {a_quarter} + {slab} * {slab_apart}; mov.b64 a, {{low, {a_high}}};"
-                    )
+                    offset = f"{k} * {a_quarter} + {slab} * {slab_apart}"
+                    lines.append(f"add.u32 low, {a}, {offset}; mov.b64 a, {{low, {a_high}}};")
                     accumulators = range(slab * count, slab * count + width // 2)
                     lines.append(self._instruction(accumulators, "a", "b", "1" if k else "p"))
             lines.append("wgmma.commit_group.sync.aligned; bra.uni DONE;")

@@ -75,7 +75,10 @@ def _widths(least: int, most: int = 0, step: int = 16) -> tuple[int, ...]:
 
 
 def _swapped_shapes(problem: Problem) -> list[Shape]:
-    """With the rows of the result along wgmma's N, a tile can end within 8 of any number of them."""
+    """A swapped tile fits any M, as the rows of the result lie along wgmma's N, which goes in steps of 8.
+
+    The store transposes the tile back. That takes a 16-bit result that TMA can store, and a short epilogue without c.
+    """
     store = Store.of(problem, True)
     if not (store.by_tma and store.is_light and problem.out.bits == 16) or promotes(problem):
         return []
@@ -89,9 +92,7 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
 def _shapes(problem: Problem) -> list[Shape]:
     if problem.out.bits == 8:  # a piece of the result is 128 wide, and has twice the elements
         return [Shape(128, _widths(128))] + ([] if problem.c or promotes(problem) else [Shape(128, _widths(128), True)])
-    if promotes(
-        problem
-    ):  # a stage's product takes up to 64 more registers, and one warpgroup adds while the other multiplies
+    if promotes(problem):  # that takes up to 64 more registers, and one warpgroup adds while the other multiplies
         return [Shape(128, _widths(width)) for width in (64, 128, 256)]
     dense, is_light = problem.form == "dense", Store.of(problem, False).is_light
     least = 128 if problem.form == "ragged_sum" else 80
@@ -104,9 +105,7 @@ def _of_shape(shape: Shape, problem: Problem, machine: Machine, cluster_size: in
     """Tiles of whole boxes, and the few others that leave the least of their waves empty."""
     widths = [width for width in shape.widths if width < 2 * max(problem.n, 64) or width == shape.widths[0] <= 128]
     found = [Tiling(shape, width, cluster_size, swap) for width in widths]
-    if swap and is_k_major(
-        problem.b.transposed()
-    ):  # widths with equal counts of tiles run alike, so keep the narrowest
+    if swap and is_k_major(problem.b.transposed()):  # widths with equal counts of tiles run alike: keep the narrowest
         found = list({tiling.tiles(problem): tiling for tiling in reversed(found)}.values())
     found.sort(key=lambda tiling: tiling.waves(problem, machine) * (tiling.tile_n + 32))  # a tile's overheads, roughly
     return (tiling for rank, tiling in enumerate(found) if rank < _NARROWED or tiling.tile_n % 64 == 0)
@@ -124,16 +123,13 @@ def _tilings(problem: Problem, machine: Machine, swap: bool) -> Iterator[Tiling]
 def _suits(tiling: Tiling, typical: Problem) -> bool:
     """What the cost model of an even batch cannot see, from mixture-of-experts layers on an H100."""
     # Uneven groups of about one tile often leave one of two sharing consumers idle, which costs 10%.
-    takes_turns = tiling.shape.pingpong or promotes(typical)
-    return typical.form == "ragged_sum" or takes_turns or tiling.tile_n < 256 or typical.m > 192
+    alternates = tiling.shape.pingpong or promotes(typical)
+    return typical.form == "ragged_sum" or alternates or tiling.tile_n < 256 or typical.m > 192
 
 
 def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    if (
-        not tile_ring.takes(problem)
-        or problem.out.bits > 32
-        or (problem.form != "dense" and problem.multiply_bits > 16)
-    ):
+    is_grouped_tf32 = problem.form != "dense" and problem.multiply_bits > 16
+    if not tile_ring.takes(problem) or problem.out.bits > 32 or is_grouped_tf32:
         return
     if problem.form == "dense":
         for swap, oriented in ((False, problem), (True, problem.transposed())):

@@ -5,15 +5,8 @@ A "row" here is 128 bytes of a stage: one row of a, or one column of b.
 
 from dataclasses import dataclass
 
-from matmill._backends.cuda.costs import (
-    Costs,
-    copy_us,
-    factor_bytes,
-    least_traffic,
-    result_bytes,
-    smooth_max,
-    transfer_us,
-)
+from matmill._backends.cuda import costs
+from matmill._backends.cuda.costs import Costs, factor_bytes, result_bytes, smooth_max
 from matmill._backends.hopper.tile_ring import is_k_major, needs_copy, promotes, scales_each_column
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Layout, Problem, ceil_div
@@ -52,7 +45,7 @@ class TileCosts(Costs):
 
 def copies_us(problem: Problem, machine: Machine) -> float:
     factors = ((problem.a, problem.m), (problem.b.transposed(), problem.n))
-    return sum(copy_us(problem, x, length, machine) for x, length in factors if needs_copy(x))
+    return sum(costs.copy_us(problem, x, length, machine) for x, length in factors if needs_copy(x))
 
 
 def rows_of_step(x: Layout, length: int, k: int, tile_size: int, used: int, fit: TileCosts) -> float:
@@ -101,4 +94,4 @@ def memory_us(
     for (x, length, _), rows in zip(sides, tile, strict=True):
         if x.aligned and not x.on_cache_lines:  # wider tiles wait longer
             extra += fit.straddled_reads * factor_bytes(problem, x, length) * (rows / 128) ** 2
-    return transfer_us(least_traffic(problem) + extra, machine) * (1 + fit.idle_memory * (1 - fill))
+    return costs.transfer_us(costs.least_traffic(problem) + extra, machine) * (1 + fit.idle_memory * (1 - fill))

@@ -65,19 +65,13 @@ class Persistent(Tiling, Family):
         )
         clusters = minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.cluster_size)
         tiles_of = f"{tile_m}x{self.tile_n} tiles{' of the transposed product' if self.swap else ''}"
-        arguments = {
-            "out": out_map,
-            "result": builder.result,
-            "schedule": schedule,
-            "tables": found,
-            "maps_of_list": word64(maps),
-        }
+        arguments = {"out": out_map, "result": builder.result, "schedule": schedule, "tables": found}
         builder.steps.append(
             kernel.step(
                 f"multiply {tiles_of}, and store them {'by TMA' if store.by_tma else 'directly'}",
                 (clusters * self.cluster_size, 1, 1),
                 384,
-                mainloop.maps | arguments,
+                mainloop.maps | arguments | {"maps_of_list": word64(maps)},
                 (self.cluster_size, 1),
                 buffers * _BUFFER_BYTES + ring.head_bytes(stages) + stages * ring.stage_bytes,
             )

@@ -51,7 +51,7 @@ def is_k_major(layout: Layout) -> bool:
 def promotes(problem: Problem) -> bool:
     """Whether each stage's product is added to float32 accumulators outside the tensor cores.
 
-    Block scales need that, and so does float8, whose sums keep few bits there.
+    Block scales need that, and so does float8, for which the tensor cores accumulate with few bits.
     """
     return problem.has_block_scales or problem.multiply_dtype.startswith("float8")
 
@@ -121,9 +121,7 @@ class Mainloop:
         self._builder, self._tile, self._used, self._swapped = builder, tile, used, swapped
         problem = builder.problem
         a, b = self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
-        self._multicast = (
-            (cluster_size, 1) if swapped else (1, cluster_size)
-        )  # the blocks that each load of a goes to, and of b
+        self._multicast = (cluster_size, 1) if swapped else (1, cluster_size)  # the blocks that a load of each goes to
         self._width: Value = used[1]
         if swapped and is_k_major(b.layout):
             self._width = count_of(b.rows, 8 * cluster_size * ceil_div(problem.n, used[1] * cluster_size)) * 8
@@ -143,31 +141,29 @@ class Mainloop:
         """The `Maps` of a or b, of which a tile uses `used` rows or columns."""
         problem, x = self._builder.problem, self._operands[side]
         k_major, length = is_k_major(x.layout), (problem.m, problem.n)[side]
-        stored, box = x if k_major else x.transposed(), (used if k_major else tile_k(problem)) // self._multicast[side]
+        matrix, box = x if k_major else x.transposed(), (used if k_major else tile_k(problem)) // self._multicast[side]
         if problem.form == "list":
             return (_model_map(bytes_of(x.layout.dtype), box),) * 2
         if needs_copy(x.layout):
-            stored = self._builder.padded(stored, problem.k if k_major else length)
+            matrix = self._builder.padded(matrix, problem.k if k_major else length)
         if k_major:
-            edge = (self._short_rows, 0)[side] or x.rows - (x.rows - 1) // box * box
-            return tensor_map(stored, problem, box), tensor_map(stored, problem, edge)
+            edge = self._short_rows if self._short_rows and side == 0 else x.rows - (x.rows - 1) // box * box
+            return tensor_map(matrix, problem, box), tensor_map(matrix, problem, edge)
         # Shorter rows would overlap many times over, which is twice as slow as their overhang.
         overrun = OVERRUN if min(length, self._tile[side]) >= 64 else 0
         box_bytes = min(ROW_BYTES, bytes_of(x.layout.dtype, self._tile[side]))
-        return tensor_map(stored, problem, box, overrun, box_bytes), tensor_map(stored, problem, box, 0, box_bytes)
+        return tensor_map(matrix, problem, box, overrun, box_bytes), tensor_map(matrix, problem, box, 0, box_bytes)
 
-    def kernel(
-        self, source: str, consumers: int, pingpong: bool, widths: Sequence[int], **choices: int | str
-    ) -> Kernel:
+    def kernel(self, name: str, consumers: int, pingpong: bool, widths: Sequence[int], **choices: int | str) -> Kernel:
         """`widths` are those of its instructions."""
         (tile_m, tile_n), problem = self._tile, self._builder.problem
         a_k_major, b_k_major = (is_k_major(x.layout) for x in self._operands)
-        part_n = min(tile_n, _PROMOTED_N) if promotes(problem) else tile_n
+        wgmma_n = min(tile_n, _PROMOTED_N) if promotes(problem) else tile_n
         slabs = tile_m // 64 // (1 if pingpong else consumers)
         wgmma = Wgmma(problem.a.dtype, problem.b.dtype, a_k_major, b_k_major)
         return self._builder.kernel(
-            KERNELS / source,
-            wgmma.stage([part_n] if promotes(problem) else widths, slabs),
+            KERNELS / name,
+            wgmma.stage([wgmma_n] if promotes(problem) else widths, slabs),
             CONSUMERS=consumers,
             PINGPONG=pingpong,
             LEAST_N=widths[0],
@@ -175,25 +171,22 @@ class Mainloop:
             TILE_N=tile_n,
             A_K_MAJOR=a_k_major,
             B_K_MAJOR=b_k_major,
-            IN_PARTS=promotes(problem),
-            PART_N=part_n,
+            PROMOTES=promotes(problem),
+            WGMMA_N=wgmma_n,
             B_SCALE_BY_COLUMN=scales_each_column(problem),
             SWAPPED=self._swapped,
-            SHORT_LINES=self._short_rows,
+            SHORT_ROWS=self._short_rows,
             **choices,
         )
 
     def schedule(self, stages: int, running_blocks: int) -> Argument:
         """A `Schedule`. Its tiles are walked in bands of rows, so that a wave covers about a square."""
-        problem, (used_m, used_n), (a_multicast, b_multicast) = (
-            self._builder.problem.typical(),
-            self._used,
-            self._multicast,
-        )
+        problem, machine = self._builder.problem.typical(), self._builder.machine
+        (used_m, used_n), (a_multicast, b_multicast) = self._used, self._multicast
         cluster_m, cluster_n = used_m * b_multicast, used_n * a_multicast
         (down, across), height = (self._counts[::-1], cluster_n) if self._swapped else (self._counts, cluster_m)
         band = max(1, round(math.sqrt(running_blocks * used_m * used_n) / height))
-        last_band, machine = (down - 1) // band, self._builder.machine
+        last_band = (down - 1) // band
         readers = [  # the clusters that read each element, or 0 if the factor is broadcast
             ceil_div(length, size) if problem.distinct(x) == problem.batches else 0
             for x, length, size in ((problem.a, problem.n, cluster_n), (problem.b, problem.m, cluster_m))

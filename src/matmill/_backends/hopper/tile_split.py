@@ -90,11 +90,8 @@ class Split(Family):
 
     def microseconds(self, problem: Problem, machine: Machine) -> float:
         fit, tile_fit, cluster = SplitCosts.on(machine), TileCosts.on(machine), self.slices.cluster
-        blocks, resident, usable = (
-            self.least_blocks(problem),
-            self.resident(problem, machine),
-            machine.filled_by(cluster),
-        )
+        blocks, resident = self.least_blocks(problem), self.resident(problem, machine)
+        usable = machine.filled_by(cluster)
         each, waves = -(-blocks // usable), -(-blocks // (usable * resident))
         fill = blocks / (each * machine.multiprocessors)
         rows = rows_of_step(problem.a, problem.m, problem.k, self.tile_m, self.used_m, tile_fit)
@@ -106,9 +103,8 @@ class Split(Family):
         finish = chunks * (fit.chunk_us + fit.finish_us * (addends if problem.activation == "none" else addends + 1))
         finish += fit.cluster_us + fit.peer_us * cluster * chunks if cluster > 1 else 0
         finish *= fit.tall if self.tile_m > 64 else 1
-        finish += (fit.crowded_us if resident > 1 and cluster > 2 else 0) + (
-            fit.part_us if self.used_m < self.tile_m else 0
-        )
+        crowded = fit.crowded_us if resident > 1 and cluster > 2 else 0
+        finish += crowded + (fit.part_us if self.used_m < self.tile_m else 0)
         latency = fit.step_us * (waves + fit.crowding * (each - waves))
         busy = steps * smooth_max(tile_fit.step_sharpness, each * step, latency) + (waves - 1) * (fit.wave_us + finish)
         memory = memory_us(problem, (self.used_m, self.tile_n), (self.used_m, self.tile_n), fill, machine)
@@ -133,11 +129,7 @@ class Split(Family):
         inbox_offset = stages * ring.stage_bytes if cluster > 1 else 0  # a lone block reuses its ring
         used_bytes = ring.head_bytes(stages) + max(stages * ring.stage_bytes, inbox_offset + inbox_bytes)
         schedule = mainloop.schedule(stages, min(self.least_blocks(problem), resident * machine.multiprocessors))
-        arguments = mainloop.maps | {
-            "result": builder.result,
-            "schedule": schedule,
-            "inbox_offset": word32(inbox_offset),
-        }
+        arguments = {"result": builder.result, "schedule": schedule, "inbox_offset": word32(inbox_offset)}
         add_sliced(
             builder,
             self.slices,
@@ -145,6 +137,6 @@ class Split(Family):
             f"multiply {self.used_m}x{self.tile_n} tiles{' of the transposed product' if self.swap else ''}",
             (mainloop.tiles, 1),
             128 * consumers + (64 if scales_each_column(problem) else 32),
-            arguments | {"slicing": struct(32, **self.slices.of(mainloop.k_steps))},
+            mainloop.maps | arguments | {"slicing": struct(32, **self.slices.of(mainloop.k_steps))},
             shared_bytes=room if resident == 1 else used_bytes,
         )

@@ -21,11 +21,16 @@ def _read_of(addend: Layout | None, out: Layout) -> str:
 
 @dataclass(frozen=True)
 class Store:
+    """Registers decide which tiles an epilogue gets.
+
+    A few rare ones, with 8-bit operands, a bias and scales, still spill some in 128x256 tiles, which costs only time.
+    """
+
     by_tma: bool
     by_columns: bool
     c_read: str
     bias_read: str
-    rolled: bool  # it loops over the pieces. Unrolled it would be 8% faster on short sums, but spill.
+    rolled: bool  # it loops over the pieces. Unrolled it would be 8% faster for a short K, but spill.
     can_defer: bool  # it leaves registers for holding a result back
     is_light: bool  # it fits beside 192 accumulators
 
@@ -46,7 +51,7 @@ class Store:
         crowded = bool(bias and (problem.c or scales_each_column(problem) or (scales_sum and not (by_tma and dense))))
         can_defer = not (rolled or crowded or problem.form == "list" or (by_columns and not swap))
         light_bias = not bias or (bias_read.startswith("READ_SAME") and bias.bits == 16 and by_tma)
-        rounds_apart = bool(bias and scales_sum and problem.batch_invariant)  # it may not fuse the product and the sum
+        rounds_apart = bool(bias and scales_sum and problem.batch_invariant)  # no fused multiply-add
         is_light = can_defer and light_bias and not (problem.c or rounds_apart)
         return cls(by_tma, by_columns, c_read, bias_read, rolled, can_defer, is_light)
 

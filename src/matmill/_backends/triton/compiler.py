@@ -126,10 +126,6 @@ class Kernel:
         return int(compiled.metadata.shared).to_bytes(4, "little") + bytes(compiled.asm["cubin"])
 
     def binary(self) -> Binary:
-        inputs = (
-            triton_version(),
-            [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*kernel.py"))],
-            self,
-        )
-        content = _cache.cached_binary(self.name, inputs, self._build)
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*kernel.py"))]
+        content = _cache.cached_binary(self.name, (triton_version(), sources, self), self._build)
         return Binary(content[4:], int.from_bytes(content[:4], "little"))

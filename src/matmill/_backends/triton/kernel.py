@@ -14,7 +14,7 @@ SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
 
 @triton.jit
 def _decoded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """float8 comes as bytes and becomes float16, which every GPU multiplies, with all the bits of a float32 sum."""
+    """float8 comes as bytes and becomes float16, which every GPU multiplies into true float32 accumulators."""
     if TYPE == "float8_e5m2":
         x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     if TYPE == "float8_e4m3fn":  # a float16 with these fields is 256 times too small, subnormal or not
@@ -33,7 +33,7 @@ def _digits(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _int32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """tl.dot refuses int32. No dot may start from a large sum, as it would saturate instead of wrapping."""
+    """tl.dot refuses int32. No dot may start from a large accumulator, as it would saturate instead of wrapping."""
     a0, a1, a2, a3 = _digits(a)
     b0, b1, b2, b3 = _digits(b)
     low = tl.dot(a0, b0) + ((tl.dot(a0, b1) + tl.dot(a1, b0)) << 8)
@@ -99,7 +99,7 @@ def _scales(
 
 @triton.jit
 def _step(x: tl.tensor, y: tl.tensor, factors: tl.tensor, state: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
-    """`state` is the sums, and for split products the least magnitudes that each operand has had."""
+    """`state` is the accumulators, and for split products the least magnitudes that each operand has had."""
     accumulators, least_x, least_y = state
     if PRECISION == "scaled blocks":
         accumulators += tl.dot(x, y).to(tl.float32) * factors
@@ -128,7 +128,7 @@ def _multiply(
     PRECISION: tl.constexpr,
     GROUP_SIZES: tl.constexpr,
 ) -> tl.tuple:
-    """The sums of one tile, and whether they must be computed again."""
+    """The accumulators of one tile, and whether they must be computed again."""
     m, n, k = sizes
     along = tl.arange(0, TILE_K)
     a_next, b_next = _at(a, rows, along.to(tl.int64)), _at(b, along.to(tl.int64), columns)
@@ -138,9 +138,8 @@ def _multiply(
     state = (accumulators, tl.full(a_next.shape, most, tl.uint32), tl.full(b_next.shape, most, tl.uint32))
     for step in range((k // TILE_K).to(tl.int32)):
         x, y = tl.load(a_next, a_inside, 0), tl.load(b_next, b_inside, 0)
-        factors = _scales(
-            scales, rows, columns, sizes, step // (GROUP_SIZES[4] // TILE_K), GROUP_SIZES[0], GROUP_SIZES[1]
-        )
+        block = step // (GROUP_SIZES[4] // TILE_K)
+        factors = _scales(scales, rows, columns, sizes, block, GROUP_SIZES[0], GROUP_SIZES[1])
         state = _step(_decoded(x, A_TYPE), _decoded(y, B_TYPE), factors, state, PRECISION)
         a_next += TILE_K * a[2]
         b_next += TILE_K * b[1]
@@ -261,9 +260,9 @@ def product(
     LOOPS: tl.constexpr,  # whether there may be fewer blocks than tiles
 ) -> None:
     IS_LISTED: tl.constexpr = FORM == "list"
-    turns = tl.cdiv(tl.cast(tile_count, tl.int32) - tl.program_id(0), tl.num_programs(0))
-    for turn in range(turns if LOOPS else 1):
-        index, count = tl.program_id(0) + turn * tl.num_programs(0), tl.cast(inner, tl.int32)
+    waves = tl.cdiv(tl.cast(tile_count, tl.int32) - tl.program_id(0), tl.num_programs(0))
+    for wave in range(waves if LOOPS else 1):
+        index, count = tl.program_id(0) + wave * tl.num_programs(0), tl.cast(inner, tl.int32)
         if IS_LISTED:
             owners = (data[TABLE.slot] + count.to(tl.int64) * ENTRY_WORDS).to(tl.pointer_type(tl.int32))
             entry = data[TABLE.slot] + tl.load(owners + index).to(tl.int64) * ENTRY_WORDS
@@ -312,7 +311,7 @@ def product(
                 a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, ACCUMULATOR, PRECISION, GROUP_SIZES
             )
             if PRECISION == "bf16x6" and unsafe:
-                # Again in plain float32. In few rows at a time, this rare path takes few registers.
+                # This rare path multiplies again in float32 itself, a few rows at a time to spare registers.
                 for part in range(TILE_M // 16):
                     few = row + part * 16 + tl.arange(0, 16)
                     again = _multiply(

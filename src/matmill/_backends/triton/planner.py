@@ -59,9 +59,8 @@ class Tiling(Configuration):
 
     def microseconds(self, problem: Problem, machine: Machine) -> float:
         tiles, chip = _tile_count(self, problem) * self.slices, machine.chip
-        step = (
-            2 * self.tile_m * self.tile_n * self.tile_k / (chip.triton_tflops[self._name] * 1e6 / chip.multiprocessors)
-        )
+        flops_per_us = chip.triton_tflops[self._name] * 1e6 / chip.multiprocessors
+        step = 2 * self.tile_m * self.tile_n * self.tile_k / flops_per_us
         if self.method == "float32" and problem.b.order == "column_major":  # its reads of shared memory collide
             step *= 5
         count = ceil_div(problem.k, self.tile_k * self.slices) + 4 / self.together  # the pipeline and the epilogue
@@ -83,28 +82,23 @@ class Tiling(Configuration):
 
     def _add_slices(self, builder: Builder, tiles: Value) -> None:
         """The kernel sees a batch of products without an epilogue."""
-        problem, a, b = builder.problem, builder.a.address, builder.b.address
-        bare = replace(
-            problem, operands=(None,) * len(OPERANDS), activation="none", epilogue_dtype=problem.accumulator_dtype
-        )
-        bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(problem.accumulator_dtype, "row_major"))
+        problem, a, b, dtype = builder.problem, builder.a.address, builder.b.address, builder.problem.accumulator_dtype
+        bare = replace(problem, operands=(None,) * len(OPERANDS), activation="none", epilogue_dtype=dtype)
+        bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(dtype, "row_major"))
         terms, partials = count_of(K, self.tile_k * self.slices) * self.tile_k, builder.reserve_partials(self.slices)
         addresses = {
             "a": a._replace(outer=a.column * terms),
             "b": b._replace(outer=b.row * terms),
             "out": Address(partials, INNER * M * N, M * N, N, 1),
         }
-        builder.steps.append(
-            self._step(bare, builder.machine, addresses, tiles, _ONE[problem.accumulator_dtype], terms)
-        )
+        builder.steps.append(self._step(bare, builder.machine, addresses, tiles, _ONE[dtype], terms))
         builder.reduce(partials, self.slices)
 
     def _step(
         self, problem: Problem, machine: Machine, addresses: dict[str, Address], tiles: Value, alpha: Value, beta: Value
     ) -> Step:
-        layouts = {
-            name: x if isinstance(x, Layout) else Layout(x.dtype, "strided") for name, x in problem.present.items()
-        }
+        present = problem.present.items()
+        layouts = {name: x if isinstance(x, Layout) else Layout(x.dtype, "strided") for name, x in present}
         layouts["table"] = Layout("int64", "strided")
         matrices = {name: (layouts[name], address) for name, address in addresses.items()}
         precision = self.method if self.method in ("tf32", "bf16x6") else "ieee"
@@ -127,15 +121,8 @@ class Tiling(Configuration):
             "SLICE": self.slices > 1,
             "LOOPS": bool(problem.sm_limit),
         }
-        scalars = {
-            "inner": INNER,
-            "size_m": M,
-            "size_n": N,
-            "size_k": K,
-            "tile_count": tiles,
-            "alpha": alpha,
-            "beta": beta,
-        }
+        sizes = {"inner": INNER, "size_m": M, "size_n": N, "size_k": K}
+        scalars = {**sizes, "tile_count": tiles, "alpha": alpha, "beta": beta}
         purpose = f"multiply {self.tile_m}x{self.tile_n} tiles"
         if self.slices > 1:
             purpose += f", with K in {self.slices} slices"
@@ -155,10 +142,8 @@ def _known_sizes(problem: Problem) -> tuple[int, ...]:
 
 def _group_sizes(problem: Problem, tile_k: int) -> tuple[int, ...]:
     """The kernel's GROUP_SIZES. A scale for a whole axis has a stride of 0 there, so any size will do."""
-    a, b = (
-        (problem.a_scale.rows or 1) if problem.a_scale else 0,
-        (problem.b_scale.columns or 1) if problem.b_scale else 0,
-    )
+    a = (problem.a_scale.rows or 1) if problem.a_scale else 0
+    b = (problem.b_scale.columns or 1) if problem.b_scale else 0
     a_k, b_k = problem.k_group_sizes
     return a if a_k else 0, b if b_k else 0, 0 if a_k else a, 0 if b_k else b, a_k or b_k or tile_k
 
@@ -212,8 +197,6 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
             in_groups = all(size % k == 0 for size in problem.k_group_sizes if size)  # a step has one scale
             if in_groups and (fits or (m, n) == _TILINGS[method][-1][:2]):
                 found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), together))
-    if (
-        found and problem.batch_invariant
-    ):  # another tiling may use other instructions, so every size gets a middling one
+    if found and problem.batch_invariant:  # tilings may differ in their instructions, so every size gets a middling one
         return [found[(len(found) - 1) // 2]]
     return [replace(each, slices=count) for each in found for count in _ways_to_slice(each, problem, machine)]

@@ -20,9 +20,8 @@ def _float8(x: tl.tensor, FRACTION: tl.constexpr, BIAS: tl.constexpr) -> tl.tens
     """Rounds a value in range to nearest even. Not every GPU has the instruction."""
     bits, cut = _magnitude(x), 23 - FRACTION
     normal = ((bits + (1 << cut - 1) - 1 + (bits >> cut & 1)) >> cut) - (127 - BIAS << FRACTION)
-    subnormal = (tl.abs(x) + 2.0 ** (24 - BIAS - FRACTION)).to(
-        tl.int32, bitcast=True
-    ) & 0xFF  # its last bit is one step
+    # After this addition, the last bit of the float32 is worth one subnormal step.
+    subnormal = (tl.abs(x) + 2.0 ** (24 - BIAS - FRACTION)).to(tl.int32, bitcast=True) & 0xFF
     return tl.where(bits < 128 - BIAS << 23, subnormal, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 0x80)
 
 

@@ -37,9 +37,8 @@ def _operand(data: tl.tuple, strides: tl.tuple, place: tl.tensor, X: tl.constexp
     """
     if IS_LISTED:
         address = tl.multiple_of(tl.load(place + X.word).to(data[X.slot].dtype), 16 if X.vector > 1 else 1)
-        return _matrix(
-            address, (0, 0, tl.load(place + X.word + 1), tl.load(place + X.word + 2)), (0, 0), X.unit, X.vector
-        )
+        listed = (0, 0, tl.load(place + X.word + 1), tl.load(place + X.word + 2))
+        return _matrix(address, listed, (0, 0), X.unit, X.vector)
     else:
         return _matrix(data[X.slot], strides[X.slot], place, X.unit, X.vector)
 

@@ -13,12 +13,12 @@ union Vector {
 };
 
 // The vector at any address, of which `count` elements exist. It reads only aligned vectors that hold one of those, and
-// has no branch, so that the ends of a line do not make a warp diverge.
+// has no branch, so that the ends of a row do not make a warp diverge.
 DEVICE Vector load_unaligned(const Element* first, i64 count) {
   const u32 offset = u64(first) % 16;
   const auto* aligned = reinterpret_cast<const Pack<u32, 4>*>(reinterpret_cast<const char*>(first) - offset);
   const bool straddles = offset + u32(min(count, i64(VECTOR))) * sizeof(Element) > 16;
-  const Pack<u32, 4> low = aligned[0], high = aligned[straddles];
+  const Pack<u32, 4> low = aligned[0], high = aligned[straddles ? 1 : 0];
   u32 words[8];
 #pragma unroll
   for (int w = 0; w < 4; ++w) words[w] = low.at[w], words[w + 4] = high.at[w];
@@ -54,7 +54,7 @@ DEVICE void load_vectors(Vector (&vectors)[UNROLL], const Matrix<const Element>&
   }
 }
 
-// The compiler would split a plain assignment into narrower stores.
+// The compiler would split an ordinary assignment into narrower stores.
 DEVICE void store(Element* first, const Vector& vector) {
   const u32* words = vector.words.at;
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(first), "r"(words[0]), "r"(words[1]), "r"(words[2]),

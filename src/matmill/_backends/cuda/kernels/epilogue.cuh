@@ -1,5 +1,5 @@
-// From a sum to a result: activation(alpha * scales * sum + beta * c + bias).
-// Constants: the types In and InB of a and b, Sum, Real of the epilogue, Out, CElement and BiasElement;
+// From an accumulator to a result: activation(alpha * scales * accumulator + beta * c + bias).
+// Constants: the types In and InB of a and b, Accumulator, Real of the epilogue, Out, CElement and BiasElement;
 // HAS_C, HAS_BIAS, ACTIVATION; A_SCALE and B_SCALE, each a Scaling; FORM; BATCH_INVARIANT.
 #pragma once
 #include "prelude.cuh"
@@ -7,7 +7,7 @@
 constexpr bool SCALED_BLOCKS = A_SCALE == SCALES_BLOCKS || B_SCALE == SCALES_BLOCKS;
 constexpr bool SCALED_SUM = A_SCALE == SCALES_SUM || B_SCALE == SCALES_SUM;
 
-// A sum of products that no scale has touched. It is Sum, but for int8 with block scales.
+// The type of a dot product before any scale. It differs from Accumulator only for int8 with block scales.
 using Dot = decltype(widen(In()));
 
 // The fast forms err by a few float32 steps, and take one special-function instruction each.
@@ -25,8 +25,7 @@ DEVICE T activate(T x) {
     return signed_value(x) < 0 ? 0 : x;  // keeps NaN
   } else if constexpr (ACTIVATION == GELU) {
     return T(0.5) * x * (1 + erf(x * T(0.70710678118654752)));
-  } else if constexpr (ACTIVATION ==
-                       GELU_TANH) {  // (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
+  } else if constexpr (ACTIVATION == GELU_TANH) {  // (1 + tanh(u)) / 2 is logistic(2u), which does not cancel
     return times_logistic(x, x * (T(1.5957691216057308) + T(0.07135481627260025) * x * x));
   } else if constexpr (ACTIVATION == SILU) {
     return times_logistic(x, x);
@@ -36,7 +35,7 @@ DEVICE T activate(T x) {
   }
 }
 
-// The compiler may fuse a plain product with the sum that follows, and does so in some kernels only.
+// The compiler may fuse an ordinary product with the addition that follows, and does so in some kernels only.
 DEVICE float rounded_product(float x, float y) { return __fmul_rn(x, y); }
 DEVICE double rounded_product(double x, double y) { return __dmul_rn(x, y); }
 DEVICE int32 rounded_product(int32 x, int32 y) { return x * y; }
@@ -46,15 +45,14 @@ DEVICE Real real(T x) {
   return signed_value(widen(x));
 }
 
-// The scale of an operand, with a row for each 2^shift lines (rows of a, columns of b) and a column for each block of
-// K.
+// An operand's scales: a row for each group of 2^shift rows of a or columns of b, and a column for each block of K.
 struct Scale {
   Matrix<const float> values;
   alignas(8) int shift;
 
-  template <class Index, class Line>
-  DEVICE const float* at(BatchOf<Index> batch, Line line, i64 block = 0) const {
-    return values.at(batch, line >> shift, block);
+  template <class Index, class Row>
+  DEVICE const float* at(BatchOf<Index> batch, Row row, i64 block = 0) const {
+    return values.at(batch, row >> shift, block);
   }
 };
 
@@ -78,11 +76,11 @@ struct Result {
 
   // A scale that does not apply to the whole sum is ignored.
   template <class Index>
-  DEVICE Real scaled(Sum sum, float of_row, float of_column, const Position<Index>&) const {
+  DEVICE Real scaled(Accumulator accumulator, float of_row, float of_column, const Position<Index>&) const {
     Real factor = BATCH_INVARIANT ? 1 : alpha;  // last, as the two scales change places in a transposed product
     if constexpr (A_SCALE == SCALES_SUM) factor *= of_row;
     if constexpr (B_SCALE == SCALES_SUM) factor *= of_column;
-    return BATCH_INVARIANT ? rounded_product(alpha, factor * real(sum)) : factor * real(sum);
+    return BATCH_INVARIANT ? rounded_product(alpha, factor * real(accumulator)) : factor * real(accumulator);
   }
 
   template <class Index>
@@ -107,9 +105,9 @@ struct Result {
   }
 
   template <class Index>
-  DEVICE Out finish(Sum sum, BatchOf<Index> batch, i64 i, i64 j) const {
+  DEVICE Out finish(Accumulator accumulator, BatchOf<Index> batch, i64 i, i64 j) const {
     const Position<Index> at{batch, i, j};
-    const Real x = scaled(sum, scale_of_row(batch, i), scale_of_column(batch, j), at);
+    const Real x = scaled(accumulator, scale_of_row(batch, i), scale_of_column(batch, j), at);
     return narrow<Out>(finish(x, HAS_C ? real(*c.at(batch, i, j)) : 0, HAS_BIAS ? real(*bias.at(batch, i, j)) : 0, at));
   }
 };

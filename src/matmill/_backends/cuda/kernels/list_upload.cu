@@ -1,5 +1,6 @@
-// Moves a piece of a list's table from the kernel's own parameters to the workspace, where a captured graph will put it
-// again at every replay. A warp takes an entry: it also marks the entry's tiles, and may make its tensor maps.
+// Moves a piece of a list's table from the kernel's parameters to the workspace. A launch and a graph capture both copy
+// parameters at once, so no host buffer is read later. A warp takes an entry: it also marks the entry's tiles, and may
+// make its tensor maps, here on the device.
 //
 // Constants: PIECE_WORDS; ENTRY_WORDS; MAPS, whether the tile kernel follows; the type In.
 #include "ptx.cuh"

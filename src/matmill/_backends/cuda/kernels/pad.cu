@@ -1,4 +1,4 @@
-// Copies a batch of matrices with any strides into aligned rows, which the copy engine can address.
+// Copies a batch of matrices with any strides into aligned rows, which TMA can address.
 //
 // A thread takes one vector from each of UNROLL rows. Threads run on from the end of those rows to the next ones, and
 // to the next matrix, so that none is idle, whatever the sizes.

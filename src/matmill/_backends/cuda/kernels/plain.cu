@@ -27,25 +27,25 @@ DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, cons
   __shared__ Panel a_panel, b_panel;
   const Sizes& sizes = result.sizes;
   const int i = threadIdx.x / TILE * PER_THREAD, j = threadIdx.x % TILE;
-  Sum sums[PER_THREAD] = {};
+  Accumulator accumulators[PER_THREAD] = {};
   for (i64 k = k_begin; k < k_end; k += TILE) {
     load_panel(a_panel, a, batch, row, k, sizes.m, k_end);
     load_panel(b_panel, b, batch, k, column, k_end, sizes.n);
     __syncthreads();
-    Dot parts[PER_THREAD] = {};  // short sums first, which lose less to rounding than one long one
+    Dot parts[PER_THREAD] = {};  // many short dot products lose less to rounding than one long one
 #pragma unroll
     for (int e = 0; e < TILE * PER_THREAD; ++e)
       parts[e % PER_THREAD] += a_panel[i + e % PER_THREAD][e / PER_THREAD] * b_panel[e / PER_THREAD][j];
 #pragma unroll
     for (int e = 0; e < PER_THREAD; ++e) {
       if constexpr (SCALED_BLOCKS) {
-        const auto of = [&](Scaling scaling, int group_size, const Scale& scale, i64 line, i64 lines) {
-          return scaling == SCALES_BLOCKS ? *scale.at(batch, min(line, lines - 1), k / group_size) : 1;
+        const auto of = [&](Scaling scaling, int group_size, const Scale& scale, i64 index, i64 count) {
+          return scaling == SCALES_BLOCKS ? *scale.at(batch, min(index, count - 1), k / group_size) : 1;
         };
-        sums[e] += signed_value(parts[e]) * (of(A_SCALE, A_GROUP_K, result.a_scale, row + i + e, sizes.m) *
-                                             of(B_SCALE, B_GROUP_K, result.b_scale, column + j, sizes.n));
+        accumulators[e] += signed_value(parts[e]) * (of(A_SCALE, A_GROUP_K, result.a_scale, row + i + e, sizes.m) *
+                                                     of(B_SCALE, B_GROUP_K, result.b_scale, column + j, sizes.n));
       } else {
-        sums[e] += parts[e];
+        accumulators[e] += parts[e];
       }
     }
     __syncthreads();
@@ -54,7 +54,8 @@ DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, cons
   for (int e = 0; e < PER_THREAD; ++e)
     if (row + i + e < sizes.m && column + j < sizes.n)
       *result.out.at(batch, row + i + e, column + j) =
-          FORM == RAGGED_SUM && k_begin == k_end ? Out{} : result.finish(sums[e], batch, row + i + e, column + j);
+          FORM == RAGGED_SUM && k_begin == k_end ? Out{}
+                                                 : result.finish(accumulators[e], batch, row + i + e, column + j);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

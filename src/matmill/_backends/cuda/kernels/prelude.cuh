@@ -22,7 +22,7 @@ struct float8_e5m2 {
   unsigned char bits;
 };
 using int8 = signed char;
-using int32 = u32;  // so that sums wrap; signed_value() gives the number
+using int32 = u32;  // so that overflow wraps; signed_value() gives the number
 using float32 = float;
 using float64 = double;
 
@@ -78,7 +78,7 @@ DEVICE float widen(float16 x) {
 }
 DEVICE float widen(bfloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
 DEVICE float widen(float8_e5m2 x) { return widen(float16{u16(x.bits << 8)}); }
-// One of two neighbours, which share a conversion.
+// Widens one of two neighbours, which share the conversion instruction.
 DEVICE float widen_e4m3(u16 pair, int which) {
 #if __CUDA_ARCH__ >= 890
   u32 halves;
@@ -208,9 +208,9 @@ DEVICE bool is_unused(const Matrix<const int>& offsets, u64 group) {
   return offsets.data && offsets.data[group * offsets.inner] <= (group ? offsets.data[(group - 1) * offsets.inner] : 0);
 }
 
-// Programmatic dependent launch. A kernel may start while its predecessor on the stream still runs, so before
-// wait_for_predecessor() it must not read or write global memory. It may prefetch into the L2 cache, which all writes
-// pass through.
+// Programmatic dependent launch. A kernel may start while its predecessor on the stream drains, so before
+// wait_for_predecessor() it must not read or write global memory. It may prefetch into the L2 cache: all writes pass
+// through that cache, so nothing in it goes stale.
 DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

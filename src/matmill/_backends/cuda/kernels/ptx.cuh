@@ -13,7 +13,7 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
     asm("mov.u32 %0, " special ";" : "=r"(value)); \
     return value;                                  \
   }
-SPECIAL_REGISTER(cluster_size, "%%cluster_nctarank")
+SPECIAL_REGISTER(blocks_in_cluster, "%%cluster_nctarank")
 SPECIAL_REGISTER(cluster_rank, "%%cluster_ctarank")
 SPECIAL_REGISTER(cluster_index_x, "%%clusterid.x")
 SPECIAL_REGISTER(cluster_index_y, "%%clusterid.y")
@@ -26,7 +26,7 @@ DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memor
 // Waits for the whole cluster, and sees what it wrote to shared memory.
 DEVICE void sync_cluster_or_block(int blocks) {
   if (blocks == 1) return __syncthreads();
-#if __CUDACC_VER_MAJOR__ >= 13  // spares the fence over all of global memory that a plain arrival brings
+#if __CUDACC_VER_MAJOR__ >= 13  // spares the fence over all of global memory that a releasing arrival brings
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 #else
   asm volatile("barrier.cluster.arrive;" ::: "memory");
@@ -53,7 +53,7 @@ DEVICE void load_from_cluster(double& x, u32 address) {
   asm volatile("ld.shared::cluster.f64 %0, [%1];" : "=d"(x) : "r"(address));
 }
 
-// True in one lane of a whole warp. The compiler knows that, and issues the copy engine's instructions directly.
+// True in one lane of a whole warp. The compiler knows that, and issues TMA instructions directly.
 DEVICE bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -115,10 +115,11 @@ struct Barrier {
   }
 };
 
-// The copy engine. A box has lines of up to 128 bytes, in which 16-byte chunks are swizzled by the line's number.
+// TMA. Its rows are the contiguous axis of a matrix. A box has rows of up to 128 bytes, whose 16-byte chunks are
+// swizzled by the number of the row.
 
 struct Box {
-  int along, line;  // the first element and the first line
+  int column, row;  // of its first element
   Batch batch;
 };
 
@@ -127,14 +128,14 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch_descriptor() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
   // A map in shared memory is changed by one lane, and then copied by a whole warp. Its users acquire the copy.
-  DEVICE void point_at(u64 address, u32 length, u32 lines, u64 pitch_bytes) {
+  DEVICE void point_at(u64 address, u32 length, u32 rows, u64 pitch_bytes) {
     asm volatile(
         "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;"
         "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;"
         "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 1, %3;"
         "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %4;"
         :
-        : "r"(shared_address(this)), "l"(address), "r"(length), "r"(lines), "l"(pitch_bytes)
+        : "r"(shared_address(this)), "l"(address), "r"(length), "r"(rows), "l"(pitch_bytes)
         : "memory");
   }
   DEVICE void publish(TensorMap& target) const {
@@ -151,14 +152,14 @@ struct alignas(64) TensorMap {
   DEVICE void prefetch_to_l2(Box box, u64 policy) const {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
                  :
-                 : "l"(this), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer), "l"(policy));
+                 : "l"(this), "r"(box.column), "r"(box.row), "r"(box.batch.inner), "r"(box.batch.outer), "l"(policy));
   }
   DEVICE void load(u32 target, Barrier landed, Box box, u64 policy) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
         :
-        : "r"(target), "l"(this), "r"(landed.address), "r"(box.along), "r"(box.line), "r"(box.batch.inner),
+        : "r"(target), "l"(this), "r"(landed.address), "r"(box.column), "r"(box.row), "r"(box.batch.inner),
           "r"(box.batch.outer), "l"(policy)
         : "memory");
   }
@@ -168,14 +169,14 @@ struct alignas(64) TensorMap {
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
         :
-        : "r"(target), "l"(this), "r"(landed.address), "r"(box.along), "r"(box.line), "r"(box.batch.inner),
+        : "r"(target), "l"(this), "r"(landed.address), "r"(box.column), "r"(box.row), "r"(box.batch.inner),
           "r"(box.batch.outer), "h"(u16((1 << blocks) - 1)), "l"(policy)
         : "memory");
   }
   DEVICE void store(u32 source, Box box) const {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
                  :
-                 : "l"(this), "r"(source), "r"(box.along), "r"(box.line), "r"(box.batch.inner), "r"(box.batch.outer)
+                 : "l"(this), "r"(source), "r"(box.column), "r"(box.row), "r"(box.batch.inner), "r"(box.batch.outer)
                  : "memory");
   }
 };
@@ -188,18 +189,18 @@ DEVICE void prefetch_bytes_to_l2(const void* address, u32 bytes, u64 policy) {
 // The L2 cache's eviction policies, as createpolicy encodes them.
 constexpr u64 EVICT_NORMAL = 0x1000000000000000, EVICT_FIRST = 0x12F0000000000000;
 
-DEVICE u32 swizzled(u32 box, u32 line, u32 byte) { return box + line * 128 + (byte ^ (line % 8 * 16)); }
+DEVICE u32 swizzled(u32 box, u32 row, u32 byte) { return box + row * 128 + (byte ^ (row % 8 * 16)); }
 
-// Makes one group of this thread's stores since the last.
+// Closes a bulk group, which has this thread's TMA stores since the last call.
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-// Waits until at most PENDING groups still have to read their source.
+// Waits until at most PENDING bulk groups still have to read their source.
 template <int PENDING>
 DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-DEVICE void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to TMA and the tensor cores.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies the first `bytes` of 16, and fills the rest with zeros.
 DEVICE void copy_async(u32 target, const void* source, int bytes) {

@@ -26,7 +26,7 @@ DEVICE void write_strips(const Matrix<const int>& offsets, int groups, int lengt
     const int end = scan(own, [](int x, int y) { return max(x, y); });
     const int before = __shfl_up_sync(WHOLE_WARP, end, 1), begin = threadIdx.x ? before : reach;
     const int rows = end > begin ? (end - begin / alignment * alignment + height - 1) / height : 0;
-    const int needed = FORM == RAGGED_ROWS ? rows : group < groups;
+    const int needed = FORM == RAGGED_ROWS ? rows : group < groups ? 1 : 0;
     const int after = count + scan(needed, [](int x, int y) { return x + y; });
     for (int s = after - needed; s < after; ++s) strips[1 + s] = {group, begin, end, after - needed};
     reach = __shfl_sync(WHOLE_WARP, end, 31), count = __shfl_sync(WHOLE_WARP, after, 31);
@@ -34,11 +34,11 @@ DEVICE void write_strips(const Matrix<const int>& offsets, int groups, int lengt
   if (threadIdx.x == 0) strips[0].end = count;
 }
 
-// `lines` of `count` elements, with a block to a line.
-DEVICE void zero(Out* first, i64 lines, i64 line_stride, i64 count, i64 stride) {
+// Zeroes `rows` of `count` elements, with a block to a row.
+DEVICE void zero(Out* first, i64 rows, i64 row_stride, i64 count, i64 stride) {
   constexpr int VECTOR = 16 / sizeof(Out);
-  for (i64 line = blockIdx.x; line < lines; line += gridDim.x) {
-    Out* target = first + line * line_stride;
+  for (i64 row = blockIdx.x; row < rows; row += gridDim.x) {
+    Out* target = first + row * row_stride;
     const i64 vectors = stride == 1 && u64(target) % 16 == 0 ? count / VECTOR : 0;
     for (i64 v = threadIdx.x; v < vectors; v += THREADS) reinterpret_cast<Pack<u32, 4>*>(target)[v] = {};
     for (i64 e = vectors * VECTOR + threadIdx.x; e < count; e += THREADS) target[e * stride] = {};

@@ -1,8 +1,8 @@
-// Adds up the partial sums that split.cuh left in the workspace, in order, and finishes them. One thread, one result.
+// Adds up the partial sums of split-K from the workspace, in order, and finishes them. A thread takes one result.
 #include "epilogue.cuh"
 
 extern "C" __global__ void __launch_bounds__(128)
-    reduce(const Sum* partials, const __grid_constant__ Result result, int count) {
+    reduce(const Accumulator* partials, const __grid_constant__ Result result, int count) {
   const Sizes& sizes = result.sizes;
   const u32 m = sizes.m, n = sizes.n, elements = sizes.outer * sizes.inner * m * n;  // few, or K would not be split
   const u32 index = blockIdx.x * blockDim.x + threadIdx.x, i = index / n % m, j = index % n;
@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(128)
   admit_successor();
   if (index >= elements) return;
 
-  Sum total = 0;
+  Accumulator total = 0;
 #pragma unroll 8
   for (int part = 0; part < count; ++part) total += partials[i64(part) * elements + index];
   *result.out.at(batch, i, j) = result.finish(total, batch, i, j);

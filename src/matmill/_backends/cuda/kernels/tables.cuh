@@ -4,8 +4,11 @@
 //   FORM          tables, and who writes them                              tiles are in the order of
 //   RAGGED_ROWS   a Strip for each row of tiles: ragged_prepare.cu         the groups
 //   RAGGED_SUM    a Strip for each group: ragged_prepare.cu                the groups
-//   LIST          an entry for each problem, and the number of each        the entries, longest sums first
+//   LIST          an entry for each problem, and the number of each        the entries, longest K first
 //                 tile's entry: list_upload.cu
+//
+// Groups need no padding. A tile may load rows of a neighbouring group, but drops their results. tile_cut.cuh zeroes a
+// neighbour's terms of a ragged sum.
 //
 // Constants: ENTRY_WORDS; FOR_EACH_IN_ENTRY, which lists the epilogue's operands that an entry has.
 #pragma once
@@ -32,7 +35,7 @@ struct Entry {
   DEVICE Sizes sizes() const { return {1, 1, words[1], words[2], words[3]}; }
   template <class T>
   DEVICE Matrix<T> matrix(int at, bool transposed = false) const {
-    return {reinterpret_cast<T*>(words[at]), 0, 0, words[at + 1 + transposed], words[at + 2 - transposed]};
+    return {reinterpret_cast<T*>(words[at]), 0, 0, words[at + (transposed ? 2 : 1)], words[at + (transposed ? 1 : 2)]};
   }
   template <class T>
   DEVICE void read(Matrix<T>& x, int at, bool transposed) const {

@@ -1,5 +1,5 @@
-// pad.cu for matrices with contiguous columns. A block turns one tile in shared memory, so that each warp reads and
-// writes pieces of at least 128 bytes.
+// pad.cu for matrices with contiguous columns. A block transposes one tile in shared memory, so that each warp reads
+// and writes pieces of at least 128 bytes.
 //
 // Constants: ROWS and COLUMNS, of a tile.
 #include "copy.cuh"
@@ -43,15 +43,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const u32 warp = (u * THREADS + threadIdx.x) / 32, lane = threadIdx.x % 32;  // it takes 4 pieces by 8 vectors
     const u32 row = (warp / (ACROSS / 8) * 4 + lane / 8) * DEPTH,
               column = (warp % (ACROSS / 8) * 8 + lane % 8) * VECTOR;
-    Vector turned[DEPTH];
+    Vector rows[DEPTH];
 #pragma unroll
     for (int e = 0; e < VECTOR; ++e) {
       const Piece piece = *reinterpret_cast<const Piece*>(in_tile(tile, row, column + e).elements + row % VECTOR);
 #pragma unroll
-      for (int d = 0; d < DEPTH; ++d) turned[d].elements[e] = piece.at[d];
+      for (int d = 0; d < DEPTH; ++d) rows[d].elements[e] = piece.at[d];
     }
 #pragma unroll
     for (int d = 0; d < DEPTH; ++d)
-      if (i + row + d < sizes.m && j + column < target.row) store(target.at(batch, i + row + d, j + column), turned[d]);
+      if (i + row + d < sizes.m && j + column < target.row) store(target.at(batch, i + row + d, j + column), rows[d]);
   }
 }

@@ -1,4 +1,4 @@
-// The stream kernel: at most ROWS rows of `a` against a large `b`, of which each byte is read once.
+// The gemv kernel: at most ROWS rows of `a` against a large `b`, of which each byte is read once.
 // A block takes COLUMNS columns of the result (grid x), one slice of K (y) and one matrix of the batch (z).
 //
 // Constants: ROWS, COLUMNS; K_MAJOR, whether threads lie along K or along N; WIDE, whether `b` (and `a` too, if
@@ -7,7 +7,7 @@
 #include "split.cuh"
 
 constexpr int VECTOR = WIDE ? 16 / sizeof(In) : 1;
-constexpr int SUMS = ROWS * COLUMNS;
+constexpr int ACCUMULATORS = ROWS * COLUMNS;
 static_assert(!SCALED_BLOCKS);
 // The first blocks fetch 8 MB into L2 while the predecessor drains: 8% faster at 1x4096x4096 in bfloat16 on an H100,
 // where twice as much is slower than none.
@@ -27,28 +27,28 @@ struct Vector {
     if constexpr (WIDE) return {*reinterpret_cast<const Pack<u32, 4>*>(address)};
     return {{}, *address};
   }
-  DEVICE Sum operator[](int e) const { return WIDE ? unpack<T>(words.at, e) : widen(single); }
+  DEVICE Accumulator operator[](int e) const { return WIDE ? unpack<T>(words.at, e) : widen(single); }
 };
 
 // Adds up each of COUNT values over the lanes that are LOWEST or more apart, and writes the total of value v to
 // place(v). Each exchange halves the values that a lane keeps, so the whole takes about COUNT shuffles.
 template <int COUNT, int LOWEST, int DISTANCE = 16, class Place>
-DEVICE void sum_over_lanes(const Sum (&values)[COUNT], Place&& place, int first = 0) {
+DEVICE void sum_over_lanes(const Accumulator (&values)[COUNT], Place&& place, int first = 0) {
   const bool upper = threadIdx.x & DISTANCE;
   if constexpr (DISTANCE < LOWEST) {
 #pragma unroll
     for (int v = 0; v < COUNT; ++v) place(first + v) = values[v];
   } else if constexpr (COUNT == 1) {
-    Sum total = values[0];
+    Accumulator total = values[0];
 #pragma unroll
     for (int distance = DISTANCE; distance >= LOWEST; distance /= 2)
       total += __shfl_xor_sync(WHOLE_WARP, total, distance);
     if (threadIdx.x % (2 * DISTANCE) < LOWEST) place(first) = total;
   } else {
-    Sum kept[COUNT / 2];
+    Accumulator kept[COUNT / 2];
 #pragma unroll
     for (int v = 0; v < COUNT / 2; ++v) {
-      const Sum low = values[v], high = values[v + COUNT / 2];
+      const Accumulator low = values[v], high = values[v + COUNT / 2];
       kept[v] = (upper ? high : low) + __shfl_xor_sync(WHOLE_WARP, upper ? low : high, DISTANCE);
     }
     sum_over_lanes<COUNT / 2, LOWEST, DISTANCE / 2>(kept, place, first + (upper ? COUNT / 2 : 0));
@@ -76,27 +76,27 @@ struct Block {
   int columns;
   bool prefetches;
 
-  // Threads lie along K, and each has a sum for every row and column of the block.
+  // Threads lie along K, and each has an accumulator for every row and column of the block.
   template <class Place>
   DEVICE void along_k(Place&& place) const {
     const i64 a_stride = WIDE ? VECTOR : a_step, b_stride = WIDE ? VECTOR : b_step, begin = slice.begin + threadIdx.x;
-    const InB* lines[COLUMNS];
+    const InB* b_columns[COLUMNS];
 #pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) lines[j] = b + min(j, columns - 1) * b_column;
+    for (int j = 0; j < COLUMNS; ++j) b_columns[j] = b + min(j, columns - 1) * b_column;
     if (WIDE && threadIdx.x < columns && prefetches && slice.end > slice.begin)
       prefetch_bytes_to_l2(b + threadIdx.x * b_column + slice.begin * VECTOR,
                            16 * min(slice.end - slice.begin, i64(PREFETCH_BYTES / COLUMNS / 16)), EVICT_FIRST);
     wait_for_predecessor();
     admit_successor();
 
-    Sum sums[SUMS] = {};
+    Accumulator accumulators[ACCUMULATORS] = {};
     unrolled(begin, slice.end, blockDim.x, [&](i64 index, auto count) {
       constexpr int COUNT = decltype(count)::VALUE;
       Vector<InB> y[COUNT][COLUMNS];
 #pragma unroll
       for (int v = 0; v < COUNT * COLUMNS; ++v)
         y[v / COLUMNS][v % COLUMNS] =
-            Vector<InB>::streamed(lines[v % COLUMNS] + (index + v / COLUMNS * blockDim.x) * b_stride);
+            Vector<InB>::streamed(b_columns[v % COLUMNS] + (index + v / COLUMNS * blockDim.x) * b_stride);
 #pragma unroll
       for (int v = 0; v < COUNT * ROWS; ++v) {
         const int u = v / ROWS, i = v % ROWS;
@@ -104,67 +104,70 @@ struct Block {
         if constexpr (WIDE && same_type<In, int8>) {
 #pragma unroll
           for (int w = 0; w < 4 * COLUMNS; ++w) {
-            Sum& sum = sums[i * COLUMNS + w % COLUMNS];
-            sum = __dp4a(int(x.words.at[w / COLUMNS]), int(y[u][w % COLUMNS].words.at[w / COLUMNS]), int(sum));
+            Accumulator& total = accumulators[i * COLUMNS + w % COLUMNS];
+            total = __dp4a(int(x.words.at[w / COLUMNS]), int(y[u][w % COLUMNS].words.at[w / COLUMNS]), int(total));
           }
         } else {
 #pragma unroll
           for (int e = 0; e < VECTOR * COLUMNS; ++e)
-            sums[i * COLUMNS + e % COLUMNS] += x[e / COLUMNS] * y[u][e % COLUMNS][e / COLUMNS];
+            accumulators[i * COLUMNS + e % COLUMNS] += x[e / COLUMNS] * y[u][e % COLUMNS][e / COLUMNS];
         }
       }
     });
     if (const i64 tail = k / VECTOR * VECTOR + threadIdx.x; WIDE && tail < k && blockIdx.y == 0) {
 #pragma unroll
-      for (int s = 0; s < SUMS; ++s) sums[s] += widen(a[s / COLUMNS][tail]) * widen(lines[s % COLUMNS][tail]);
+      for (int s = 0; s < ACCUMULATORS; ++s)
+        accumulators[s] += widen(a[s / COLUMNS][tail]) * widen(b_columns[s % COLUMNS][tail]);
     }
-    sum_over_lanes<SUMS, 1>(sums, [&](int s) -> Sum& { return place(s / COLUMNS, s % COLUMNS); });
+    sum_over_lanes<ACCUMULATORS, 1>(accumulators,
+                                    [&](int s) -> Accumulator& { return place(s / COLUMNS, s % COLUMNS); });
   }
 
-  // LANES threads cover the block's columns, and the groups of them lie along K.
+  // LANES threads cover the block's columns, and such teams of threads lie along K.
   template <class Place>
   DEVICE void along_n(Place&& place) const {
     constexpr int LANES = K_MAJOR ? 1 : COLUMNS / VECTOR;
-    const int column = threadIdx.x % LANES * VECTOR, groups = blockDim.x / LANES;
+    const int column = threadIdx.x % LANES * VECTOR, teams = blockDim.x / LANES;
     const i64 begin = slice.begin + threadIdx.x / LANES;
-    const InB* line = b + column * (WIDE ? 1 : b_column);
+    const InB* b_first = b + column * (WIDE ? 1 : b_column);
     if (prefetches && column < columns && threadIdx.x % (32 / sizeof(In) / (WIDE ? VECTOR : 1)) == 0)
       for (i64 index = begin; index < min(slice.end, slice.begin + PREFETCH_BYTES / (COLUMNS * i64(sizeof(In))));
-           index += groups)
-        prefetch_to_l2(line + index * b_step);
+           index += teams)
+        prefetch_to_l2(b_first + index * b_step);
     wait_for_predecessor();
     admit_successor();
 
-    Sum sums[ROWS * VECTOR] = {};
+    Accumulator accumulators[ROWS * VECTOR] = {};
     if (column + VECTOR <= columns) {
-      unrolled(begin, slice.end, groups, [&](i64 index, auto count) {
+      unrolled(begin, slice.end, teams, [&](i64 index, auto count) {
         constexpr int COUNT = decltype(count)::VALUE;
         Vector<InB> y[COUNT];
 #pragma unroll
-        for (int u = 0; u < COUNT; ++u) y[u] = Vector<InB>::streamed(line + (index + u * groups) * b_step);
+        for (int u = 0; u < COUNT; ++u) y[u] = Vector<InB>::streamed(b_first + (index + u * teams) * b_step);
 #pragma unroll
         for (int v = 0; v < COUNT * ROWS; ++v) {
-          const Sum x = widen(a[v % ROWS][(index + v / ROWS * groups) * a_step]);
+          const Accumulator x = widen(a[v % ROWS][(index + v / ROWS * teams) * a_step]);
 #pragma unroll
-          for (int e = 0; e < VECTOR; ++e) sums[v % ROWS * VECTOR + e] += x * y[v / ROWS][e];
+          for (int e = 0; e < VECTOR; ++e) accumulators[v % ROWS * VECTOR + e] += x * y[v / ROWS][e];
         }
       });
     } else if (column < columns) {  // the matrix ends inside this thread's vector
 #pragma unroll 2
-      for (i64 index = begin; index < slice.end; index += groups)
+      for (i64 index = begin; index < slice.end; index += teams)
 #pragma unroll
         for (int s = 0; s < ROWS * VECTOR; ++s)
           if (column + s % VECTOR < columns)
-            sums[s] += widen(a[s / VECTOR][index * a_step]) * widen(line[index * b_step + s % VECTOR]);
+            accumulators[s] += widen(a[s / VECTOR][index * a_step]) * widen(b_first[index * b_step + s % VECTOR]);
     }
-    sum_over_lanes<ROWS * VECTOR, LANES>(sums, [&](int s) -> Sum& { return place(s / VECTOR, column + s % VECTOR); });
+    sum_over_lanes<ROWS * VECTOR, LANES>(accumulators,
+                                         [&](int s) -> Accumulator& { return place(s / VECTOR, column + s % VECTOR); });
   }
 };
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
     gemv(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result,
          const Slicing<i64> slicing, const Partials partials) {
-  __shared__ Sum warp_sums[MOST_THREADS / 32][SUMS];
+  __shared__ Accumulator warp_totals[MOST_THREADS / 32][ACCUMULATORS];
   const Sizes& sizes = result.sizes;
   const Batch batch = sizes.batch(blockIdx.z);
   const i64 column = i64(blockIdx.x) * COLUMNS;
@@ -176,7 +179,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
   for (int i = 0; i < ROWS; ++i) block.a[i] = a.at(batch, min(i64(i), sizes.m - 1), 0);
   if (B_SCALE == SCALES_SUM && threadIdx.x < block.columns)
     prefetch_to_l2(result.b_scale.at(batch, column + threadIdx.x));
-  const auto place = [&](int i, int j) -> Sum& { return warp_sums[threadIdx.x / 32][i * COLUMNS + j]; };
+  const auto place = [&](int i, int j) -> Accumulator& { return warp_totals[threadIdx.x / 32][i * COLUMNS + j]; };
   if constexpr (K_MAJOR) {
     block.along_k(place);
   } else {
@@ -184,22 +187,22 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
   }
 
   const auto total_of = [&](int s) {
-    Sum total = warp_sums[0][s];
-    for (int warp = 1; warp < blockDim.x / 32; ++warp) total += warp_sums[warp][s];
+    Accumulator total = warp_totals[0][s];
+    for (int warp = 1; warp < blockDim.x / 32; ++warp) total += warp_totals[warp][s];
     return total;
   };
-  const int peers = cluster_size();
+  const int cluster_size = blocks_in_cluster();
   __syncthreads();
-  if (peers > 1) {
-    for (int s = threadIdx.x; s < SUMS; s += blockDim.x) warp_sums[0][s] = total_of(s);
-    sync_cluster_or_block(peers);
+  if (cluster_size > 1) {
+    for (int s = threadIdx.x; s < ACCUMULATORS; s += blockDim.x) warp_totals[0][s] = total_of(s);
+    sync_cluster_or_block(cluster_size);
   }
-  for (int s = threadIdx.x; s < SUMS && cluster_rank() == 0; s += blockDim.x) {
-    Sum total = peers > 1 ? warp_sums[0][s] : total_of(s);
+  for (int s = threadIdx.x; s < ACCUMULATORS && cluster_rank() == 0; s += blockDim.x) {
+    Accumulator total = cluster_size > 1 ? warp_totals[0][s] : total_of(s);
 #pragma unroll 7
-    for (int peer = 1; peer < peers; ++peer) {
-      Sum part;
-      load_from_cluster(part, in_block(shared_address(&warp_sums[0][s]), peer));
+    for (int peer = 1; peer < cluster_size; ++peer) {
+      Accumulator part;
+      load_from_cluster(part, in_block(shared_address(&warp_totals[0][s]), peer));
       total += part;
     }
     const i64 i = s / COLUMNS, j = column + s % COLUMNS;
@@ -207,5 +210,5 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
       Destination(result, partials, batch, i, j, 0)
           .store<1>({total}, {true}, {result.scale_of_row(batch, i)}, {result.scale_of_column(batch, j)});
   }
-  if (peers > 1) outlive_cluster();
+  if (cluster_size > 1) outlive_cluster();
 }

@@ -11,7 +11,7 @@ constexpr int TILE = 128;
 constexpr int OWN = BY_ROW || BY_COLUMN ? RUN : 1;  // the scales of a thread's elements
 enum Phase { ALL, CLEAR, MEASURE, CONVERT };
 
-// Measuring widens other words than converting does, or the compiler would keep the widened elements, and spill.
+// If measuring and converting widened the same words, the compiler would keep the widened elements, and spill.
 DEVICE Run magnitudes_of(Run run) {
 #pragma unroll
   for (u32& word : run.words) word &= sizeof(Held) == 2 ? 0x7fff7fff : ~0u;
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
   const i64 tile_i = index / tiles_n % tiles_m, tile_j = index % tiles_n;
   const int rows = min(i64(TILE), sizes.m - tile_i * TILE), columns = min(i64(TILE), sizes.n - tile_j * TILE);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int i = (warp / 2 * 4 + lane / 8) * RUN, j = (warp % 2 * 8 + lane % 8) * RUN;  // whole sectors, either way
+  const int i = (warp / 2 * 4 + lane / 8) * RUN, j = (warp % 2 * 8 + lane % 8) * RUN;  // whole sectors along both axes
   const int first_scale = BY_ROW ? i : BY_COLUMN ? j : 0;
   const bool has_scale = threadIdx.x < (BY_ROW ? rows : BY_COLUMN ? columns : 1);
   float* scale =
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
 
   Run runs[RUN];
   const In* source = x.at(batch, tile_i * TILE + i, tile_j * TILE + j);
-  if (LOADS_VECTORS && i + RUN <= rows && j + RUN <= columns) {  // a branch between loads can make each wait
+  if (LOADS_VECTORS && i + RUN <= rows && j + RUN <= columns) {  // no branch comes between these loads
 #pragma unroll
     for (int r = 0; r < RUN; ++r) runs[r] = Run::load<PHASE == MEASURE>(source + r * x.row, x.column, RUN);
   } else {
@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
       if (!(distance & SHARING_LANES)) continue;
       const bool upper = lane & distance;
       const int half = count / 2;
-      count -= half, first += upper * half;
+      count -= half, first += upper ? half : 0;
 #pragma unroll
       for (int v = 0; v < count; ++v) {
         const float low = own[v], high = own[v + half];
@@ -97,10 +97,10 @@ extern "C" __global__ void __launch_bounds__(256, sizeof(Held) == 2 ? 3 : 2)
   const auto quotient = [&](int r, int c) { return divide[BY_ROW ? r : BY_COLUMN ? c : 0](runs[r][c]); };
   Out* target = q.at(batch, tile_i * TILE + i, tile_j * TILE + j);
 #pragma unroll
-  for (int line = 0; line < RUN; ++line) {
-    if (TRANSPOSES && j + line < columns && i < rows)
-      store_run(target + line * q.column, rows - i, [&](int e) { return quotient(e, line); });
-    if (!TRANSPOSES && i + line < rows && j < columns)
-      store_run(target + line * q.row, columns - j, [&](int e) { return quotient(line, e); });
+  for (int r = 0; r < RUN; ++r) {
+    if (TRANSPOSES && j + r < columns && i < rows)
+      store_run(target + r * q.column, rows - i, [&](int e) { return quotient(e, r); });
+    if (!TRANSPOSES && i + r < rows && j < columns)
+      store_run(target + r * q.row, columns - j, [&](int e) { return quotient(r, e); });
   }
 }

@@ -1,6 +1,7 @@
 // Deterministic split-K. The grid's y axis cuts K into slices, and the blocks of a cluster add up theirs through each
-// other's shared memory, in the order of their ranks. With more slices than a cluster holds, each cluster writes
-// its sums to a workspace, laid out as [cluster][batch][m][n], and reduce.cu finishes them.
+// other's shared memory, in the order of their ranks. With more slices than a cluster holds, each cluster writes its
+// partial sums to a workspace, laid out as [cluster][batch][m][n], and reduce.cu finishes them. There are no atomics or
+// counters, and no block waits for one outside its cluster, which may not be running.
 #pragma once
 #include "epilogue.cuh"
 #include "ptx.cuh"
@@ -17,14 +18,14 @@ struct Slicing {
 
   DEVICE Slice<Index> own() const {
     const Index slice = blockIdx.y, begin = slice * each + min(slice, longer);
-    return {begin, begin + each + (slice < longer)};
+    return {begin, begin + each + (slice < longer ? 1 : 0)};
   }
 };
 
 // The workspace, which has no data if there is a single cluster of slices.
 struct Partials {
-  Matrix<Sum> first;
-  i64 stride;  // to the sums of the next cluster
+  Matrix<Accumulator> first;
+  i64 stride;  // to the partial sums of the next cluster
 };
 
 // A position in a matrix. Few warps run the last steps of these kernels, so each instruction there shows in the time:
@@ -39,14 +40,14 @@ struct Cursor {
   DEVICE T& operator[](int e) const { return first[e / 2 * down + e % 2 * right]; }
 };
 
-// Where one thread's sums go: through the epilogue to `out`, or as they are to the workspace. It takes one sum at a
+// Where one thread's accumulators go: through the epilogue to `out`, or as they are to the workspace. It takes one at a
 // time, or four: two neighbours in each of two rows.
 struct Destination {
   const Result& result;
   Cursor<const CElement> c;
   Cursor<const BiasElement> bias;
   Cursor<Out> out;
-  Cursor<Sum> partials;
+  Cursor<Accumulator> partials;
   Position<u32> first;
   int row_step;
   bool finishes, pairs;  // `pairs`: two neighbours are one aligned store
@@ -84,19 +85,19 @@ struct Destination {
   }
 
   template <int COUNT>
-  DEVICE void store(const Sum (&sums)[COUNT], const bool (&inside)[COUNT], Pack<float, 2> row_scales,
+  DEVICE void store(const Accumulator (&accumulators)[COUNT], const bool (&inside)[COUNT], Pack<float, 2> row_scales,
                     Pack<float, 2> column_scales) const {
     if (!finishes) {
 #pragma unroll
       for (int e = 0; e < COUNT; ++e)
-        if (inside[e]) partials[e] = sums[e];
+        if (inside[e]) partials[e] = accumulators[e];
       return;
     }
     Out values[COUNT];
 #pragma unroll
     for (int e = 0; e < COUNT; ++e) {
       const Position<u32> at{first.batch, first.row + e / 2 * row_step, first.column + e % 2};
-      const Real x = result.scaled(sums[e], row_scales.at[e / 2], column_scales.at[e % 2], at);
+      const Real x = result.scaled(accumulators[e], row_scales.at[e / 2], column_scales.at[e % 2], at);
       values[e] = narrow<Out>(
           result.finish(x, HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0, at));
     }

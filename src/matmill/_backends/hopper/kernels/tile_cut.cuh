@@ -7,11 +7,11 @@
 #pragma once
 #include "tile_ring.cuh"
 
-// Keeps the positions from `begin` to `end` along K, of an operand with SIZE lines.
+// Keeps the positions from `begin` to `end` along K, of an operand with SIZE rows.
 template <int SIZE, bool K_MAJOR>
 DEVICE void cut_operand(u32 start, int begin, int end) {
   using Chunk = Pack<u32, 4>;
-  if constexpr (K_MAJOR) {  // a lane takes the same 16 bytes of every fourth line
+  if constexpr (K_MAJOR) {  // a lane takes the same 16 bytes of every fourth row
     const int first_byte = lane() % 8 * 16, low = begin * sizeof(In), high = end * sizeof(In);
     if (low <= first_byte && first_byte + 16 <= high) return;
     const auto below = [](int bytes) { return bytes >= 4 ? ~0u : bytes <= 0 ? 0 : (1u << 8 * bytes) - 1; };
@@ -19,12 +19,12 @@ DEVICE void cut_operand(u32 start, int begin, int end) {
 #pragma unroll
     for (int w = 0; w < 4; ++w) mask.at[w] = below(high - first_byte - 4 * w) & ~below(low - first_byte - 4 * w);
 #pragma unroll 2
-    for (int line = lane() / 8; line < SIZE; line += 4) {
-      Chunk& chunk = shared_at<Chunk>(swizzled(start, line, first_byte));
+    for (int row = lane() / 8; row < SIZE; row += 4) {
+      Chunk& chunk = shared_at<Chunk>(swizzled(start, row, first_byte));
       const Chunk old = chunk;
       chunk = {old.at[0] & mask.at[0], old.at[1] & mask.at[1], old.at[2] & mask.at[2], old.at[3] & mask.at[3]};
     }
-  } else {  // each position is a line of each box
+  } else {  // each position along K is one row of each box
     const int gap = 8 * max(0, end - begin);
 #pragma unroll 2
     for (int chunk = lane(); chunk < 8 * TILE_K - gap; chunk += 32)
@@ -45,7 +45,7 @@ DEVICE void cut_stages(const Terms& terms, Ring& ring, u32& parities) {
     parities ^= 1 << ring.stage;
     cut_operand<TILE_M, A_K_MAJOR>(ring.a(), begin, end);
     cut_operand<TILE_N, B_K_MAJOR>(ring.b(), begin, end);
-    fence_for_copy_engine();
+    fence_async_proxy();
     __syncwarp();
     if (lane() == 0) ring.full(ring.stage).arrive();
   }

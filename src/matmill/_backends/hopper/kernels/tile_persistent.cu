@@ -8,30 +8,30 @@
 #include "tile_cut.cuh"
 #include "tile_store.cuh"
 
-constexpr int TURN = 1, CONSUMER_THREADS = 256;  // barrier TURN + g completes when it is the turn of warpgroup g
-static_assert(CONSUMERS == 2 && TURN + CONSUMERS <= TURNED);
+constexpr int CONSUMER_THREADS = 256, TURN = 1;  // barrier TURN + w completes when warpgroup w may multiply
+static_assert(CONSUMERS == 2 && TURN + CONSUMERS <= WRITERS);
 
 // A block's tasks are those from `first` on, `stride` apart.
 struct Tasks {
   const Result& common;
   const Schedule& schedule;
   const Tables& tables;
-  int sharers, rank;
+  int cluster_size, rank;
   u32 first, stride;
 
   DEVICE u32 count() const { return FORM == DENSE ? schedule.tiles : tables.count(common.sizes, schedule.width()); }
   DEVICE Task operator[](u32 index) const {
-    if (FORM == DENSE) return {schedule.locate(index, sharers, rank)};
+    if (FORM == DENSE) return {schedule.locate(index, cluster_size, rank)};
     return tables.find<TILE_M, A_K_MAJOR ? 1 : 8>(common.sizes, schedule.width(), index);  // a box starts on 16 bytes
   }
   DEVICE TaskResult result_of(const Task& task) const { return tables.result_of(common, task); }
 };
 
-DEVICE void produce(const Tasks& tasks, int sharers, int rank, Ring& ring, const Maps& a, const Maps& b,
+DEVICE void produce(const Tasks& tasks, int cluster_size, int rank, Ring& ring, const Maps& a, const Maps& b,
                     const TensorMap* of_list) {
   if (FORM != DENSE) wait_for_predecessor();
   if (FORM == DENSE)
-    Producer(a, b, tasks.schedule, tasks.common.sizes, tasks[tasks.first].tile, sharers, rank)
+    Producer(a, b, tasks.schedule, tasks.common.sizes, tasks[tasks.first].tile, cluster_size, rank)
         .prefetch(0, tasks.schedule.k_steps);
 #pragma unroll 1
   for (u32 index = tasks.first, count = tasks.count(); index < count; index += tasks.stride) {
@@ -40,7 +40,7 @@ DEVICE void produce(const Tasks& tasks, int sharers, int rank, Ring& ring, const
     const TensorMap *own_a = of_list + 2 * task.entry, *own_b = own_a + 1;
     if (FORM == LIST) own_a->acquire(), own_b->acquire();
     const Producer producer(FORM == LIST ? Maps{*own_a, *own_a} : a, FORM == LIST ? Maps{*own_b, *own_b} : b,
-                            tasks.schedule, tasks.result_of(task).sizes, task.tile, sharers, rank);
+                            tasks.schedule, tasks.result_of(task).sizes, task.tile, cluster_size, rank);
     if (FORM == DENSE && index == tasks.first) wait_for_predecessor();
     producer.load(ring, 0, terms.steps, terms);
   }
@@ -64,14 +64,14 @@ DEVICE void assist(const Tasks& tasks, Ring& ring) {
 DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& out, u32 buffers) {
   if (TMA_STORE && warp == 0 && elect_one()) out.prefetch_descriptor();
   wait_for_predecessor();
-  const int group = warp / 4;
-  const Consumer consumer{ring, PINGPONG ? 0 : group * GROUP_M, tasks.sharers};
+  const int warpgroup = warp / 4;
+  const Consumer consumer{ring, PINGPONG ? 0 : warpgroup * WARPGROUP_M, tasks.cluster_size};
   const int own_row = consumer.first_row + warp % 4 * 16;
   const u32 count = tasks.count();
-  const u32 buffer = buffers + (TURNS ? 4 * group : warp) * BUFFERS * PIECE_BYTES;
-  Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TURNS ? 4 : 1) * PIECE_BYTES};
-  Accumulators sums;
-  constexpr int FIRST_HELD = NARROWS || (SCALED_SUM && HAS_BIAS);  // these have no room to hold the first piece back
+  const u32 buffer = buffers + (TRANSPOSES ? 4 * warpgroup : warp) * BUFFERS * PIECE_BYTES;
+  Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TRANSPOSES ? 4 : 1) * PIECE_BYTES};
+  Accumulators accumulators;
+  constexpr int FIRST_HELD = NARROWS || (SCALED_SUM && HAS_BIAS) ? 1 : 0;  // these lack the registers to hold piece 0
   Piece held[DEFER ? PIECES : 1];
   int sent = 0, to_send = 0;
   const auto send_held = [&] {
@@ -88,12 +88,12 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     return __shfl_sync(WHOLE_WARP, index < count ? Terms(tasks.schedule, tasks[index]).steps : 0, 0);
   };
   const auto pass_turn = [&](int steps_of_other) {
-    signal_threads(TURN + 1 - group, CONSUMER_THREADS);
+    signal_threads(TURN + 1 - warpgroup, CONSUMER_THREADS);
     ring.skip(steps_of_other);
   };
-  if (PINGPONG && group == 1) pass_turn(steps_of(tasks.first));
+  if (PINGPONG && warpgroup == 1) pass_turn(steps_of(tasks.first));
 
-  for (u32 index = tasks.first + (PINGPONG ? group * tasks.stride : 0); index < count;
+  for (u32 index = tasks.first + (PINGPONG ? warpgroup * tasks.stride : 0); index < count;
        index += (PINGPONG ? 2 : 1) * tasks.stride) {
     Task task = tasks[index];
     if (FORM == RAGGED_ROWS)
@@ -104,25 +104,25 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     prefetch_addend<C_READ>(result.c, result.sizes, tile, own_row);
     prefetch_addend<BIAS_READ>(result.bias, result.sizes, tile, own_row);
     const SumScales scales(result, tile, own_row);
-    if (PINGPONG) sync_threads(TURN + group, CONSUMER_THREADS);
-    LineAddends line_addends;
+    if (PINGPONG) sync_threads(TURN + warpgroup, CONSUMER_THREADS);
+    BroadcastAddends addends;
     const int columns =
         FORM == DENSE ? min(tasks.schedule.width(), int(result.sizes.n) - tile.n) : tasks.schedule.width();
-    consumer.multiply(sums, {result, tile, own_row, 0, steps}, columns, steps, send_held, [&] {
+    consumer.multiply(accumulators, {result, tile, own_row, 0, steps}, columns, steps, send_held, [&] {
       if (PINGPONG) pass_turn(steps_of_other);
-      line_addends.load(result, tile, own_row);
+      addends.load(result, tile, own_row);
     });
     while (sent < to_send) send_held();
 
     writer.begin(result, task, own_row);
-    writer.scale_first(sums, scales, line_addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
+    writer.scale_first(accumulators, scales, addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
     const bool hold = DEFER && index + tasks.stride < count;
     const int used = NARROWS && FORM == DENSE ? (columns + PIECE_N - 1) / PIECE_N * SLABS : PIECES;
 #pragma unroll(ROLLED ? 1 : PIECES)
     for (int piece = 0; piece < PIECES; ++piece) {
       Piece& words = held[DEFER ? piece : 0] = {};
       if (piece >= used) continue;
-      words = writer.finish(sums, line_addends, piece);
+      words = writer.finish(accumulators, addends, piece);
       if (!hold || piece < FIRST_HELD) writer.send(words, piece);
     }
     if (hold) sent = FIRST_HELD, to_send = used;
@@ -139,22 +139,22 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the ring's head, the ring
   const u32 buffers = shared_address(shared);
   Ring ring{buffers + PRODUCER_WARP * BUFFERS * PIECE_BYTES + schedule.head_bytes, schedule};
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), sharers = MAY_PAIR ? cluster_size() : 1;
-  const Tasks tasks{result,           schedule, tables, sharers, MAY_PAIR ? int(cluster_rank()) : 0, cluster_index_x(),
-                    cluster_count_x()};
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+  const int cluster_size = MAY_PAIR ? blocks_in_cluster() : 1, rank = MAY_PAIR ? cluster_rank() : 0;
+  const Tasks tasks{result, schedule, tables, cluster_size, rank, cluster_index_x(), cluster_count_x()};
 
-  ring.init(warp, sharers);
+  ring.init(warp, cluster_size);
   if (FORM != LIST && warp == PRODUCER_WARP && elect_one())
     a_whole.prefetch_descriptor(), b_whole.prefetch_descriptor();
-  sync_cluster_or_block(sharers);
+  sync_cluster_or_block(cluster_size);
 
   if (warp >= PRODUCER_WARP) {
     give_up_registers<40>();
     if (warp == PRODUCER_WARP && elect_one()) {
-      const Maps a{a_whole, a_edge},
-          b{b_whole, b_edge};  // each case is compiled apart, as its loop can hold up small tiles
-      sharers == 1 ? produce(tasks, 1, 0, ring, a, b, maps_of_list)
-                   : produce(tasks, 2, tasks.rank, ring, a, b, maps_of_list);
+      const Maps a{a_whole, a_edge}, b{b_whole, b_edge};
+      // Each cluster size gets its own loop, as a slower one would hold up small tiles.
+      cluster_size == 1 ? produce(tasks, 1, 0, ring, a, b, maps_of_list)
+                        : produce(tasks, 2, rank, ring, a, b, maps_of_list);
     } else if ((B_SCALE_BY_COLUMN || FORM == RAGGED_SUM) && warp == ASSISTING_WARP) {
       assist(tasks, ring);
     }
@@ -163,5 +163,5 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     consume(tasks, ring, warp, out, buffers);
   }
   __syncwarp();
-  if (sharers > 1) outlive_cluster();
+  if (cluster_size > 1) outlive_cluster();
 }

@@ -1,5 +1,5 @@
-// The tile kernel's ring of shared-memory stages, and the producer thread that fills it by TMA. A stage holds 128 bytes
-// along K of both operands. tile_scales.cuh brings scales, and tile_multiply.cuh multiplies it.
+// The tile kernels' ring of shared-memory stages, and the producer thread that fills it by TMA. A stage holds 128 bytes
+// along K of both operands, which in 8 bits is one block of scales. A "row" of it is a row of a or a column of b.
 //
 //   barrier    completes when        arrivals                                            waited on by
 //   full[s]    stage s has landed    the producer, the stage's bytes, and each lane      consumers
@@ -8,26 +8,25 @@
 //                                    it; each lane that read column scales
 //
 // Constants: TILE_M, TILE_N; CONSUMERS, the number of consumer warpgroups; PINGPONG, whether they take turns on whole
-// tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; IN_PARTS, whether
-// the sums leave the tensor cores after each stage, and PART_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a
-// stage comes with a scale for each column; LEAST_N, the narrowest wgmma; SHORT_LINES, see Maps; MAY_PAIR, whether two
-// blocks may share b; SWAPPED, whether tiles are walked and paired as those of the transposed product, so that a pair
-// shares a.
+// tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; PROMOTES, whether
+// accumulation is promoted, and WGMMA_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a stage comes with a
+// scale for each column; LEAST_N, the narrowest wgmma; SHORT_ROWS, see Maps; MAY_PAIR, whether a cluster of two blocks
+// may share b; SWAPPED, whether tiles are walked and paired as those of the transposed product, so that pairs share a.
 #pragma once
 #include "ptx.cuh"
 #include "tables.cuh"
 
 constexpr int TILE_K = 128 / sizeof(In);
-constexpr int GROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
-constexpr int SLABS = GROUP_M / 64;                              // one wgmma covers a slab of 64 rows
+constexpr int WARPGROUP_M = PINGPONG ? TILE_M : TILE_M / CONSUMERS;  // the rows of one warpgroup
+constexpr int SLABS = WARPGROUP_M / 64;                              // one wgmma covers a slab of 64 rows
 constexpr int A_BYTES = TILE_M * 128, STAGE_BYTES = A_BYTES + TILE_N * 128;
 constexpr int SQUARE_BYTES = 64 * 128;  // an operand that is not K-major comes in boxes of 64 x 64, or one narrower
 constexpr int PRODUCER_WARP = 4 * CONSUMERS, ASSISTING_WARP = PRODUCER_WARP + 1;
 constexpr bool NARROWS = LEAST_N < TILE_N;
 constexpr int MOST_STAGES = 227 * 1024 / (A_BYTES + LEAST_N * 128);
-static_assert(GROUP_M % 64 == 0 && (TILE_N % 64 == 0 || TILE_N == 16 || TILE_N == 32) && TILE_N % PART_N == 0);
-static_assert((!IN_PARTS || SLABS == 1) && (sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR)) &&
-              MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
+static_assert(WARPGROUP_M % 64 == 0 && (TILE_N % 64 == 0 || TILE_N == 16 || TILE_N == 32) && TILE_N % WGMMA_N == 0);
+static_assert((!PROMOTES || SLABS == 1) && MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
+static_assert(sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR), "wgmma reads 8-bit types and TF32 only along K");
 
 DEVICE int lane() { return threadIdx.x % 32; }
 
@@ -61,14 +60,14 @@ struct Schedule {
 
   DEVICE int width() const { return NARROWS ? used_n : TILE_N; }
 
-  DEVICE Tile locate(u32 index, u32 sharers, u32 rank) const {
+  DEVICE Tile locate(u32 index, u32 cluster_size, u32 rank) const {
     Tile tile;
     tile.batch.inner = per_matrix.divide(index);
     tile.batch.outer = inner.divide(tile.batch.inner);
     const u32 band = per_band.divide(index);
     const u32 column = band == last_band ? last_band_rows.divide(index) : band_rows.divide(index);
-    const u32 down = (band * band_rows.value + index) * sharers + rank,
-              across = band % 2 ? last_column - column : column;
+    const u32 down = (band * band_rows.value + index) * cluster_size + rank;
+    const u32 across = band % 2 ? last_column - column : column;
     tile.m = (SWAPPED ? across : down) * used_m;
     tile.n = (SWAPPED ? down : across) * used_n;
     return tile;
@@ -109,14 +108,14 @@ struct Ring {
   DEVICE Barrier uncut(int s) const { return {base - 384 + 8 * s}; }
   DEVICE Barrier empty(int s) const { return {base - 512 + 8 * s}; }
 
-  // The consumer warps share this, and set up every barrier that there could be: in a loop, each takes 30 ns.
-  DEVICE void init(int warp, int sharers) const {
+  // The consumer warps share this work. It is unrolled for the most stages, as a loop takes 30 ns for each barrier.
+  DEVICE void init(int warp, int cluster_size) const {
     if (warp >= PRODUCER_WARP || !elect_one()) return;
 #pragma unroll
     for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
       full(s + warp).init(B_SCALE_BY_COLUMN ? 33 : 1);
       if (FORM == RAGGED_SUM) uncut(s + warp).init(1);
-      empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * (sharers + 31 * B_SCALE_BY_COLUMN));
+      empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * (cluster_size + (B_SCALE_BY_COLUMN ? 31 : 0)));
     }
     Barrier::publish_inits();
   }
@@ -129,40 +128,39 @@ struct Ring {
   }
 };
 
-// The copy engine is slow on lines outside the matrix (70% slower steps at 296x2776x2048 on an H100), so a last tile
-// that is cut short has a map with a box of its own size. For ragged rows, that box has SHORT_LINES; a list has none.
+// TMA is slow outside the matrix (70% slower steps at 296x2776x2048 on an H100), so a last tile that is cut short takes
+// `edge`, whose box has its size. For ragged rows that box has SHORT_ROWS, and a list has no such map.
 //
-// A box that is not K-major cannot be cut short. So `whole` lets its lines run on into the next ones, and only the last
-// steps, from `exact_from` on, where that would leave the operand's memory, take the exact `edge`.
+// A box that is not K-major cannot be cut short. So in `whole` each row in memory runs on into the next, whose results
+// are dropped. From k = `exact_from` on that could leave the operand's memory, so those steps take the exact `edge`.
 struct Maps {
   const TensorMap &whole, &edge;
 };
 
-// What one block fetches of an operand for one tile. The `sharers` blocks of a cluster each load their part of every
-// box for all of them. Lines of the stage that are left out keep stale values, which reach only results that are
-// dropped.
+// What one block fetches of an operand for one tile. Each of `multicast` blocks loads its part of every box for all of
+// them. Rows of the stage that are left out keep stale values, which reach only results that are dropped.
 template <int SIZE, bool K_MAJOR, bool RAGGED>
 struct Source {
   const TensorMap *map, *last_map;
   Batch batch;
-  int first, lines, sharers, part;
+  int first, rows, multicast, part;
 
-  DEVICE Source(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int sharers, int rank)
+  DEVICE Source(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int multicast, int rank)
       : map(&maps.whole),
         last_map(&maps.whole),
         batch{min(batch.outer, last.outer), min(batch.inner, last.inner)},
         first(first),
-        lines(max(0, min(used, total - first))),
-        sharers(sharers),
+        rows(max(0, min(used, total - first))),
+        multicast(multicast),
         part(rank * (K_MAJOR ? used : TILE_K) / 2) {
     if (!K_MAJOR) {
-      lines = SIZE < 64 ? SIZE : (lines + 63) / 64 * 64;
-      if (first + lines > total) last_map = &maps.edge;
-    } else if (FORM == LIST || (RAGGED && lines > SHORT_LINES)) {
-      lines = used;
+      rows = SIZE < 64 ? SIZE : (rows + 63) / 64 * 64;
+      if (first + rows > total) last_map = &maps.edge;
+    } else if (FORM == LIST || (RAGGED && rows > SHORT_ROWS)) {
+      rows = used;
     } else if (RAGGED) {
-      lines = SHORT_LINES, map = &maps.edge;
-    } else if (lines < part + used / sharers) {
+      rows = SHORT_ROWS, map = &maps.edge;
+    } else if (rows < part + used / multicast) {
       map = &maps.edge;
     }
   }
@@ -171,11 +169,11 @@ struct Source {
   template <class Visit>
   DEVICE void for_each_box(int k, Visit&& visit) const {
     if constexpr (K_MAJOR) {
-      if (lines > part) visit(part * 128, Box{k, first + part, batch});
+      if (rows > part) visit(part * 128, Box{k, first + part, batch});
     } else {
 #pragma unroll
       for (int i = 0; i < SIZE; i += 64)
-        if (i < lines) visit((i + part) * 128, Box{first + i, k + part, batch});
+        if (i < rows) visit((i + part) * 128, Box{first + i, k + part, batch});
     }
   }
 
@@ -189,32 +187,31 @@ struct Source {
   DEVICE void load(int k, bool exact, u32 target, Barrier landed, u64 policy) const {
     const TensorMap* chosen = !K_MAJOR && exact ? last_map : map;
     for_each_box(k, [&](u32 offset, Box box) {
-      if (sharers > 1) return chosen->load_for_cluster(target + offset, landed, box, sharers, policy);
+      if (multicast > 1) return chosen->load_for_cluster(target + offset, landed, box, multicast, policy);
       chosen->load(target + offset, landed, box, policy);
     });
   }
 };
 
-// The producer's work on one tile. A cluster has one block, or two that share an operand.
+// The producer's work on one tile. A cluster has 1 or 2 `blocks`, and two share an operand.
 struct Producer {
   const Schedule& schedule;
   Source<TILE_M, A_K_MAJOR, FORM == RAGGED_ROWS> a;
   Source<TILE_N, B_K_MAJOR, false> b;
 
-  DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int sharers,
+  DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int blocks,
                   int rank)
       : schedule(schedule),
-        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, SWAPPED ? sharers : 1, SWAPPED ? rank : 0),
-        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, SWAPPED ? 1 : sharers, SWAPPED ? 0 : rank) {
-  }
+        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, SWAPPED ? blocks : 1, SWAPPED ? rank : 0),
+        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, SWAPPED ? 1 : blocks, SWAPPED ? 0 : rank) {}
 
-  // Keeps the memory busy while the predecessor drains. The clusters that read the same lines take turns on the steps.
+  // Keeps the memory busy while the predecessor drains. The clusters that read the same rows take turns on the steps.
   DEVICE void prefetch(int begin, int end) const {
     a.map->prefetch_descriptor();
     b.map->prefetch_descriptor();
     end = min(end, begin + schedule.prefetch_steps);
-    a.prefetch(begin + u32(b.first) / (schedule.used_n * a.sharers), end, schedule.readers_a);
-    b.prefetch(begin + u32(a.first) / (schedule.used_m * b.sharers), end, schedule.readers_b);
+    a.prefetch(begin + u32(b.first) / (schedule.used_n * a.multicast), end, schedule.readers_a);
+    b.prefetch(begin + u32(a.first) / (schedule.used_m * b.multicast), end, schedule.readers_b);
   }
 
   DEVICE void load(Ring& ring, int begin, int end, const Terms& terms = {}) const {
@@ -226,7 +223,7 @@ struct Producer {
       }
       const Barrier landed = terms.is_cut(step) ? ring.uncut(ring.stage) : ring.full(ring.stage);
       ring.empty(ring.stage).wait(ring.lap ^ 1);
-      landed.arrive_expecting(terms.is_empty() ? 0 : (a.lines + b.lines) * 128);
+      landed.arrive_expecting(terms.is_empty() ? 0 : (a.rows + b.rows) * 128);
       if (terms.is_empty()) continue;
       const int k = terms.first + step * TILE_K;
       const bool exact = k >= schedule.exact_from;

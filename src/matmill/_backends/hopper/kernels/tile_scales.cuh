@@ -46,7 +46,7 @@ DEVICE const float* scale_of_row(const Result& result, Tile tile, int warp_row, 
   return result.a_scale.at(tile.batch, row_of_thread(result, tile, warp_row, h));
 }
 
-// Loads, not prefetches: those are not merged, and queue up for the few lines that every block wants.
+// These are loads, as prefetches are not merged, and would queue up for the few cache lines that every block wants.
 struct SumScales {
   float rows[2 * SLABS] = {};
   SameRows<B_SCALE == SCALES_SUM, float> columns;
@@ -58,19 +58,18 @@ struct SumScales {
   }
 };
 
-// The four lanes that share two rows each load another step's scales. For b, the next four lanes load the second
-// part's.
+// The four lanes that share two rows each load another step's scales. For b, the next four load the second wgmma's.
 struct BlockScales {
   static constexpr bool OF_A = A_SCALE == SCALES_BLOCKS, OF_B = B_SCALE == SCALES_BLOCKS && !B_SCALE_BY_COLUMN;
   const Result& result;
-  const float *rows[2], *part;
+  const float *rows[2], *columns;
   int next_step, last_step;
   float now[3] = {}, next[3] = {};
 
   DEVICE BlockScales(const Result& result, Tile tile, int warp_row, int begin, int end)
       : result(result),
         rows{scale_of_row(result, tile, warp_row, 0), scale_of_row(result, tile, warp_row, 1)},
-        part(result.b_scale.at(tile.batch, min(tile.n + lane() / 4 % 2 * PART_N, int(result.sizes.n) - 1))),
+        columns(result.b_scale.at(tile.batch, min(tile.n + lane() / 4 % 2 * WGMMA_N, int(result.sizes.n) - 1))),
         next_step(begin + lane() % 4),
         last_step(end - 1) {
     load();
@@ -80,7 +79,7 @@ struct BlockScales {
     const u32 step = min(next_step, last_step);
     if (OF_A)
       next[0] = rows[0][step * result.a_scale.values.column], next[1] = rows[1][step * result.a_scale.values.column];
-    if (OF_B) next[2] = part[step * result.b_scale.values.column];
+    if (OF_B) next[2] = columns[step * result.b_scale.values.column];
     next_step += 4;
   }
 
@@ -91,9 +90,9 @@ struct BlockScales {
     load();
   }
 
-  // For this thread's two rows.
-  DEVICE Pack<float, 2> factors(u32 step, int part) const {
-    const float of_b = OF_B ? __shfl_sync(WHOLE_WARP, now[2], 4 * part + step % 4) : 1;
+  // The products of the two scales, for this thread's two rows.
+  DEVICE Pack<float, 2> factors(u32 step, int wgmma) const {
+    const float of_b = OF_B ? __shfl_sync(WHOLE_WARP, now[2], 4 * wgmma + step % 4) : 1;
     const auto of_row = [&](int h) { return OF_A ? __shfl_sync(WHOLE_WARP, now[h], step % 4, 4) * of_b : of_b; };
     return {of_row(0), of_row(1)};
   }

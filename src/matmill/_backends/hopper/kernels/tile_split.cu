@@ -1,7 +1,7 @@
 // The tile kernel for products with few tiles: each block multiplies one slice of K for one tile.
 //
-// The blocks of a cluster then deal out their sums in chunks, of four registers from every consumer thread. Chunk c
-// goes to the inbox of block c % peers, which adds up what it gets and finishes it.
+// The blocks of a cluster then deal out their accumulators in chunks, of four from every consumer thread. Chunk c goes
+// to the inbox of block c % cluster_size, which adds up what it gets, in the order of the ranks, and finishes it.
 //
 //   barrier     completes when                      arrivals                           waited on by
 //   cluster     every block's barriers are set up   all threads                        all threads
@@ -12,31 +12,34 @@
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS, CHUNKS = TILE_N / 8, CHUNK_BYTES = 16 * CONSUMER_THREADS;
 static_assert(!PINGPONG && SLABS == 1);
 
-// Slot c / peers * peers + r holds chunk c from block r.
+// Slot c / cluster_size * cluster_size + r holds chunk c from block r.
 struct Inbox {
   u32 address;  // of this thread's part of slot 0
   Barrier delivered;
-  int peers, rank;
+  int cluster_size, rank;
+
+  DEVICE int own_chunks() const { return (CHUNKS - 1 - rank + cluster_size) / cluster_size; }
 
   // Asks for the addends while the first stage is on its way. In finish(), each miss would hold up the loop.
   DEVICE void warm(Destination destination, int rows, int columns) const {
 #pragma unroll 1
-    for (int c = rank; (HAS_C || HAS_BIAS) && c < CHUNKS && columns > 0; c += peers, columns -= 8 * peers) {
+    for (int c = rank; (HAS_C || HAS_BIAS) && c < CHUNKS && columns > 0;
+         c += cluster_size, columns -= 8 * cluster_size) {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
         if (rows > e / 2 * 8 && columns > e % 2)
           destination.prefetch(e, e < 2 && threadIdx.x < 4, e % 2 == 0 && lane() % 4 == 0);
-      destination.move_right(8 * peers);
+      destination.move_right(8 * cluster_size);
     }
   }
 
-  DEVICE void deal(const Accumulators& sums) const {
-    if (peers == 1) {
+  DEVICE void deal(const Accumulators& accumulators) const {
+    if (cluster_size == 1) {
       sync_threads(1, CONSUMER_THREADS);  // the inbox of a lone block lies in its ring
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
-        const Sum* x = sums.at[0] + 4 * c;
-        shared_at<Pack<Sum, 4>>(address + c * CHUNK_BYTES) = {x[0], x[1], x[2], x[3]};
+        const Accumulator* x = accumulators.at[0] + 4 * c;
+        shared_at<Pack<Accumulator, 4>>(address + c * CHUNK_BYTES) = {x[0], x[1], x[2], x[3]};
       }
       return;
     }
@@ -44,22 +47,21 @@ struct Inbox {
     int owner = 0;
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c) {
-      delivered.send(owner, target, sums.at[0] + 4 * c);
-      if (++owner == peers) owner = 0, target += peers * CHUNK_BYTES;
+      delivered.send(owner, target, accumulators.at[0] + 4 * c);
+      if (++owner == cluster_size) owner = 0, target += cluster_size * CHUNK_BYTES;
     }
     if (rank < CHUNKS) delivered.wait(0);
   }
 
-  // `destination` is at this thread's first sum of the block's first chunk, which has `rows` and `columns` before the
-  // end.
+  // `destination` is at this thread's first result, from which `rows` and `columns` are left in the matrix.
   DEVICE void finish(Destination& destination, const SumScales& scales, int rows, int columns) const {
     u32 slot = address;
 #pragma unroll 1
-    for (int c = rank; c < CHUNKS; c += peers, columns -= 8 * peers, slot += peers * CHUNK_BYTES) {
-      auto total = shared_at<Pack<Sum, 4>>(slot);
+    for (int c = rank; c < CHUNKS; c += cluster_size, columns -= 8 * cluster_size, slot += cluster_size * CHUNK_BYTES) {
+      auto total = shared_at<Pack<Accumulator, 4>>(slot);
 #pragma unroll 1
-      for (int peer = 1; peer < peers; ++peer) {
-        const auto part = shared_at<Pack<Sum, 4>>(slot + peer * CHUNK_BYTES);
+      for (int peer = 1; peer < cluster_size; ++peer) {
+        const auto part = shared_at<Pack<Accumulator, 4>>(slot + peer * CHUNK_BYTES);
 #pragma unroll
         for (int e = 0; e < 4; ++e) total.at[e] += part.at[e];
       }
@@ -67,7 +69,7 @@ struct Inbox {
           total.at,
           {rows > 0 && columns > 0, rows > 0 && columns > 1, rows > 8 && columns > 0, rows > 8 && columns > 1},
           {scales.rows[0], scales.rows[1]}, scales.columns.pair(8 * c, 0));
-      destination.move_right(8 * peers);
+      destination.move_right(8 * cluster_size);
     }
   }
 };
@@ -81,16 +83,17 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
                const Slicing<u32> slicing, int inbox_offset, const Partials partials) {
   extern __shared__ __align__(1024) char shared[];
   Ring ring{shared_address(shared) + schedule.head_bytes, schedule};
-  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), peers = cluster_size(), rank = cluster_rank();
-  const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, peers, rank};
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+  const int cluster_size = blocks_in_cluster(), rank = cluster_rank();
+  const Inbox inbox{ring.base + inbox_offset + 16 * threadIdx.x, {ring.base - 8}, cluster_size, rank};
 
   if (warp == PRODUCER_WARP && elect_one()) a_whole.prefetch_descriptor(), b_whole.prefetch_descriptor();
-  if (warp == 0 && peers > 1 && elect_one()) inbox.delivered.init(1);
+  if (warp == 0 && cluster_size > 1 && elect_one()) inbox.delivered.init(1);
   ring.init(warp, 1);
   const Tile tile = schedule.locate(blockIdx.x, 1, 0);
   const Slice<u32> slice = slicing.own();
   __syncthreads();
-  if (peers > 1) arrive_at_cluster();
+  if (cluster_size > 1) arrive_at_cluster();
 
   if (warp == PRODUCER_WARP) {
     if (elect_one()) {
@@ -101,15 +104,15 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
       admit_successor();  // no sooner: the successor's prefetch should fill the gap between the two kernels
     }
     __syncwarp();
-    if (peers > 1) wait_for_cluster();
+    if (cluster_size > 1) wait_for_cluster();
   } else if (B_SCALE_BY_COLUMN && warp == ASSISTING_WARP) {
     wait_for_predecessor();
     produce_column_scales(result, tile, ring, slice.begin, slice.end);
     wait_for_copies();
-    if (peers > 1) wait_for_cluster();
+    if (cluster_size > 1) wait_for_cluster();
   } else {
-    if (peers > 1) {
-      if (threadIdx.x == 0) inbox.delivered.arrive_expecting((CHUNKS - 1 - rank + peers) / peers * peers * CHUNK_BYTES);
+    if (cluster_size > 1) {
+      if (threadIdx.x == 0) inbox.delivered.arrive_expecting(inbox.own_chunks() * cluster_size * CHUNK_BYTES);
       wait_for_cluster();
     }
     const int row = warp * 16 + threadIdx.x % 32 / 4, column = 8 * rank + threadIdx.x % 4 * 2;
@@ -120,11 +123,11 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
     wait_for_predecessor();
     inbox.warm(destination, rows, columns);
     const SumScales scales(result, tile, warp * 16);
-    Accumulators sums;
+    Accumulators accumulators;
     Consumer{ring, warp / 4 * 64, 1}.multiply(
-        sums, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin, [] {},
-        [] {});
-    inbox.deal(sums);
+        accumulators, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin,
+        [] {}, [] {});
+    inbox.deal(accumulators);
     inbox.finish(destination, scales, rows, columns);
   }
 }

@@ -1,21 +1,21 @@
 // The persistent tile kernel's epilogue. Each warp finishes its own rows in registers and sends them out in pieces of
-// 16 rows by 128 bytes, through buffers of its own, so that no warp waits for another. Only where the copy engine
-// stores a transposed tile do the four warps of a group fill one buffer together, as each has 32 bytes of every line.
+// 16 rows by 128 bytes, through buffers of its own, so that no warp waits for another. Only where TMA stores a tile
+// transposed do the four warps of a warpgroup fill one buffer together, as each has 32 bytes of every row of it.
 //
-//   barrier      completes when                        arrivals and waited on by
-//   TURNED + g   such a buffer is free, and is full    warpgroup g
+//   barrier       completes when                        arrivals and waited on by
+//   WRITERS + w   such a buffer is free, and is full    warpgroup w
 //
-// Constants: TMA_STORE, whether the copy engine can address `out`; OUT_BY_COLUMNS, whether its columns are contiguous;
-// BUFFERS, how many each warp has; C_READ and BIAS_READ, how each addend is read.
+// Constants: TMA_STORE, whether the rows of `out` start and end on 16 bytes, the least that TMA stores; OUT_BY_COLUMNS,
+// whether its columns are contiguous; BUFFERS, how many each warp has; C_READ and BIAS_READ, how each addend is read.
 #pragma once
 #include "tile_multiply.cuh"
 
 constexpr int PIECE_N = 128 / sizeof(Out), PIECE_BYTES = 16 * 128;
 constexpr int PIECES = SLABS * TILE_N / PIECE_N;
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
-constexpr bool TURNS = TMA_STORE && OUT_BY_COLUMNS;
-constexpr int TURNED = 3;
-static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0 && (!TURNS || (sizeof(Out) == 2 && !HAS_C)));
+constexpr bool TRANSPOSES = TMA_STORE && OUT_BY_COLUMNS;
+constexpr int WRITERS = 3;
+static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0 && (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
@@ -29,7 +29,7 @@ using Piece = Pack<u32, 16>;
 DEVICE constexpr int first_column_of(int piece) { return piece / SLABS * PIECE_N; }
 
 // The addends whose rows, or columns, are all the same.
-struct LineAddends {
+struct BroadcastAddends {
   SameRows<C_READ == READ_SAME_ROWS, CElement> c;
   SameRows<BIAS_READ == READ_SAME_ROWS, BiasElement> bias;
   BiasElement bias_of_rows[2 * SLABS];
@@ -46,10 +46,11 @@ struct LineAddends {
 // Asks for a warp's rows of an addend early, so that the epilogue finds them in the cache.
 template <int READ, class T>
 DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile tile, int own_row) {
-  constexpr int PER_LINE = 128 / sizeof(T), LINES = TILE_N / PER_LINE;
+  constexpr int PER_CACHE_LINE = 128 / sizeof(T), CACHE_LINES = TILE_N / PER_CACHE_LINE;
   constexpr int ROWS = READ == READ_SAME_ROWS ? 1 : READ == READ_STAGED ? 16 * SLABS : 0;
-  for (int item = lane(); item < ROWS * LINES; item += 32) {
-    const int i = tile.m + own_row + item / LINES / 16 * 64 + item / LINES % 16, j = tile.n + item % LINES * PER_LINE;
+  for (int item = lane(); item < ROWS * CACHE_LINES; item += 32) {
+    const int i = tile.m + own_row + item / CACHE_LINES / 16 * 64 + item / CACHE_LINES % 16;
+    const int j = tile.n + item % CACHE_LINES * PER_CACHE_LINE;
     if (i < sizes.m && j < sizes.n) prefetch_to_l2(x.at(tile.batch, i, j));
   }
 }
@@ -68,8 +69,8 @@ struct Writer {
     first_row = task.first_row;
   }
 
-  DEVICE static int warp_in_group() { return threadIdx.x / 32 % 4; }
-  DEVICE static void sync_writers() { TURNS ? sync_threads(TURNED + threadIdx.x / 128, 128) : __syncwarp(); }
+  DEVICE static int warp_in_warpgroup() { return threadIdx.x / 32 % 4; }
+  DEVICE static void sync_writers() { TRANSPOSES ? sync_threads(WRITERS + threadIdx.x / 128, 128) : __syncwarp(); }
 
   DEVICE int row_of(int piece) const { return warp_row + piece % SLABS * 64; }
   DEVICE int column_of(int piece) const { return tile_column + first_column_of(piece); }
@@ -156,8 +157,8 @@ struct Writer {
     }
   };
 
-  // Leaves the bits of float32 values, whatever the type of the sums.
-  DEVICE void scale_first(Accumulators& sums, const SumScales& scales, const LineAddends& line_addends,
+  // Leaves the bits of float32 values, whatever the type of the accumulators.
+  DEVICE void scale_first(Accumulators& accumulators, const SumScales& scales, const BroadcastAddends& addends,
                           i64 terms) const {
     // An empty group stays zero, whatever its scale. In any form, the test also keeps ptxas from putting some of this
     // off, and spilling the factors until then.
@@ -165,29 +166,29 @@ struct Writer {
 #pragma unroll
     for (int j = 0; SCALE_FIRST && j < TILE_N / 8; ++j) {
       const auto of_columns = scales.columns.pair(0, j);
-      const auto bias = line_addends.bias.pair(0, j);
+      const auto bias = addends.bias.pair(0, j);
 #pragma unroll
       for (int e = 0; e < 4 * SLABS; ++e) {
-        Sum& sum = sums.at[e / 4][4 * j + e % 4];
-        const float x = result.scaled(sum, scales.rows[e / 2], of_columns.at[e % 2], position(e / 4, 8 * j, e % 4));
-        const float addend =
-            BIAS_READ == READ_SAME_COLUMNS ? real(line_addends.bias_of_rows[e / 2]) : real(bias.at[e % 2]);
-        sum = bit_cast<Sum>(BIAS_FIRST ? x + addend : x);
-        pin(sum);
+        Accumulator& accumulator = accumulators.at[e / 4][4 * j + e % 4];
+        const float x =
+            result.scaled(accumulator, scales.rows[e / 2], of_columns.at[e % 2], position(e / 4, 8 * j, e % 4));
+        const float addend = BIAS_READ == READ_SAME_COLUMNS ? real(addends.bias_of_rows[e / 2]) : real(bias.at[e % 2]);
+        accumulator = bit_cast<Accumulator>(BIAS_FIRST ? x + addend : x);
+        pin(accumulator);
       }
     }
   }
 
-  DEVICE Piece finish(const Accumulators& sums, const LineAddends& line_addends, int piece) const {
-    Sum own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
+  DEVICE Piece finish(const Accumulators& accumulators, const BroadcastAddends& addends, int piece) const {
+    Accumulator own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
 #pragma unroll
     for (int p = 0; p < PIECES; ++p) {
       if (p > 0 && p != piece) continue;
 #pragma unroll
-      for (int e = 0; e < PER_THREAD; ++e) own[e] = sums.at[p % SLABS][first_column_of(p) / 2 + e];
+      for (int e = 0; e < PER_THREAD; ++e) own[e] = accumulators.at[p % SLABS][first_column_of(p) / 2 + e];
     }
-    const Addend<C_READ, CElement> c(*this, result.c, line_addends.c, piece);
-    const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, line_addends.bias, piece);
+    const Addend<C_READ, CElement> c(*this, result.c, addends.c, piece);
+    const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, addends.bias, piece);
     Piece words;
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
@@ -213,8 +214,8 @@ struct Writer {
   }
 
   DEVICE void put(const Piece& words) const {
-    if constexpr (TURNS) {
-      const u32 first = swizzled(buffer, lane() / 16 * 8 + lane() % 8, 32 * warp_in_group() + lane() / 8 % 2 * 16);
+    if constexpr (TRANSPOSES) {
+      const u32 first = swizzled(buffer, lane() / 16 * 8 + lane() % 8, 32 * warp_in_warpgroup() + lane() / 8 % 2 * 16);
 #pragma unroll
       for (int q = 0; q < 4; ++q) store_matrices_transposed(first + q * PIECE_BYTES, words.at + 4 * q);
     } else if constexpr (sizeof(Out) == 1) {
@@ -269,15 +270,15 @@ struct Writer {
     }
   }
 
-  // Each warp sends a quarter of its group's lines, in boxes of 8, as a tile may end after any of those.
-  DEVICE void send_turned(int row, int column, int columns) {
-    fence_for_copy_engine();
+  // Each warp sends a quarter of its warpgroup's columns, in boxes of 8, as a tile may end after any of those.
+  DEVICE void send_transposed(int row, int column, int columns) {
+    fence_async_proxy();
     sync_writers();
     if (lane() == 0) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
-        if (const int line = 16 * warp_in_group() + 8 * half; line < columns && row < result.sizes.m)
-          map.store(buffer + line * 128, {row, column + line, batch});
+        if (const int first = 16 * warp_in_warpgroup() + 8 * half; first < columns && row < result.sizes.m)
+          map.store(buffer + first * 128, {row, column + first, batch});
       commit_stores();
     }
     take_other_buffer();
@@ -288,21 +289,21 @@ struct Writer {
     if (BUFFERS > 1) buffer = other_buffer, other_buffer = used;
   }
 
-  // Sends the piece that put() left in the buffer. The copy engine would not stop where a group or a narrow tile does.
+  // Sends the piece that put() left in the buffer. TMA would not stop where a group or a narrow tile does.
   DEVICE void send(int piece) {
     const int row = row_of(piece), column = column_of(piece);
     const int begin = FORM == RAGGED_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
-    const bool may_be_cut = TURNS || first_column_of(piece) + PIECE_N > LEAST_N;
+    const bool may_be_cut = TRANSPOSES || first_column_of(piece) + PIECE_N > LEAST_N;
     const int in_tile = may_be_cut ? schedule.width() - first_column_of(piece) : PIECE_N;
     const int columns = min(in_tile, int(result.sizes.n) - column);
-    if constexpr (TURNS) return send_turned(row - 16 * warp_in_group(), column, columns);
+    if constexpr (TRANSPOSES) return send_transposed(row - 16 * warp_in_warpgroup(), column, columns);
     if (end <= 0) return;
     if (!TMA_STORE || in_tile < PIECE_N || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
       __syncwarp();
       return TMA_STORE ? store_vectors(row, column, columns, begin, end)
                        : store_directly(row, column, columns, begin, end);
     }
-    fence_for_copy_engine();
+    fence_async_proxy();
     __syncwarp();
     if (lane() == 0) map.store(buffer, {column, row, FORM == RAGGED_ROWS ? Batch{} : batch}), commit_stores();
     take_other_buffer();

@@ -5,7 +5,7 @@
 
 enum Swizzle : u64 { NO_SWIZZLE, SWIZZLE_128, SWIZZLE_64, SWIZZLE_32 };
 
-// Where an operand lies in shared memory (docs/wgmma.md). Its groups of 8 lines are `stride_bytes` apart.
+// Where an operand lies in shared memory (docs/wgmma.md). Its groups of 8 rows are `stride_bytes` apart.
 // `leading_bytes` lead to the next core matrix along K, or with the swizzle to the next box.
 DEVICE constexpr u64 descriptor(u32 address, u32 leading_bytes, u32 stride_bytes, Swizzle swizzle) {
   return (address & 0x3FFFF) >> 4 | u64(leading_bytes >> 4) << 16 | u64(stride_bytes >> 4) << 32 | swizzle << 62;
