@@ -95,6 +95,16 @@ static void check_results(const matmill_plan* plan) {
   for (int i = 0; i < M * N; ++i) REQUIRE(out[i] == 3 * expected[i]);
   SUCCEEDS(run(plan, out + 1, a, NULL, 0));
   REQUIRE(memcmp(out + 1, expected, sizeof expected) == 0);
+
+  const void* operands[40] = {[MATMILL_A] = a, [MATMILL_B] = b, [MATMILL_C] = expected, [MATMILL_OUT] = out};
+  FAILS(MATMILL_NULL_POINTER, "out is null", matmill_plan_execute_operands(plan, operands, 4, 1, 1, NULL, 0, NULL));
+  FAILS(MATMILL_NULL_POINTER, "operands is null", matmill_plan_execute_operands(plan, NULL, 5, 1, 1, NULL, 0, NULL));
+  for (int count = MATMILL_OUT + 1; count <= 40; count += 35) {
+    SUCCEEDS(matmill_plan_execute_operands(plan, operands, count, count, 1, NULL, 0, NULL));
+    for (int i = 0; i < M * N; ++i) REQUIRE(out[i] == (count + 1) * expected[i]);
+  }
+  operands[39] = a;
+  FAILS(MATMILL_BAD_VALUE, "39", matmill_plan_execute_operands(plan, operands, 40, 1, 1, NULL, 0, NULL));
 }
 
 /* a and out are blocks of one matrix, whose rows go backwards. */

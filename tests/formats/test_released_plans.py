@@ -1,9 +1,9 @@
-"""The files that `matmill c-library` wrote at commit 35252b9 still work.
+"""The files that `matmill c-library` has written, in each version of their format, still work.
 
-That commit made the data, for a driver that describes an H100. Never write it again with a later one.
+They are for a driver that describes an H100. Commit 35252b9 made those of version 1. Never write any of them again.
 
-    plans-v1/                   lib/matmill/plans, from `--shapes products-v1.jsonl` with TRITON_DISABLE_LINE_INFO=1
-    launches-v1.txt             what released_client.py printed for those products, with that commit's library
+    plans-vN/                   the plans of products-vN.jsonl, made with TRITON_DISABLE_LINE_INFO=1
+    launches-vN.txt             what released_client.py printed for those products, with the library of that time
     planner-v1.txt              lib/matmill/planner, with placeholders for its two paths
     planner-calls-v1.json       the arguments that its library added to that command, and the plans that resulted
 """
@@ -109,15 +109,17 @@ def checked_key(plan):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc (Debian: gcc)")
-def test_released_plans_give_the_same_launches_without_a_planner(tmp_path):
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_released_plans_give_the_same_launches_without_a_planner(version, tmp_path):
     driver, lib = tmp_path / "libcuda.so.1", tmp_path / "written" / "lib"
     run("gcc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", HERE / "logging_driver.c", "-o", driver)
     run(sys.executable, "-m", "matmill", "c-library", lib.parent)
     (lib / "matmill" / "planner").unlink()
-    shutil.copytree(DATA / "plans-v1", lib / "matmill" / "plans")
-    client = (sys.executable, HERE / "released_client.py", driver, lib / "libmatmill.so", DATA / "products-v1.jsonl")
+    shutil.copytree(DATA / f"plans-{version}", lib / "matmill" / "plans")
+    products = DATA / f"products-{version}.jsonl"
+    client = (sys.executable, HERE / "released_client.py", driver, lib / "libmatmill.so", products)
     launches = run(*client, env=os.environ | {"MATMILL_CACHE_DIR": str(tmp_path / "cache")})
-    assert launches.splitlines() == (DATA / "launches-v1.txt").read_text().splitlines()
+    assert launches.splitlines() == (DATA / f"launches-{version}.txt").read_text().splitlines()
 
 
 @pytest.mark.parametrize("call", PLANNER_CALLS, ids=lambda call: call["product"])

@@ -11,7 +11,7 @@ FALLBACK_CHIP = "h100"  # prices every GPU that has no file of its own
 
 @dataclass(frozen=True, eq=False)
 class Chip:
-    """A file of chips/, which is named for a word in the names of its GPUs. docs/architecture.md describes it."""
+    """A file of chips/, which is named for a word in the names of its GPUs."""
 
     multiprocessors: int  # of the GPU that was measured
     filled_by_clusters: dict[str, int]  # by the size of a cluster: the multiprocessors that such clusters can fill
@@ -19,7 +19,7 @@ class Chip:
     # none at 16x4096x4096, and twice as much is slower.
     prefetch_bytes: int
     triton_tflops: dict[str, float]  # by the name of a tiling, on the whole GPU
-    measurements: str  # the file, in the repository, that `fitted` is fitted to
+    measurements: str  # the file, in the repository, of the times that tools/calibrate.py fits `fitted` to
     fitted: dict[str, dict[str, float]]  # the fields of each class of `Costs`, by its name
 
 
