@@ -1,12 +1,15 @@
 #include "runtime/record.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <mutex>
 #include <unordered_set>
 
@@ -43,20 +46,49 @@ class Log {
                              truth(options.batch_invariant) + R"(, "sm_limit": )" + std::to_string(options.sm_limit) +
                              "}\n";
     const std::lock_guard lock(mutex_);
-    if (file_ >= 0 && write(file_, line.data(), line.size()) < 0) give_up();
+    if (file_ >= 0) write_whole(line);
   }
 
  private:
   static constexpr std::size_t MOST_REMEMBERED = 1 << 17;
 
   explicit Log(const char* path) : path_(path), file_(open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)) {
-    if (file_ < 0) give_up();
+    if (file_ < 0)
+      give_up(std::strerror(errno));
+    else if (ends_within_a_line())
+      write_whole("\n");
+  }
+
+  // 0 for a pipe or a terminal.
+  off_t size() const {
+    struct stat status;
+    return fstat(file_, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
+  }
+
+  // It does after a write that was cut short, or after an edit by hand.
+  bool ends_within_a_line() const {
+    const off_t bytes = size();
+    if (bytes == 0) return false;
+    char last = '\n';
+    std::ifstream(path_).seekg(bytes - 1).get(last);
+    return last != '\n';
+  }
+
+  // The limit on a file's size is checked first, as a write beyond it raises a signal that ends the process.
+  void write_whole(const std::string& text) {
+    rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size() + text.size() > limit.rlim_cur)
+      return give_up(std::strerror(EFBIG));
+    ssize_t written;
+    do written = write(file_, text.data(), text.size());
+    while (written < 0 && errno == EINTR);
+    if (written < ssize_t(text.size())) give_up(written < 0 ? std::strerror(errno) : "only a part of a line fitted");
   }
 
   // The products matter more than their record.
-  void give_up() {
+  void give_up(const char* reason) {
     std::fprintf(stderr, "matmill records nothing more, as it cannot write to MATMILL_RECORD=%s (%s)\n", path_.c_str(),
-                 std::strerror(errno));
+                 reason);
     if (file_ >= 0) close(std::exchange(file_, -1));
   }
 

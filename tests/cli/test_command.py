@@ -11,8 +11,11 @@ from typer.testing import CliRunner
 import matmill
 from matmill import _cache
 from matmill._cli import app
+from matmill._cli.bench import measure
 from matmill._cli.bench.case import Case
 from matmill._cli.bench.other_cases import Experts, Listed, Quantizing
+from matmill._cli.bench.report import Report
+from matmill._cli.bench.roofline import Roofline
 from matmill._cli.bench.suites import SUITES
 
 
@@ -92,6 +95,46 @@ def test_one_wrong_element_fails_the_run(fault, monkeypatch):
     assert (result.exit_code, "64x64x64 NT bfloat16 is wrong" in result.output) == (1, True)
 
 
+@pytest.mark.parametrize("size", [2**24, 2**40])
+def test_bench_goes_on_after_a_shape_that_is_too_large(size, tmp_path):
+    large = f"{size}x{size}x{size}"
+    result = run("bench", "--shape", "8x8x8", "--shape", large, "--shape", "8x8x16", "--output", tmp_path, "--profile")
+    assert result.exit_code == 1 and f"matmill: {large} NT bfloat16 is too large for the memory" in result.output
+    assert "1 of 3 cases did not finish" in result.output and "allocat" not in result.output
+    document = json.loads((tmp_path / "results.json").read_text())
+    assert ([each["case"]["k"] for each in document["results"]], document["unfinished"]) == ([8, 16], 1)
+    assert large in document["failures"][0] and (tmp_path / "trace.json").exists()
+
+
+def test_bench_keeps_its_finished_cases_when_it_is_interrupted(tmp_path, monkeypatch):
+    def interrupted(a, b, real=matmill.matmul):
+        if a.shape == (8, 16):
+            assert "| 8x8x8 NT" in (tmp_path / "report.md").read_text(encoding="utf-8")  # even a kill would leave it
+            raise KeyboardInterrupt
+        return real(a, b)
+
+    monkeypatch.setattr(matmill, "matmul", interrupted)
+    result = run("bench", "--shape", "8x8x8", "--shape", "8x8x16", "--shape", "8x8x24", "--output", tmp_path)
+    assert (result.exit_code, "2 of 3 cases did not finish" in result.output) == (130, True), result.output
+    assert "Geometric mean" in result.output and (tmp_path / "speedups.png").exists()
+    assert len(json.loads((tmp_path / "results.json").read_text())["results"]) == 1
+
+
+def test_each_row_names_its_peer_and_a_beaten_roofline_is_flagged(tmp_path):
+    def result(dtype, share, peer, roofline):
+        case = Case(100, 100, 100, dtype)
+        time = roofline.microseconds(case) / share
+        return measure.Result("own", case, "a CPU", "blocked", False, 0, time, peer, 1, {peer: 1}, roofline)
+
+    low, high = Roofline(1, 1), Roofline(2, 1)
+    results = [result("int8", 2.06, "one", low), result("int8", 0.5, "two", low), result("float32", 0.7, "one", high)]
+    Report(torch.device("cpu"), results, {}).write_markdown(tmp_path / "report.md")
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    rows = [line.split(" | ")[6:8] for line in text.splitlines() if line.startswith("| 100x")]
+    assert rows == [["beaten", "one"], ["50%?", "two"], ["70%", "one"]]
+    assert "is no ceiling" in text and "206%" not in text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -99,6 +142,8 @@ def test_one_wrong_element_fails_the_run(fault, monkeypatch):
         (["bench", "--shape", "4x4"], "must be MxNxK"),
         (["bench", "--shape", "4x0x4"], "N of --shape 4x0x4 is '0'"),
         (["bench", "--batch", "2"], "--batch applies to --shape"),
+        (["warm"], "Missing option"),
+        (["c-library"], "Missing argument"),
         (["tune", "--shapes", "missing.csv"], "missing.csv: No such file"),
     ],
 )
@@ -113,9 +158,19 @@ def test_tune(shapes, own_cache):
     assert ("1 results in" in run("cache").output) == torch.cuda.is_available()
 
 
+@pytest.mark.gpu
+def test_tune_goes_on_after_a_shape_that_is_too_large(shapes, own_cache):
+    shapes.write_text(f"m,n,k\n{2**20},8,{2**20}\n8,256,256\n")
+    result = run("tune", "--shapes", shapes)
+    assert (result.exit_code, f"{2**20}x8x{2**20} NT bfloat16 is too large" in result.output) == (1, True), (
+        result.output
+    )
+    assert "1 results in" in run("cache").output
+
+
 def test_info_gives_each_back_end_and_a_reason():
     output = run("info").output
-    assert "cpu: works" in output
+    assert "cpu: works" in output and "matmill: " not in output
     assert "hopper: works" in output if torch.cuda.is_available() else "hopper: does not work here\n  - " in output
 
 

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import replace
+import re
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -16,7 +17,6 @@ from typer.testing import CliRunner
 import matmill
 from matmill import _cache, _cli, _native
 from matmill._backends.cuda import nvrtc
-from matmill._cli import commands
 from matmill._cli.shapes import Row, kernels_for, read_shapes
 from matmill._cli.shapes.record import parse_records
 from matmill._cli.shapes.recorded import Recorded, cases_of
@@ -54,8 +54,9 @@ def record(tmp_path):
 
 
 def test_each_new_problem_is_appended_as_version_1_has_it(record):
+    record.write_text(STORED + STORED[:50])  # as a full disk leaves it
     output_of(start_python(RUN, env=os.environ | {"MATMILL_RECORD": str(record)}))
-    assert record.read_text() == STORED * 2
+    assert record.read_text() == f"{STORED}{STORED[:50]}\n{STORED}"
     functions = [each.function for each in read_shapes(record)]
     assert functions == ["matmul"] * 3 + ["quantize"] * 2 + ["matmul", "ragged_matmul", "grouped_matmul"]
 
@@ -68,7 +69,7 @@ def test_a_record_of_over_16_mb_is_read_whole(record, shift):
     text = "#" + " " * spare + "\n" + runs * copies + last + runs + late
     record.write_text(text)
     assert read_shapes(record) == [*expected, replace(expected[-1], sm_limit=9)]
-    for damage, message in [("{\n", "Expecting"), (" " * 2**21, "it is longer than 1 MB")]:
+    for damage, message in [("{]\n", "Expecting"), (" " * 2**21, "it is longer than 1 MB")]:
         record.write_text(text + damage + last)
         with pytest.raises(ValueError, match=f"line {len(text.splitlines()) + 1} is not a recorded call: {message}"):
             read_shapes(record)
@@ -94,6 +95,31 @@ def test_a_record_that_cannot_be_written_only_warns(tmp_path):
     assert output.count("cannot write to MATMILL_RECORD") == 1 and "[2.0, 3.0]" in output
 
 
+def test_a_record_that_is_full_warns_and_keeps_whole_lines(tmp_path):
+    code = """
+        import resource, signal, numpy, matmill
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # as in a C program
+        matmill.matmul(numpy.ones((1, 8)), numpy.ones((8, 8)))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        print([matmill.matmul(numpy.ones((m, 8)), numpy.ones((8, 8))).sum().item() for m in (2, 3, 4)])
+    """
+    output = output_of(start_python(code, env=os.environ | {"MATMILL_RECORD": str(path := tmp_path / "record")}))
+    assert output.count("cannot write to MATMILL_RECORD") == 1 and "[128.0, 192.0, 256.0]" in output
+    assert [json.loads(line)["a"]["shape"] for line in path.read_text().splitlines()] == [[1, 8], [2, 8]]
+
+
+def test_a_line_that_was_cut_short_anywhere_costs_only_itself(record, capsys):
+    first, second, third = STORED.splitlines(keepends=True)[:3]
+    expected = read_shapes(record)[:3]
+    for length in range(1, len(second) - 1):
+        for rest, shapes in {"": expected[:1], third: expected[::2], "\n" + third: expected[::2]}.items():
+            record.write_text(first + second[:length] + rest)
+            assert read_shapes(record) == shapes
+            assert "a call on line 2, which was cut short" in capsys.readouterr().err
+    record.write_text(first + second[:-1] + third)
+    assert read_shapes(record) == expected
+
+
 def test_every_command_takes_a_record(record, tmp_path, own_cache):
     result = command("bench", "--shapes", record, "--output", tmp_path)
     assert result.exit_code == 0, result.output
@@ -115,7 +141,7 @@ def test_every_command_takes_a_record(record, tmp_path, own_cache):
         ("[2, 9, 64]", "[2, 9, 65]", "the last dimension of a"),
         ("[2, 9, 64]", "[2, 9]", "a needs as many strides as sizes"),
         ("[2, 9, 64]", f"[2, {2**60}, 64]", r"fewer than 2\^56"),
-        ('"sm_limit": 100}', '"sm_li', "line 3 is not a recorded call"),
+        ('"sm_limit": 100}', '"sm_li}', "line 3 is not a recorded call"),
         ('"b":', '"d":', "it lacks 'b'"),
     ],
 )
@@ -141,7 +167,7 @@ def test_fuzzed_records_are_refused_or_planned(data):
         part = part[key]
     part[key] = data.draw(JSON | st.integers(-3, 200))
     try:
-        records = parse_records([json.dumps(fields)])
+        records = parse_records([json.dumps(fields)], print)
     except ValueError as error:
         assert str(error).startswith("line 1 is not a recorded call")
     else:
@@ -193,8 +219,65 @@ def test_a_range_covers_single_columns_and_quantized_batches(cells, tmp_path):
     assert {record.problem() for record in row.records()} == wanted
 
 
-def test_warm_fills_the_cache(tmp_path, own_cache, monkeypatch):
-    monkeypatch.setattr(commands, "nvidia_gpus", lambda: [H100])
+@pytest.fixture
+def gpus(monkeypatch, own_cache):
+    """Sets what the driver reports: a list of machines and errors, or an error of its own."""
+
+    def given(value):
+        if isinstance(value, Exception):
+            raise value
+        return value
+
+    def install(found):
+        monkeypatch.setattr(_native, "gpu_count", lambda: len(given(found)))
+        monkeypatch.setattr(_native, "gpu_properties", lambda index: astuple(given(given(found)[index]))[:6])
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        loading.machine_of.cache_clear()
+
+    yield install
+    loading.machine_of.cache_clear()
+
+
+@pytest.fixture(params=["warm", "c-library", "info", "tune"])
+def asks_for_gpus(request, tmp_path):
+    rows_of(tmp_path, "m,n,k\n1,256,256\n")
+    folder = [tmp_path / "c"] if request.param == "c-library" else []
+    return [request.param, *folder, *([] if request.param == "info" else ["--shapes", tmp_path / "shapes.csv"])]
+
+
+def test_a_gpu_that_fails_is_named_and_the_others_are_served(gpus, asks_for_gpus, tmp_path):
+    gpus([RuntimeError("cuDeviceGet failed with CUDA error 999: unknown error"), H100])
+    result = command(*asks_for_gpus)
+    assert (result.exit_code, "cuda:0 failed: cuDeviceGet failed" in result.output) == (1, True), result.output
+    served = {"warm": "kernels for NVIDIA", "c-library": "plans for NVIDIA", "info": "cuda:1 is", "tune": "1x256x256"}
+    assert served[asks_for_gpus[0]] in result.output and "no NVIDIA GPU" not in result.output
+    assert bool(list(tmp_path.glob("c/lib/matmill/plans/*.plan"))) == (asks_for_gpus[0] == "c-library")
+
+
+@pytest.mark.parametrize(("code", "status"), [(100, 0), (34, 0), (803, 1), (999, 1)])
+def test_a_driver_that_fails_is_not_taken_for_no_gpu(code, status, gpus, asks_for_gpus):
+    gpus(RuntimeError(f"cuInit failed with CUDA error {code}: some reason"))
+    result = command(*asks_for_gpus)
+    assert (result.exit_code, "the NVIDIA driver failed: cuInit" in result.output) == (status, bool(status))
+    assert not status or not re.search("no NVIDIA GPU|there is none", result.output)
+
+
+@pytest.mark.parametrize("asks_for_gpus", ["warm", "c-library"], indirect=True)
+def test_a_gpu_that_nothing_compiles_for_does_not_stop_the_others(gpus, asks_for_gpus, monkeypatch):
+    def choose(problem, machine, *rest, real=ranking.choose, **keywords):
+        if machine.name == "Old":
+            raise RuntimeError("no kernel compiles for it")
+        return real(problem, machine, *rest, **keywords)
+
+    monkeypatch.setattr(ranking, "choose", choose)
+    gpus([replace(H100, name="Old"), H100])
+    result = command(*asks_for_gpus)
+    assert (result.exit_code, "for Old failed: no kernel" in result.output) == (1, True), result.output
+    assert "s for NVIDIA H100" in result.output
+
+
+def test_warm_fills_the_cache(tmp_path, gpus, monkeypatch):
+    gpus([H100])
     (row,) = rows_of(tmp_path, "m,n,k\n1-16,256,256\n")
     result = command("warm", "--shapes", tmp_path / "shapes.csv")
     assert f"{len(_cache.kernel_files())} kernels for NVIDIA H100" in result.output

@@ -5,7 +5,7 @@ import hashlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,15 +59,19 @@ def _products(shape: Shape) -> Iterator[Record]:
         yield replace(record, arrays=tuple(arrays.items()), backend="any")
 
 
-def files(extras: Iterable[str], shapes: Iterable[Shape], machines: Iterable[Machine]) -> Files:
+def plans(shapes: Iterable[Shape], machine: Machine) -> Files:
+    calls = (record.call() for shape in shapes for record in _products(shape))
+    requests = list(dict.fromkeys(request for call in calls for request in _native.requests(call)))
+    return {Path("lib/matmill/plans", name): content for name, content in plan_files(requests, machine).items()}
+
+
+def files(extras: Iterable[str], shapes: Sequence[Shape] = (), machines: Iterable[Machine] = ()) -> Files:
     """All that is to be written, by its path within the folder."""
     found = {Path("lib/matmill/planner"): _planner_file()}
     for name in ("matmill", *extras):
         found |= _tree(name)
-    calls = (record.call() for shape in shapes for record in _products(shape))
-    requests = list(dict.fromkeys(request for call in calls for request in _native.requests(call)))
     for machine in machines:
-        found |= {Path("lib/matmill/plans", name): content for name, content in plan_files(requests, machine).items()}
+        found |= plans(shapes, machine)
     return found
 
 

@@ -20,7 +20,8 @@ from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_st
 from matmill._cli.shapes import Record, Row, Shape, kernels_for, read_shapes
 from matmill._cli.shapes.csv_file import parse_size
 from matmill._cli.shapes.recorded import cases_of
-from matmill._cli.terminal import new_console, progress, short_errors
+from matmill._cli.terminal import Failures, new_console, progress, short_errors
+from matmill._plan.machine import Machine
 from matmill._planner import loading, tuning_file
 
 app = typer.Typer(
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 
 _SHAPES_HELP = "A CSV file with the columns m, n, k and others, where m may be a range; or a MATMILL_RECORD file."
+_UNUSABLE = "PyTorch cannot use the NVIDIA GPU here; `matmill info` says why"
 
 
 def _parse_shape(text: str) -> Case:
@@ -66,14 +68,34 @@ def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path 
     return selection
 
 
-def _write(results: report.Report, folder: Path, console: Console) -> None:
-    writers = (results.write_json, results.write_markdown, results.write_plot)
-    for name, write in zip(("results.json", "report.md", "speedups.png"), writers, strict=True):
-        try:
-            write(folder / name)
-            console.print(f"Wrote {folder / name}", soft_wrap=True)
-        except ImportError:
-            console.print("The plot needs matplotlib: pip install matplotlib")
+def _models(failures: Failures) -> list[Machine]:
+    """Each model among the NVIDIA GPUs that work."""
+    return list(dict.fromkeys(nvidia_gpus(failures).values()))
+
+
+def _measure(selection: dict[str, list[Case]], results: report.Report, output: Path | None) -> None:
+    """Saves after each case, as the system may kill a process that runs out of memory."""
+    work = [(suite, case) for suite, cases in selection.items() for case in cases]
+    measure.compile_ahead([case for _, case in work], results.device)
+    with progress(work, (case for _, case in work)) as steps:
+        for suite, case in steps:
+            with results.failures.of(case):
+                results.results.append(measure.measure(suite, case, results.device, len(selection[suite])))
+            if output and results.results:
+                results.write_json(output / "results.json")
+                results.write_markdown(output / "report.md")
+
+
+def _show(results: report.Report, output: Path | None, console: Console) -> None:
+    results.show(console)
+    if output:
+        writers = (results.write_json, results.write_markdown, results.write_plot)
+        for name, write in zip(("results.json", "report.md", "speedups.png"), writers, strict=True):
+            try:
+                write(output / name)
+                console.print(f"Wrote {output / name}", soft_wrap=True)
+            except ImportError:
+                console.print("The plot needs matplotlib: pip install matplotlib")
 
 
 @app.command()
@@ -86,56 +108,60 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
 ) -> None:
     """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
-    with short_errors():
+    with short_errors() as failures:
         device, console = best_device(), new_console()
         selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
         if output:
             output.mkdir(parents=True, exist_ok=True)
-        work = [(suite, case) for suite, cases in selection.items() for case in cases]
-        cases = [case for _, case in work]
-        measure.compile_ahead(cases, device)
-        with progress(work, cases) as steps:
-            measured = [measure.measure(suite, case, device, len(selection[suite])) for suite, case in steps]
-        results = report.Report(device, measured, measure.host_times(device))
-        results.show(console)
-        if output:
-            _write(results, output, console)
-        if profile:
+        if device.type == "cpu" and _models(failures):
+            typer.echo(f"Running on the CPU, as {_UNUSABLE}", err=True)
+        results = report.Report(device, [], measure.host_times(device), sum(map(len, selection.values())), failures)
+        try:
+            _measure(selection, results, output)
+        finally:
+            if results.results:
+                _show(results, output, console)
+        if profile and results.results:
             path = (output or Path()) / "trace.json"
-            measure.write_trace(cases, device, path)
+            measure.write_trace([each.case for each in results.results], device, path)
             console.print(f"Wrote {path}", soft_wrap=True)
 
 
 @app.command()
 def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Time the candidate plans of each shape, and store the fastest for this model of GPU."""
-    with short_errors():
+    with short_errors() as failures:
         device, cases = best_device(), list(cases_of(_dense_shapes(shapes), Row.ends_of_plans))
         if device.type == "cpu" or torch.version.hip:
-            typer.echo("Only an NVIDIA GPU has plans to choose among, and there is none here. Nothing to tune for:")
+            if _models(failures):
+                failures.append(_UNUSABLE)
+            lack = "none can be used" if failures else "there is none"
+            typer.echo(f"Only an NVIDIA GPU has plans to choose among, and {lack} here. Nothing to tune for:")
             typer.echo("\n".join(f"  {case}" for case in cases))
             return
         with progress(cases, cases) as steps:
             for case in steps:
-                a, b, keywords = case.make_inputs(device)
-                with matmill.options(**case.options):
+                with failures.of(case), matmill.options(**case.options):
+                    a, b, keywords = case.make_inputs(device)
                     print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
-        typer.echo(f"Stored in {tuning_file.path_for(loading.machine_of(device.index))}")
+        if len(failures) < len(cases):
+            typer.echo(f"Stored in {tuning_file.path_for(loading.machine_of(device.index))}")
 
 
 @app.command()
 def warm(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)]) -> None:
     """Compile every kernel that these shapes need, so that no such call has to."""
-    with short_errors():
-        wanted, machines = read_shapes(shapes), nvidia_gpus()
-        if not machines:
+    with short_errors() as failures:
+        wanted, machines = read_shapes(shapes), _models(failures)
+        if not machines and not failures:
             typer.echo("There is no NVIDIA GPU here, and the CPU compiles nothing. Nothing to warm.")
         for machine in machines:
             _cache.check_writable(_cache.kernel_folder())
-            kernels = kernels_for(wanted, machine)
-            with progress(kernels, (kernel.name for kernel in kernels)) as steps:
-                done = list(zip(steps, loading.compile_kernels(kernels), strict=True))
-            typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
+            with failures.of(f"warming for {machine.name}"):
+                kernels = kernels_for(wanted, machine)
+                with progress(kernels, (kernel.name for kernel in kernels)) as steps:
+                    done = list(zip(steps, loading.compile_kernels(kernels), strict=True))
+                typer.echo(f"{len(done)} kernels for {machine.name} are in {_cache.kernel_folder()}")
 
 
 @app.command("c-library")
@@ -146,27 +172,33 @@ def write_c_library(
     wgmma: Annotated[bool, typer.Option("--wgmma", help="Add wgmma.so, for torch.ops.load_library.")] = False,
 ) -> None:
     """Write the C library, with its header and its CMake and pkg-config files."""
-    with short_errors():
-        wanted, machines = (_dense_shapes(shapes), nvidia_gpus()) if shapes else ([], [])
-        extras = [name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked]
-        files = c_library.files(extras, wanted, machines)
+    with short_errors() as failures:
+        wanted, machines = (_dense_shapes(shapes), _models(failures)) if shapes else ([], [])
+        files = c_library.files(name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked)
+        served = []
+        for machine in machines:
+            with failures.of(f"planning for {machine.name}"):
+                files |= c_library.plans(wanted, machine)
+                served.append(machine.name)
         c_library.write(folder, files)
         typer.echo(f"Wrote {', '.join(path.name for path in files if path.suffix == '.so')} in {folder}")
-        if machines:
-            count = sum(path.suffix == ".plan" for path in files)
-            typer.echo(f"Stored {count} plans for {', '.join(machine.name for machine in machines)}")
+        if served:
+            typer.echo(f"Stored {sum(path.suffix == '.plan' for path in files)} plans for {', '.join(served)}")
         elif shapes:
-            typer.echo("Stored no plans: there is no NVIDIA GPU here, and the CPU needs none")
+            typer.echo(
+                "Stored no plans" + ("" if failures else ": there is no NVIDIA GPU here, and the CPU needs none")
+            )
 
 
 @app.command()
 def info() -> None:
     """Say which back ends work here, and why the others do not."""
-    typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
-    typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}, with {', '.join(_native.CPU_ISAS)}")
-    for name, status in (("hopper", hopper_status), ("triton", triton_status)):
-        typer.echo(f"{name}: " + "\n  - ".join(status()))
-    typer.echo(f"cache: {_cache.folder()}")
+    with short_errors() as failures:
+        typer.echo(f"matmill {report.version()}, torch {torch.__version__}, Python {sys.version.split()[0]}")
+        typer.echo(f"cpu: works, on {measure.device_name(torch.device('cpu'))}, with {', '.join(_native.CPU_ISAS)}")
+        for name, status in {"hopper": hopper_status(nvidia_gpus(failures)), "triton": triton_status()}.items():
+            typer.echo(f"{name}: " + "\n  - ".join(status))
+        typer.echo(f"cache: {_cache.folder()}")
 
 
 @app.command()

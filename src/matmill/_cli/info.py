@@ -1,5 +1,6 @@
 """Which devices are here, and whether each back end works on them."""
 
+import re
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,7 @@ from matmill import _native
 from matmill._backends.cuda import nvrtc
 from matmill._backends.hopper import planner
 from matmill._backends.triton.compiler import triton_version
+from matmill._cli.terminal import Failures
 from matmill._plan.machine import Machine
 from matmill._planner import loading
 
@@ -17,15 +19,22 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def nvidia_gpus() -> list[Machine]:
-    """Each model of NVIDIA GPU here."""
+def nvidia_gpus(failures: Failures) -> dict[int, Machine]:
+    """Those that work, by index. It is no failure to have no driver, only its stub (34), or no GPU (100)."""
     try:
-        return list(dict.fromkeys(map(loading.machine_of, range(_native.gpu_count()))))
-    except RuntimeError:
-        return []
+        count = _native.gpu_count()
+    except RuntimeError as error:
+        if not re.search(r"libcuda\.so\.1\) was not found|CUDA error (34|100)\b", str(error)):
+            failures.append(f"the NVIDIA driver failed: {error}")
+        return {}
+    gpus = {}
+    for index in range(count):
+        with failures.of(f"cuda:{index}"):
+            gpus[index] = loading.machine_of(index)
+    return gpus
 
 
-def _failures(*requirements: Callable[[], object]) -> list[str]:
+def _unmet(*requirements: Callable[[], object]) -> list[str]:
     reasons = []
     for requirement in requirements:
         try:
@@ -35,22 +44,19 @@ def _failures(*requirements: Callable[[], object]) -> list[str]:
     return reasons
 
 
-def hopper_status() -> list[str]:
+def hopper_status(gpus: dict[int, Machine]) -> list[str]:
     """The verdict, and then its details."""
     reasons = [] if torch.version.cuda else ["this PyTorch is not a CUDA build; install one"]
-    reasons += _failures(lambda: _native.gpu_properties(0), nvrtc.nvrtc_version)
+    reasons += _unmet(_native.gpu_count, nvrtc.nvrtc_version)
     if not reasons and not torch.cuda.is_available():
         reasons.append(f"PyTorch cannot use the GPU; install a driver for CUDA {torch.version.cuda}")
-    if reasons:
-        return ["does not work here", *reasons]
-    gpus = [loading.machine_of(index) for index in range(torch.cuda.device_count())]
-    lines = [f"cuda:{index} is {gpu.name} (sm_{gpu.capability})" for index, gpu in enumerate(gpus)]
-    if all(gpu.capability != planner.CAPABILITY for gpu in gpus):
-        return ["does not work here", f"it needs an H100 or an H200 (sm_{planner.CAPABILITY})", *lines]
-    return [f"works, with NVRTC {nvrtc.nvrtc_version()}", *lines]
+    if all(gpu.capability != planner.CAPABILITY for gpu in gpus.values()):
+        reasons.append(f"it needs an H100 or an H200 (sm_{planner.CAPABILITY})")
+    verdict = ["does not work here", *reasons] if reasons else [f"works, with NVRTC {nvrtc.nvrtc_version()}"]
+    return verdict + [f"cuda:{index} is {gpu.name} (sm_{gpu.capability})" for index, gpu in gpus.items()]
 
 
 def triton_status() -> list[str]:
-    device = best_device()
-    reasons = _failures(triton_version) + (["PyTorch sees no GPU"] if device.type == "cpu" else [])
-    return ["does not work here", *reasons] if reasons else [f"works, with Triton {triton_version()}, on {device}"]
+    if reasons := _unmet(triton_version, best_device) + ([] if torch.cuda.is_available() else ["PyTorch sees no GPU"]):
+        return ["does not work here", *reasons]
+    return [f"works, with Triton {triton_version()}, on {best_device()}"]

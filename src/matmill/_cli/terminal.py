@@ -1,10 +1,12 @@
 """How the `matmill` command shows its progress and its errors."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import torch
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -14,17 +16,43 @@ Item = TypeVar("Item")
 
 def new_console(stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(stderr=stderr, markup=False, highlight=False, width=None if terminal else 120)
+    return Console(stderr=stderr, markup=False, highlight=False, width=None if terminal else 160)
+
+
+class Failures(list[str]):
+    """What went wrong with single shapes or GPUs, while the work on the others went on."""
+
+    @contextlib.contextmanager
+    def of(self, subject: object) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            # torch has no class for the CPU's want of memory, nor for a size that no address can reach.
+            said = re.search(
+                "can't allocate memory|size calculation overflowed|integer multiplication overflow", str(error)
+            )
+            if said or isinstance(error, MemoryError | torch.OutOfMemoryError):
+                self.append(f"{subject} is too large for the memory that is free")
+            else:
+                self.append(str(error) if str(error).startswith(str(subject)) else f"{subject} failed: {error}")
 
 
 @contextlib.contextmanager
-def short_errors() -> Iterator[None]:
-    """Ends with a message instead of a traceback."""
+def short_errors() -> Iterator[Failures]:
+    """Ends with messages instead of a traceback, and with a status of 0 only if nothing failed."""
+    failures, status = Failures(), 1
     try:
-        yield
+        yield failures
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
-        typer.echo(f"matmill: {error}", err=True)
-        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
+        failures.append(str(error))
+        status = 2 if isinstance(error, ValueError) else 1
+    except KeyboardInterrupt:
+        failures.append("interrupted")
+        status = 130
+    for failure in failures:
+        typer.echo(f"matmill: {failure}", err=True)
+    if failures:
+        raise typer.Exit(status)
 
 
 @contextlib.contextmanager

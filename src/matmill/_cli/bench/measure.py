@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 
 import matmill
-from matmill._backends.triton import UnknownConventionError
 from matmill._cli.bench.case import Case
 from matmill._cli.bench.peers import on_sets
 from matmill._cli.bench.roofline import Roofline
@@ -83,14 +82,17 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
 
 
 def compile_ahead(cases: list[Case], best: torch.device) -> None:
-    """Compiles the kernels of the dense products in parallel, where their first calls would do it one by one."""
+    """Compiles the kernels of the dense products in parallel, where their first calls would do it one by one.
+
+    What fails here is left to the case's own call, which reports it or takes Triton's own launcher.
+    """
     plans = []
     for case in cases:
         if type(case) is Case and _device_for(case, best).type == "cuda":
-            a, b, keywords = case.make_inputs(best)
-            with _settings(case):
+            with contextlib.suppress(RuntimeError), _settings(case):
+                a, b, keywords = case.make_inputs(best)
                 plans.append(matmill.explain(a, b, **keywords))
-    with contextlib.suppress(UnknownConventionError):  # the calls then take Triton's own launcher
+    with contextlib.suppress(RuntimeError):
         loading.load_kernels(plans, best.index)
 
 

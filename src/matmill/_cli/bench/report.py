@@ -4,7 +4,7 @@ import datetime
 import importlib.metadata
 import json
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -13,11 +13,16 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from matmill._cli.bench.measure import LONG_SUITE, Result, device_name
+from matmill._cli.terminal import Failures
 
 FORMAT, VERSION = "matmill-results", 1
-_HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline")
+_HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline", "peer")
 _LEVEL = 0.95  # a ratio that counts as keeping up with the peer
-_LEGEND = "A ratio is the peer's time over matmill's. The last figure is the share of the roofline reached."
+_LEGEND = "A ratio is the peer's time over matmill's. Under roofline is the share of it that matmill reached."
+_BEATEN = (
+    "A roofline that a case has beaten is no ceiling, so its other shares are marked with a ?. Either the device was "
+    "busy while it was measured, or the data fit in a cache, or the peer is slow in that type."
+)
 
 
 def version() -> str:
@@ -34,16 +39,9 @@ def _figure(value: float) -> str:
     return f"{value:.{next((places for places in range(6) if value >= 10 ** (2 - places)), 6)}f}"
 
 
-def _cells(result: Result) -> list[str]:
-    figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
-    name = f"{result.case} (tuned)" if result.tuned else str(result.case)
-    return [name, *figures, f"{result.ratio:.2f}x", f"{result.roofline_share:.0%}"]
-
-
 def _summary(results: list[Result]) -> str:
-    ratios, peers = [result.ratio for result in results], dict.fromkeys(result.peer for result in results)
+    ratios = [result.ratio for result in results]
     text = f"Geometric mean {statistics.geometric_mean(ratios):.3f}x, lowest {min(ratios):.3f}x."
-    text += f" Peer: {', '.join(peers)}."
     if len(results) >= LONG_SUITE:
         level = sum(ratio >= _LEVEL for ratio in ratios)
         text += f" Median {statistics.median(ratios):.3f}x; {level} of {len(ratios)} cases"
@@ -68,6 +66,21 @@ class Report:
     device: torch.device
     results: list[Result]
     host_microseconds: dict[str, float]
+    planned: int = 0  # the number of cases that were asked for
+    failures: Failures = field(default_factory=Failures)
+
+    def _unfinished(self) -> int:
+        return max(self.planned - len(self.results), 0)
+
+    def _is_beaten(self, result: Result) -> bool:
+        """Whether any case ran faster than this one's roofline, which is then no ceiling."""
+        return any(x.roofline == result.roofline and x.roofline_share > 1 for x in self.results)
+
+    def _cells(self, result: Result) -> list[str]:
+        figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
+        name = f"{result.case} (tuned)" if result.tuned else str(result.case)
+        share = f"{result.roofline_share:.0%}{'?' if self._is_beaten(result) else ''}"
+        return [name, *figures, f"{result.ratio:.2f}x", "beaten" if result.roofline_share > 1 else share, result.peer]
 
     def _suites(self) -> dict[str, list[Result]]:
         return {x.suite: [y for y in self.results if y.suite == x.suite] for x in self.results}
@@ -86,36 +99,43 @@ class Report:
         tuned = any(result.tuned for result in self.results)
         but = ", but for those marked as tuned" if tuned else ""
         return [
-            f"Every result passed its check. Plans are the default ones{but}.",
+            *([f"{self._unfinished()} of {self.planned} cases did not finish."] if self._unfinished() else []),
+            *(f"{failure}." for failure in self.failures),
+            f"Every result shown passed its check. Plans are the default ones{but}.",
             _LEGEND,
+            *([_BEATEN] if any(map(self._is_beaten, self.results)) else []),
             *(_ceilings(device, self.results) for device in dict.fromkeys(x.device for x in self.results)),
             f"Host time of a small eager call: {host}.",
         ]
 
     def show(self, console: Console) -> None:
         for suite, results in self._suites().items():
-            columns = [Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:]]
-            columns.insert(0, Column(_HEADINGS[0], overflow="fold"))
+            columns = [Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:-1]]
+            columns = [Column(_HEADINGS[0], overflow="fold"), *columns, Column(_HEADINGS[-1], overflow="fold")]
             title = f"{suite}, on {results[0].device}"
             table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
             for result in results:
-                table.add_row(*_cells(result))
+                table.add_row(*self._cells(result))
             console.print(table, _summary(results), sep="", end="\n\n")
         console.print("\n".join(self._notes()))
 
     def write_json(self, path: Path) -> None:
         results = [
-            asdict(x) | {"ratio": x.ratio, "tflops": x.tflops, "tbs": x.tbs, "roofline_share": x.roofline_share}
+            asdict(x)
+            | {"ratio": x.ratio, "tflops": x.tflops, "tbs": x.tbs, "roofline_share": x.roofline_share}
+            | {"roofline_beaten": self._is_beaten(x)}
             for x in self.results
         ]
         document: dict[str, object] = {"format": FORMAT, "version": VERSION, "environment": self._environment()}
         document |= {"host_microseconds": self.host_microseconds, "results": results}
+        document |= {"unfinished": self._unfinished(), "failures": self.failures}
         path.write_text(json.dumps(document, indent=2))
 
     def write_markdown(self, path: Path) -> None:
         lines = ["# matmill bench", "", *(f"- {name}: {value}" for name, value in self._environment().items() if value)]
         for suite, results in self._suites().items():
-            rows = [[*_HEADINGS, "plan"], ["---", *["--:"] * 6, "---"], *([*_cells(x), x.plan] for x in results)]
+            rows = [[*_HEADINGS, "plan"], ["---", *["--:"] * 6, "---", "---"]]
+            rows += ([*self._cells(x), x.plan] for x in results)
             table = (f"| {' | '.join(row)} |" for row in rows)
             lines += ["", f"## {suite}, on {results[0].device}", "", *table, "", _summary(results)]
         path.write_text("\n".join([*lines, "", *self._notes(), ""]), encoding="utf-8")

@@ -5,8 +5,10 @@ import io
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from decimal import Decimal
+from typing import NamedTuple
 
 from matmill._cli.bench.case import LAYOUTS, SCALES, Case
 from matmill._cli.shapes.record import MOST_ELEMENTS
@@ -18,6 +20,12 @@ MOST_CHARACTERS = 1_000_000
 MOST_PRODUCTS = 50_000  # a range of M counts once for each plan's range that it meets
 _LONGEST_CELL = 64  # of the columns that are read
 _MOST_TITLES = 100  # rows above the header
+_DELIMITERS = ",;\t| "
+# A byte that is not UTF-8 arrives as U+DC00 plus its value. These are the spaces, apostrophes, dashes and dots that
+# numbers and ranges have in Windows-1252, and then its letters and exponents, which belong to a column's name.
+_WINDOWS_MARKS = {0xDCA0: " ", 0xDC92: "'", 0xDC96: "-", 0xDC97: "-", 0xDC85: "..."}
+_WINDOWS_LETTERS = "\udc83\udc88\udc8a\udc8c\udc8e\udc99\udc9a\udc9c\udc9e\udc9f\udcaa\udcb2\udcb3\udcb5\udcb9\udcba"
+_WINDOWS_LETTERS += "\udcbc-\udcbe\udcc0-\udcd6\udcd8-\udcf6\udcf8-\udcff"
 _SIZES = ("m", "n", "k")
 _COLUMNS = (*_SIZES, "batch", "dtype", "layout", "scales", "bias", "activation")
 _SYNONYMS = {
@@ -112,59 +120,142 @@ def _hides_a_row(cell: str, delimiter: str) -> bool:
     return any(sum(part.strip()[:1].isdigit() for part in parts) >= len(_SIZES) for parts in later_lines)
 
 
-def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells of each row that is not empty, a comment or a spreadsheet's total."""
+def _names(cells: list[str]) -> list[str]:
+    names = (re.sub(rf"\([^()]*\)|[^\w{_WINDOWS_LETTERS}]|_", "", cell.lower()) for cell in cells)
+    return [_SYNONYMS.get(name, name) for name in names]
+
+
+class _Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+    @property
+    def is_comment(self) -> bool:
+        return bool(re.match(r"#(?![A-Z/0]+[!?]?$)|```", self.cells[0]))  # #N/A is no comment
+
+    @property
+    def is_header(self) -> bool:
+        return set(_names(self.cells)) >= set(_SIZES)
+
+    def passed_over(self, reason: str) -> str:
+        return f"passing over line {self.number}, {reason}: {', '.join(filter(None, self.cells))[:80]!r}"
+
+
+def _lines(text: str, delimiter: str) -> Iterator[_Line]:
+    """Each row that is not empty."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     for row in filter(any, reader):
         if any(_hides_a_row(cell, delimiter) for cell in row):
             raise ValueError(f"a quoted cell takes in the rows up to line {reader.line_num}; close its quotation mark")
-        cells = [cell.strip().lstrip("'") for cell in row]  # a spreadsheet marks text with an apostrophe
-        summary = any(re.fullmatch(r"((grand |sub)?totals?|sum|average|mean):?", cell.lower()) for cell in cells)
-        if any(cells) and not summary and not re.match(r"#(?![A-Z/0]+[!?]?$)|```", cells[0]):  # #N/A is no comment
-            yield reader.line_num, cells
+        if any(cells := [cell.strip().lstrip("'") for cell in row]):  # a spreadsheet marks text with an apostrophe
+            if delimiter == " " and cells[0] == "#" and cells[1:]:  # the mark of a comment is no column
+                cells[:2] = [f"# {cells[1]}"]
+            yield _Line(reader.line_num, cells)
 
 
-def _names(cells: list[str]) -> list[str]:
-    names = (re.sub(r"\([^()]*\)|[\W_]", "", cell.lower()) for cell in cells)
-    return [_SYNONYMS.get(name, name) for name in names]
+def _is_total(cells: list[str], named: dict[str, str], groups: list[Counter[str]]) -> bool:
+    """Tells a spreadsheet's total or average from a shape that has a label such as "mean".
+
+    It has such a label, and two of three signs: the label says "total", it is the row's only word, or the sizes add up
+    or are no shape. Each of `groups` has the sums of the sizes of some rows above, and the count of those rows.
+    """
+    words = [cell.lower() for cell in cells if re.search(r"[^\W\d_eE]", cell)]  # a number may have an exponent
+    label = next((word for word in words if re.fullmatch(r"((grand |sub)?totals?|sum|average|mean):?", word)), None)
+    if not label:
+        return False
+    signs = ["total" in label, len(words) == 1]
+    try:
+        sizes = {name: parse_size(name, named.get(name, "")) for name in "nk"} | {"m": _range(named.get("m", ""))[0]}
+        sizes |= {"batch": parse_size("batch", named["batch"])} if named.get("batch") else {}
+    except ValueError:  # a fraction or two gaps are enough, as they are no slip in a shape
+        given = [named[name] for name in (*_SIZES, "batch") if named.get(name)]
+        return any(signs) or len(given) < 2 or any(re.fullmatch(r"[\d ,.]+[.,]\d+", size) for size in given)
+
+    def adds_up(sums: Counter[str]) -> bool:
+        rows = sums["rows"] if label.startswith(("average", "mean")) else 1
+        return all(abs(size * rows - sums[name]) < rows for name, size in sizes.items())
+
+    return sum([*signs, any(map(adds_up, groups))]) >= 2
 
 
-def _rows(header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+def _rows(header: _Line, lines: Iterator[_Line], note: Callable[[str], None]) -> list[Row]:
+    names = _names(header.cells)
     for name in _COLUMNS:
-        if header.count(name) > 1:
+        if names.count(name) > 1:
             raise ValueError(f"the header has the column {name} twice; remove one")
-    products = 0
-    for line, cells in rows:
+    for cell, name in zip(header.cells, names, strict=True):
+        if cell and name not in _COLUMNS:
+            note(f"passing over the column {cell[:80]!r}, which is none of {', '.join(_COLUMNS)}")
+    unnamed = {index for index, cell in enumerate(header.cells) if not cell}  # named once a row has something there
+    rows: dict[Row, int] = {}  # with the number of its line
+    products, total, subtotal = 0, Counter[str](), Counter[str]()
+    for line in lines:
+        number, cells = line
+        named = dict(zip(names, cells, strict=False))
         try:
-            if any(cells[len(header) :]):
+            if _names(cells) == names:  # files that were joined repeat it
+                note(line.passed_over("the header again"))
+            elif line.is_comment and not (header.is_comment and line.is_header):
+                note(line.passed_over("a comment"))
+            elif _is_total(cells, named, [total, subtotal]):
+                note(line.passed_over("a row of totals"))
+                subtotal.clear()
+            elif line.is_header:
+                raise ValueError(f"it names other columns than line {header.number}; give the file one header")
+            elif any(cells[len(names) :]):
                 raise ValueError("it has more cells than the header; write numbers with digits alone")
-            if _names(cells) == header:  # files that were joined repeat it
-                continue
-            row = _row(dict(zip(header, cells, strict=False)))
-            if (products := products + len(list(row.ends_of_plans()))) > MOST_PRODUCTS:
-                raise ValueError(f"the rows so far make over {MOST_PRODUCTS} products; split the file or its ranges")
-            yield row
+            else:
+                row = _row(named)
+                if (products := products + len(list(row.ends_of_plans()))) > MOST_PRODUCTS:
+                    raise ValueError(
+                        f"the rows so far make over {MOST_PRODUCTS} products; split the file or its ranges"
+                    )
+                if rows.setdefault(row, number) != number:
+                    note(line.passed_over(f"the same shape as line {rows[row]}"))
+                for sums in (total, subtotal):
+                    sums.update(rows=1, m=row.case.m, n=row.case.n, k=row.case.k, batch=row.case.batch)
+                for index in sorted(unnamed.intersection(itertools.compress(itertools.count(), cells))):
+                    note(f"passing over column {index + 1}, which has no name")
+                    unnamed.remove(index)
         except ValueError as error:
-            raise ValueError(f"line {line}: {error}") from None
+            raise ValueError(f"line {number}: {error}") from None
+    if not rows:
+        raise ValueError("it has a header, but no shapes")
+    return list(rows)
 
 
 def _normalized(text: str) -> str:
     """With ordinary spaces and digits for their other forms. An exponent stays, or ten cubed would become 103."""
     others = (each for each in set(text) if unicodedata.category(each) != "No")
-    return text.translate({ord(each): unicodedata.normalize("NFKC", each) for each in others})
+    return text.translate({ord(each): unicodedata.normalize("NFKC", each) for each in others} | _WINDOWS_MARKS)
 
 
-def parse_rows(text: str) -> list[Row]:
+def _why_no_header(text: str) -> str:
+    if "\0" in text:
+        return "it is binary, not text; save it as CSV"
+    nearly = ""
+    for number, line in enumerate(text.splitlines(), 1):
+        missing = set(_SIZES) - set(_names(re.split(f"[{_DELIMITERS}]", line)))
+        if not missing and number > _MOST_TITLES:
+            return f"the header, on line {number}, has more than {_MOST_TITLES} rows above it; remove them"
+        if len(missing) == 1 and not nearly:
+            nearly = f" (line {number} lacks {missing.pop()})"
+    return f"no row names the columns m, n and k{nearly}; a CSV file must start with a header such as m,n,k,dtype"
+
+
+def parse_rows(text: str, note: Callable[[str], None]) -> list[Row]:
+    """The header may be a comment, as NumPy writes it, but only if no other row is one."""
     if len(text) > MOST_CHARACTERS:
         raise ValueError(f"it has more than {MOST_CHARACTERS} characters, which is the most for a CSV file; split it")
     text = _normalized(text)
-    for delimiter in ",;\t| ":
-        rows = _lines(text, delimiter)
-        first_rows = (_names(cells) for _, cells in itertools.islice(rows, _MOST_TITLES + 1))
-        if header := next((names for names in first_rows if set(names) >= set(_SIZES)), None):
-            if found := list(_rows(header, rows)):
-                return found
-            raise ValueError("it has a header, but no shapes")
-    raise ValueError(
-        "no row names the columns m, n and k; it must be a CSV file that starts with a header such as m,n,k,dtype"
-    )
+    for in_comment, delimiter in itertools.product((False, True), _DELIMITERS):
+        above, titles = list[_Line](), 0
+        for line in (lines := _lines(text, delimiter)):
+            if line.is_comment == in_comment and line.is_header:
+                for each in above:
+                    note(each.passed_over("above the header"))
+                return _rows(line, lines, note)
+            above.append(line)
+            if not line.is_comment and (titles := titles + 1) > _MOST_TITLES:
+                break
+    raise ValueError(_why_no_header(text))

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ FORMAT, VERSION = "matmill-record", 1
 _FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
 MOST_ELEMENTS = 2**56  # as in the C library
 LONGEST_LINE = 1 << 20  # the recorder's stay under 30,000 characters
+_OPENING = f'{{"format": "{FORMAT}"'  # of every line that the recorder writes
 
 
 def _one_of(fields: dict[str, Any], name: str, choices: Sequence[Any]) -> Any:
@@ -137,18 +139,32 @@ class Record:
         yield self
 
 
-def parse_records(lines: Iterable[str]) -> list[Record]:
+def _is_cut_short(text: str) -> bool:
+    """Whether this is the start of a line whose writing failed."""
+    return _OPENING.startswith(text[: len(_OPENING)]) and text.count("{") > text.count("}")
+
+
+def parse_records(lines: Iterable[str], note: Callable[[str], None]) -> list[Record]:
     """A line that is repeated, as by each process of a run, takes no more memory and counts once."""
     records: dict[str, Record] = {}
     for number, line in enumerate(lines, 1):
         try:
             if len(line) > LONGEST_LINE:
                 raise ValueError(f"it is longer than {LONGEST_LINE >> 20} MB")
-            if (line := line.strip().lstrip("\ufeff")) and not line.startswith(("#", "```")) and line not in records:
-                records[line] = Record.from_json(json.loads(line))
+            if (line := line.strip().lstrip("\ufeff")).startswith(("#", "```")):
+                note(f"passing over line {number}, a comment: {line[:80]!r}")
+            elif line not in records:
+                # Another process may have appended its call to a line that was cut short.
+                for text in filter(None, re.split(f"(?={re.escape(_OPENING)})", line)):
+                    if _is_cut_short(text):
+                        note(f"passing over a call on line {number}, which was cut short")
+                    elif text not in records:
+                        records[text] = Record.from_json(json.loads(text))
+                        if not records[text].problem():
+                            note(f"passing over line {number}, whose result is empty")
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise ValueError(f"line {number} is not a recorded call: {reason}") from None
     if not records:
-        raise ValueError("it has only comments")
+        raise ValueError("it has no whole recorded call")
     return list(records.values())
