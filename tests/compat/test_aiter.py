@@ -72,3 +72,25 @@ def test_the_calls_of_aiters_own_test(m, n, k):
     for index in range(16):
         expected = (x[index].float() @ weight[index].float().mT) * (x_scale[index] * w_scale[index])
         torch.testing.assert_close(result[index], expected.to(dtypes.bf16), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz], ids=str)
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_pair_of_an_mi300s_float8_values(dtype, where):
+    """With K = 1 each result is one exact product, so it must be that product, rounded once."""
+    values, ones = torch.arange(256, dtype=torch.uint8).view(dtype)[:, None], torch.ones(256, 1, device=where)
+    result = aiter.gemm_a8w8(values.to(where), values.to(where), ones, ones)
+    expected = (values.float() * values.float().mT).to(dtypes.bf16)
+    assert expected[128].isnan().all() and expected[127, 127].isfinite()
+    torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("other", [torch.float8_e4m3fnuz, dtypes.fp8], ids=str)
+def test_an_mi300s_float8_takes_scales_and_a_bias(other, device):
+    x, weight, x_scale, w_scale = arguments((), device, dtypes.fp32)
+    bias = whole_numbers((24,), dtypes.fp16, device)
+    expected = reference(x, weight.mT, a_scale=x_scale, b_scale=w_scale.mT, bias=bias)
+    x = x.to(torch.float8_e4m3fnuz)
+    assert_right(aiter.gemm_a8w8(x, weight.to(other), x_scale, w_scale, bias, dtypes.fp16), expected)
+    with pytest.raises(RuntimeError, match="both must be float8"):
+        aiter.gemm_a8w8(x, weight.to(dtypes.i8), x_scale, w_scale)

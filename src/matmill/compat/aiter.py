@@ -7,6 +7,7 @@ AssertionError.
 
 import math
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ dtypes = SimpleNamespace(
 )
 
 _RESULTS = (torch.bfloat16, torch.float16)
-_EIGHT_BITS = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+_FNUZ = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)  # the float8 types of an MI300
+_EIGHT_BITS = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2, *_FNUZ)
 
 
 def _check_dtype(
@@ -56,6 +58,19 @@ def _scale(name: str, scale: Tensor, operand: Tensor, result: torch.dtype) -> Te
     return scale.reshape(() if scale.numel() == 1 else (*rows, 1)).float()
 
 
+def _fnuz_product(
+    x: Tensor, weight: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Reading the bits as matmill's float8 would make the largest value NaN, and NaN zero. float16 holds them all."""
+    if torch.int8 in (x.dtype, weight.dtype):
+        raise TypeError(f"x has dtype {x.dtype} and weight has {weight.dtype}, but both must be float8, or both int8")
+    result = matmill.linear(x.half(), weight.half(), out_dtype=torch.float32).mul_(x_scale * w_scale.reshape(-1))
+    if bias is not None:
+        _check_tensor("bias", bias, (torch.float32, dtype))
+        result.add_(bias)
+    return result.to(dtype)
+
+
 def _product(
     rank: int,
     operand_types: tuple[torch.dtype, ...],
@@ -75,9 +90,11 @@ def _product(
         )
     out, dtype = (result, result.dtype) if isinstance(result, Tensor) else (None, result)
     _check_dtype("dtype", dtype, _RESULTS)
-    x_scale = scales and _scale("x_scale", scales[0], x, dtype)
-    w_scale = scales and _scale("w_scale", scales[1], weight, dtype)
+    x_scale: Any = scales and _scale("x_scale", scales[0], x, dtype)
+    w_scale: Any = scales and _scale("w_scale", scales[1], weight, dtype)
     try:
+        if x.dtype in _FNUZ or weight.dtype in _FNUZ:
+            return _fnuz_product(x, weight, x_scale, w_scale, bias, dtype)
         return matmill.linear(x, weight, bias, x_scale=x_scale, weight_scale=w_scale, out=out, out_dtype=dtype)
     except (TypeError, ValueError) as error:
         raise RuntimeError(f"{error} (x is XQ, and weight is WQ)") from error
