@@ -1,15 +1,73 @@
-"""Autocast: operands of 16 or 32 bits take its type."""
+"""Autocast: operands of 16 or 32 bits take its type, and a weight is cast only once in a block."""
 
+import threading
+import weakref
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._call.call import Call
 from matmill._ops.schemas import FACTORS, is_grouped
 from matmill._plan.operands import OPERANDS
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ELEMENTWISE = tuple(code for code, operand in enumerate(OPERANDS.values()) if operand.is_elementwise)
+_thread = threading.local()
+
+
+class _Casts(dict[tuple[int, torch.dtype], tuple[Any, Tensor]]):
+    """By a weight's id and a type: the weight's state, and its cast, whose gradient function keeps the weight alive."""
+
+
+def _casts_of_block() -> _Casts:
+    """Python can neither read torch's cache of casts nor learn when it is cleared. So ours is an attribute of an empty
+    weight that only torch's cache keeps alive, and the two are freed together."""
+    casts = _thread.casts() if hasattr(_thread, "casts") else None
+    if casts is None:
+        holder: Any = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
+        holder.casts = casts = _Casts()
+        _thread.casts = weakref.ref(casts)
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            torch.prelu(holder[None], holder)  # the one operator besides the products that caches its casts
+    return casts
+
+
+def _is_recorded() -> bool:
+    """Whether operators are traced, transformed or counted to be run again, which needs every call's own cast."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return (
+        any(mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    )
+
+
+def _is_cached(x: Tensor) -> bool:
+    """torch's rule, but a CUDA graph must not read a cast that is freed when the block ends."""
+    return (
+        not torch.compiler.is_compiling()
+        and x.dtype is torch.float32
+        and x.requires_grad
+        and x.is_leaf
+        and torch.is_autocast_cache_enabled()
+        and not (x._is_view() or x.is_inference() or torch.is_inference_mode_enabled() or _is_recorded())
+        and not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unlike torch, it casts a weight again after a step of an optimizer in the same block, or on another stream."""
+    if not _is_cached(x):
+        return x.to(dtype)
+    casts, key = _casts_of_block(), (id(x), dtype)
+    address = x.data_ptr() if type(x) in ORDINARY_TENSORS else None
+    state = (x._version, address, torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None)
+    if key not in casts or casts[key][0] != state:
+        with torch.enable_grad():  # a later call may need the gradient
+            casts[key] = state, x.to(dtype)
+    return casts[key][1]
 
 
 def device_type(call: Call) -> str | None:
@@ -28,19 +86,16 @@ def cast(call: Call) -> Call:
     dtype = torch.get_autocast_dtype(device)
 
     def factor(x: Any) -> Any:
-        if isinstance(x, (list, tuple)):
-            return [factor(each) for each in x]
-        return x.to(dtype) if x.dtype != dtype and x.dtype in (*_HALVES, torch.float32) else x
+        return _cast_factor(x, dtype) if x.dtype != dtype and x.dtype in (*_HALVES, torch.float32) else x
 
     def elementwise(x: Any) -> Any:
         """float32 goes with any result, so nothing is rounded."""
-        if isinstance(x, (list, tuple)):
-            return [elementwise(each) for each in x]
-        return x.float() if x is not None and x.dtype in _HALVES and x.dtype != (call.out_dtype or dtype) else x
+        return x.float() if x.dtype in _HALVES and x.dtype != (call.out_dtype or dtype) else x
 
+    # Were these functions recursive, their reference cycles would keep the call's tensors until a garbage collection.
     fields = list(call)
-    for code in FACTORS:
-        fields[code] = factor(fields[code])
-    for code in _ELEMENTWISE:
-        fields[code] = elementwise(fields[code])
+    for codes, convert in ((FACTORS, factor), (_ELEMENTWISE, elementwise)):
+        for code in codes:
+            if (x := fields[code]) is not None:
+                fields[code] = [convert(each) for each in x] if isinstance(x, (list, tuple)) else convert(x)
     return Call(*fields)
