@@ -31,7 +31,7 @@ struct ExchangeApi {
 
 // Looked up once, and held for the life of the process.
 const ExchangeApi* exchange_api;
-nb::handle description_type, ordinary_types[2], torch_int8, is_neg, storage_offset, dtype, requires_grad_property,
+nb::handle description_type, ordinary_types[3], torch_int8, is_neg, storage_offset, dtype, requires_grad_property,
     is_meta;
 
 [[noreturn]] void refuse(const char* name, const char* reason) { throw TypeError(std::string(name) + " " + reason); }
@@ -91,7 +91,9 @@ nb::object get(nb::handle property, nb::handle x) {
   return checked(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), x.ptr(), x.type().ptr()));
 }
 
-bool has_ordinary_type(nb::handle x) { return x.type().is(ordinary_types[0]) || x.type().is(ordinary_types[1]); }
+bool has_ordinary_type(nb::handle x) {
+  return x.type().is(ordinary_types[0]) || x.type().is(ordinary_types[1]) || x.type().is(ordinary_types[2]);
+}
 
 // DLPack gives a view of freed storage its bare offset as an address. Few real tensors lie so low, so few are asked.
 bool is_freed(nb::handle x, const Array& array) {
@@ -105,7 +107,7 @@ void connect_arrays(nb::handle hooks) {
   const auto hold = [](nb::object x) { return x.release(); };
   description_type = hold(hooks.attr("Description"));
   torch_int8 = hold(hooks.attr("dtypes")[int(DType::int8)]);
-  for (int i = 0; i < 2; ++i) ordinary_types[i] = hold(hooks.attr("ordinary_types")[i]);
+  for (int i = 0; i < 3; ++i) ordinary_types[i] = hold(hooks.attr("ordinary_types")[i]);
   const nb::handle tensor = ordinary_types[0];
   is_neg = hold(tensor.attr("is_neg"));
   storage_offset = hold(tensor.attr("storage_offset"));

@@ -7,12 +7,13 @@ import torch
 
 from matmill import _native
 from matmill._call.call import Description
+from matmill._call.frozen import FrozenParameter
 from matmill._plan.operands import DTYPES
 
 DTYPE_NAMES = tuple(DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
-ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
 # What torch.compile's own code allocates with, in half the time of new_empty(), which serves where torch lacks it.
 EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 

@@ -11,13 +11,12 @@ import torch
 from torch import nn
 
 from matmill._call.arrays import ORDINARY_TENSORS
-from matmill.nn._layers import change_class, has_own_forward, is_conv1d, loaded_class
+from matmill.nn._inputs import FLOATS
+from matmill.nn._layers import Linear, change_class, has_own_forward, is_conv1d, loaded_class
 from matmill.nn._quantized import DTYPES, Quantized, quantized_parameters
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Names = dict[nn.Module, list[str]]  # every module, and all the names that it has
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _skipped(names: _Names, skip: Any) -> set[nn.Module]:
@@ -44,6 +43,8 @@ def _never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
 
 def _obstacle(layer: nn.Module, dtype: torch.dtype | None) -> str | None:
     """Why matmill cannot stand in for this layer's forward."""
+    if isinstance(layer, loaded_class("torch.ao.nn.quantized", "Linear")):
+        return "already quantized by torch.ao"
     if "forward" in vars(layer):
         return "forward is replaced on the instance"
     if has_own_forward(type(layer)):
@@ -61,7 +62,7 @@ def _obstacle(layer: nn.Module, dtype: torch.dtype | None) -> str | None:
             return f"a parameter is a {type(tensor).__name__}"
         if tensor.layout != torch.strided:
             return "a parameter is sparse"
-        if tensor.dtype not in _FLOATS:
+        if tensor.dtype not in FLOATS:
             return f"a parameter has dtype {tensor.dtype}"
     return None
 
@@ -139,9 +140,11 @@ def convert(model: _Model, *, quantize: Literal["int8", "fp8"] | None = None, sk
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
     skipped, never_called = _skipped(names, skip), _never_called(names)
+    linears = (nn.Linear, loaded_class("torch.ao.nn.quantized", "Linear"))
     layers, notes = [], {}
     for module in names:
-        if (isinstance(module, nn.Linear) or is_conv1d(type(module))) and module not in skipped:
+        is_done = dtype is None and isinstance(module, Linear) and not has_own_forward(type(module))
+        if (isinstance(module, linears) or is_conv1d(type(module))) and not is_done and module not in skipped:
             if obstacle := "its parent never calls it" if module in never_called else _obstacle(module, dtype):
                 notes[module] = f"left alone ({obstacle})"
             elif not isinstance(module, Quantized):

@@ -3,26 +3,44 @@
 import functools
 import sys
 from abc import ABCMeta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.fx
 from torch import Tensor, nn
 
 from matmill._api import linear, matmul
+from matmill.nn._inputs import can_multiply
 from matmill.nn._quantized import Quantized
 
 torch.fx.wrap("linear")
 torch.fx.wrap("matmul")
 
 
+def _refuse_script(layer: nn.Module) -> NoReturn:
+    raise RuntimeError("torch.jit.script cannot compile a layer of matmill; use torch.export or torch.jit.trace")
+
+
+def _refuse_qconfig(layer: nn.Module, qconfig: Any) -> NoReturn:
+    """torch.ao gives every module a qconfig, and then passes over any whose class is not exactly one that it knows."""
+    raise TypeError(
+        "torch.ao cannot quantize a layer of matmill; use matmill.nn.convert(model, quantize='int8'), or quantize with "
+        "torch.ao before converting"
+    )
+
+
 class Linear(nn.Linear, metaclass=ABCMeta):
     """`torch.nn.Linear` on matmill's kernels. Every layer that `convert` has converted counts as an instance."""
 
     __module__ = "matmill.nn"  # as pickles name it
+    __prepare_scriptable__ = _refuse_script
+    qconfig = property(fset=_refuse_qconfig)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if can_multiply(input, weight, bias):
+            return linear(input, weight, bias)
+        return nn.functional.linear(input, weight, bias)
 
 
 @Linear.register
@@ -31,9 +49,11 @@ class _Conv1D(nn.Module):
 
     weight: Tensor
     bias: Tensor
+    __prepare_scriptable__ = _refuse_script
 
     def forward(self, x: Tensor) -> Tensor:
-        return matmul(x, self.weight, bias=self.bias)
+        weight, bias = self.weight, self.bias
+        return matmul(x, weight, bias=bias) if can_multiply(x, weight, bias) else super().forward(x)
 
 
 def loaded_class(module: str, name: str) -> Any:

@@ -1,17 +1,23 @@
 """A linear layer with an 8-bit weight, and its stored state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.fx
 from torch import Tensor, nn
 
-from matmill._api import linear, quantize
+from matmill._api import quantize
+from matmill._call.frozen import FrozenParameter
+from matmill.nn._inputs import FLOATS, can_multiply, is_tracing
+from matmill.nn._no_gradient import quantized_linear
 from matmill.nn._read_only import ReadOnlyWeight
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 STATE_VERSION = 1
+_FROZEN = ("_extra_state", "weight_scale", "qweight")  # the parameters that follow the bias, in their order
+
+torch.fx.wrap("quantized_linear")
 
 
 def quantized_parameters(weight: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[nn.Parameter, nn.Parameter]:
@@ -21,119 +27,124 @@ def quantized_parameters(weight: Tensor, dtype: torch.dtype, transposed: bool) -
         return nn.Parameter(q, requires_grad=False), nn.Parameter(scale, requires_grad=False)
 
 
-def _product(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    if weight_scale.dtype is not torch.float32:
-        raise TypeError(
-            f"a quantized layer's weight_scale has been cast to {weight_scale.dtype}; if by FSDP's mixed precision, "
-            "leave param_dtype unset, or put qweight and weight_scale in ignored_params"
-        )
-    dtype = x.dtype
-    if bias is not None and bias.dtype is not dtype:  # as under autocast
-        bias = bias.float()
-    q, scale = quantize(x, qweight.dtype)
-    return linear(q, qweight, bias, x_scale=scale, weight_scale=weight_scale, out_dtype=dtype)
-
-
-def _refuse_gradient(gradient: Tensor) -> Tensor:
-    raise NotImplementedError(
-        "a quantized layer has no gradient; to train it, or any layer before it, convert the model without `quantize`"
+def _refuse_change(change: str) -> NoReturn:
+    raise TypeError(
+        f"the weight of a quantized layer cannot be {change}; assign a Parameter to layer.weight, do this before "
+        "quantizing and make it permanent, or name the layer in matmill.nn.convert's `skip`"
     )
 
 
-# An operator, so that torch.compile can trace a backward pass that may never run.
-torch.library.define("matmill::refuse_gradient", "(Tensor gradient) -> Tensor")
-torch.library.impl("matmill::refuse_gradient", "default", _refuse_gradient)
-torch.library.register_fake("matmill::refuse_gradient", lambda gradient: gradient.new_empty(()))
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """Lets a model run outside torch.no_grad(), and fails only if a gradient is then asked for."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-        return _product(x, qweight, weight_scale, bias)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        x, _, _, bias = inputs
-        ctx.shapes = x.shape, None if bias is None else bias.shape
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.compiler.is_compiling():
-            _refuse_gradient(gradient)
-        never = torch.ops.matmill.refuse_gradient(gradient)
-        of_x, of_bias = (None if shape is None else never.expand(shape) for shape in ctx.shapes)
-        return of_x, None, None, of_bias
-
-
-def quantized_linear(x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled():
-        return _WithoutGradient.apply(x, qweight, weight_scale, bias)  # type: ignore[no-any-return, no-untyped-call]
-    return _product(x, qweight, weight_scale, bias)
-
-
-torch.fx.wrap("quantized_linear")
-# Pickled graphs store this name, so it is the same in every release.
-quantized_linear.__module__ = "matmill._quantised_layer"
-quantized_linear.__name__ = quantized_linear.__qualname__ = "quantised_linear"
-
-
 class Quantized(nn.Module):
-    """Goes before a converted class among the bases. It has `qweight` and `weight_scale` in place of `weight`."""
+    """Goes before a converted class among the bases. It has `qweight` and `weight_scale` in place of `weight`.
+
+    `weight` stays among the parameters as None, so that torch's parametrizations get far enough for us to refuse them.
+    """
 
     qweight: Tensor  # (N, K)
     weight_scale: Tensor  # (N, 1)
     bias: Tensor | None
-    _weight_dtype: torch.dtype  # what the weight would have now, had it not been quantized
-    _transposed: bool  # whether it would be (K, N)
+    # The version of the state. As a parameter it has the dtype that the weight would have now, and it comes before the
+    # other two, because a model's dtype is commonly read from its first parameter.
+    _extra_state: Tensor
+    _transposed: bool  # whether the weight would be (K, N)
 
-    def forward(self, input: Tensor) -> Tensor:
-        own = self._parameters  # quicker than Module.__getattr__
-        if "qweight" not in own or "bias" not in own:  # as in a replica of DataParallel, or with a pruned bias
-            return quantized_linear(input, self.qweight, self.weight_scale, self.bias)
-        return quantized_linear(input, own["qweight"], own["weight_scale"], own["bias"])
+    def forward(self, input: Tensor) -> Any:
+        own: Any = self._parameters  # quicker than Module.__getattr__
+        if own.get("weight") is not None:
+            self._check_weight()
+        if "qweight" in own and "bias" in own:
+            qweight, scale, bias = own["qweight"], own["weight_scale"], own["bias"]
+        else:  # as in a replica of DataParallel, or with a pruned bias
+            qweight, scale, bias = self.qweight, self.weight_scale, self.bias
+        if can_multiply(input):
+            return quantized_linear(input, qweight, scale, bias)
+        if not isinstance(input, Tensor) or input.dtype not in FLOATS:
+            what = f"has dtype {input.dtype}" if isinstance(input, Tensor) else f"is a {type(input).__name__}"
+            raise TypeError(f"input {what}, but a quantized layer takes a tensor of {', '.join(map(str, FLOATS))}")
+        weight = (qweight.float() * scale).to(input.dtype)
+        return nn.functional.linear(input, weight, bias if bias is None else bias.to(input.dtype))
+
+    def _can_share(self, weight: Any) -> bool:
+        """Whether it is the `weight` of a layer that is quantized and oriented like this one."""
+        return getattr(weight, "form", None) == (self.qweight.dtype, self._transposed)
+
+    def _check_weight(self) -> None:
+        """torch.func.functional_call writes straight into `_parameters`, and afterwards puts back what it had read."""
+        written: Any = self._parameters.get("weight")
+        if written is not None and not (self._can_share(written) and written.parts[0] is self.qweight):
+            _refuse_change("swapped for another tensor")
+        self._parameters["weight"] = None
 
     def store(self, qweight: nn.Parameter, weight_scale: nn.Parameter, weight_dtype: torch.dtype) -> None:
-        self._parameters.pop("weight", None)
-        self.weight_scale, self.qweight, self._weight_dtype = weight_scale, qweight, weight_dtype
+        with torch.inference_mode(False):
+            version = torch.full((1,), STATE_VERSION, dtype=weight_dtype, device=qweight.device)
+        self._parameters["weight"] = None
+        for name, parameter in zip(_FROZEN, (nn.Parameter(version, False), weight_scale, qweight), strict=True):
+            self._parameters.pop(name, None)
+            self._parameters[name] = parameter
+        self._freeze()
+
+    def _freeze(self) -> None:
+        """torch makes ordinary Parameters when it moves, loads or unpickles them. Changing the class keeps ties."""
+        for parameter in map(self._parameters.get, _FROZEN):
+            if type(parameter) is nn.Parameter:
+                parameter.requires_grad_(False).__class__ = FrozenParameter
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_weight_dtype" in state:  # a pickle of the first release
+            self.store(self.qweight, self.weight_scale, vars(self).pop("_weight_dtype"))  # type: ignore[arg-type]
+        self._freeze()
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Any:
         """Some parents ask for its dtype or multiply by it themselves, and bare 8-bit values would mislead them."""
-        q, scale, dtype = self.qweight, self.weight_scale, self._weight_dtype
+        parts = q, scale, dtype = self.qweight, self.weight_scale, self._extra_state.dtype
         if self._transposed:
             q, scale = q.mT, scale.mT
 
         def dequantized() -> Tensor:
             return (q.float() * scale).to(dtype)
 
-        return dequantized() if torch.compiler.is_compiling() else ReadOnlyWeight(q, dtype, dequantized)
+        if torch.compiler.is_compiling() or is_tracing() or isinstance(q, torch.fx.Proxy):
+            return dequantized()
+        weight = ReadOnlyWeight(q, dtype, dequantized)
+        weight.parts, weight.form = parts, (q.dtype, self._transposed)  # for a layer that is tied to it
+        weight._is_param = True  # isinstance() then takes it for a Parameter
+        return weight
 
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Quantizes a `weight` that is assigned, as RowwiseParallel assigns one."""
-        if name == "weight" and param is not None:
-            self.store(*quantized_parameters(param, self.qweight.dtype, self._transposed), param.dtype)
-        else:
+    def __delattr__(self, name: str) -> None:
+        if name == "weight":
+            _refuse_change("deleted or parametrized")
+        super().__delattr__(name)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """Another quantized layer's `weight` is shared. Any other is quantized, as when RowwiseParallel assigns one."""
+        if name in ("weight_orig", "weight_g") or (name == "weight" and param is None):
+            _refuse_change("pruned, normalized or removed")
+        if name != "weight":
             super().register_parameter(name, param)
+            self._freeze()
+        elif self._can_share(param):
+            self.store(*param.parts)
+        else:
+            wide = param.clone() if isinstance(param, ReadOnlyWeight) else param
+            self.store(*quantized_parameters(wide, self.qweight.dtype, self._transposed), param.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets `.to()` and its kin move the weight and the scales, but not cast them."""
 
-        def effect_on(dtype: torch.dtype) -> Tensor:
-            return fn(torch.empty(0, dtype=dtype, device=self.qweight.device))
-
         def without_casting(tensor: Tensor) -> Tensor:
             if tensor is self.qweight or tensor is self.weight_scale:
-                effect = effect_on(tensor.dtype)
+                effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
                 if effect.dtype != tensor.dtype:
                     return tensor.to(effect.device)
             return fn(tensor)
 
-        self._weight_dtype = effect_on(self._weight_dtype).dtype
-        return super()._apply(without_casting, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        self._check_weight()
+        super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
+        self._freeze()
+        return self
 
     def __repr__(self) -> str:
         n, k = self.qweight.shape
@@ -166,7 +177,23 @@ class Quantized(nn.Module):
                 )
         return None
 
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self._check_weight()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "_extra_state"] = destination.pop(prefix + "_extra_state")  # it is the layer's last key
+        for name in () if keep_vars else ("weight_scale", "qweight"):
+            destination[prefix + name] = Tensor.detach(getattr(self, name))  # an ordinary tensor, not a Parameter
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if fault := self._fault_in(state_dict, prefix):
             raise RuntimeError(fault)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._check_weight()
+        if prefix + "_extra_state" in state_dict:  # the stored one is an integer on the CPU, so it is not loaded
+            state_dict = state_dict | {prefix + "_extra_state": self._extra_state}
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        missing = rest[1]
+        if missing.count(prefix + "_extra_state") > 1:  # as a parameter, and as extra state
+            missing.remove(prefix + "_extra_state")
+        if metadata.get("assign_to_params_buffers"):  # the version follows to the new device and dtype
+            wide = self._extra_state if self.bias is None else self.bias
+            self.store(self.qweight, self.weight_scale, wide.dtype)  # type: ignore[arg-type]

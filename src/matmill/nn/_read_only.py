@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # These reach a tensor's memory without being dispatched.
-_READS = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__deepcopy__, Tensor.__reduce_ex__)
-_WRITES = (Tensor.data.__set__, Tensor.data_ptr)  # type: ignore[attr-defined]
+_COPIES = (Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__)
+_ARRAYS = (Tensor.numpy, Tensor.__array__)
+_WRITES = (Tensor.data.__set__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.share_memory_, Tensor.apply_, Tensor.map_)  # type: ignore[attr-defined]
 
 
 def _refuse_write() -> NoReturn:
@@ -38,7 +39,11 @@ class ReadOnlyWeight(Tensor):
         """Having one also keeps nn.TransformerEncoderLayer off its fused path, which would not call the layer."""
         if func in _WRITES:
             _refuse_write()
-        if func in _READS:
+        if func in _ARRAYS:
+            array = func(args[0]._compute(), *args[1:], **kwargs or {})
+            array.flags.writeable = False
+            return array
+        if func in _COPIES:
             args = (args[0]._compute(), *args[1:])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
@@ -52,6 +57,11 @@ class ReadOnlyWeight(Tensor):
             _refuse_write()
         args, kwargs = tree_map_only(cls, lambda each: each._compute(), (args, kwargs or {}))
         result = func(*args, **kwargs)
-        if func.is_view:  # a write to it would be lost just the same
-            return tree_map_only(Tensor, lambda view: cls(view, view.dtype, lambda: view), result)
-        return result
+        if not func.is_view:
+            return result
+
+        def protected(view: Tensor) -> Tensor:
+            """A write to a view would be lost just the same. But `to` and `reshape` may have made a copy."""
+            return cls(view, view.dtype, lambda: view) if view.untyped_storage() is args[0].untyped_storage() else view
+
+        return tree_map_only(Tensor, protected, result)

@@ -1,0 +1,32 @@
+"""Which tensors a converted layer multiplies on matmill. It gives any other to PyTorch, as the original layer did."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch.fx import Proxy
+
+from matmill._call.arrays import ORDINARY_TENSORS
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# These subclasses stand for dense tensors, and take matmill's operators. Names spare us their private modules.
+_STAND_INS = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def can_multiply(*tensors: Any) -> bool:
+    """The first is the input. Any other may be None."""
+    for each in tensors:
+        if each is None:
+            continue
+        if type(each) not in ORDINARY_TENSORS:
+            if isinstance(each, Proxy):
+                return True
+            if not isinstance(each, Tensor) or type(each).__name__ not in _STAND_INS:
+                return False
+        if each.layout is not strided:
+            return False
+    x = tensors[0]
+    return x is not None and not x.is_nested and x.dtype in FLOATS
