@@ -29,10 +29,20 @@ struct ExchangeApi {
   int (*current_stream)(int device_type, std::int32_t device_index, void** stream);
 };
 
+// What NumPy's `__array_struct__` points to.
+struct NumpyView {
+  int two, rank;
+  char kind;
+  int item_bytes, flags;
+  const std::intptr_t *shape, *byte_strides;
+  char* data;
+};
+constexpr int NUMPY_WRITEABLE = 0x400;
+
 // Looked up once, and held for the life of the process.
 const ExchangeApi* exchange_api;
 nb::handle description_type, ordinary_types[3], torch_int8, is_neg, storage_offset, dtype, requires_grad_property,
-    is_meta;
+    is_meta, numpy_type, numpy_codes, numpy_dtype, numpy_view;
 
 [[noreturn]] void refuse(const char* name, const char* reason) { throw TypeError(std::string(name) + " " + reason); }
 
@@ -114,6 +124,10 @@ void connect_arrays(nb::handle hooks) {
   is_meta = hold(tensor.attr("is_meta"));
   dtype = hold(tensor.attr("dtype"));
   requires_grad_property = hold(tensor.attr("requires_grad"));
+  numpy_type = hold(hooks.attr("numpy_type"));
+  numpy_codes = hold(hooks.attr("numpy_codes"));
+  numpy_dtype = hold(numpy_type.attr("dtype"));
+  numpy_view = hold(numpy_type.attr("__array_struct__"));
   exchange_api =
       static_cast<const ExchangeApi*>(nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")).data());
   while (exchange_api && exchange_api->major != 1) exchange_api = exchange_api->older;
@@ -136,6 +150,25 @@ bool read_ordinary(nb::handle x, Array& array) {
   }
   if (array.dtype == DType::int8 && !get(dtype, x).is(torch_int8)) return false;  // DLPack calls torch.int4 that too
   return !is_freed(x, array) && call(is_neg, x).is(Py_False);
+}
+
+bool is_numpy(nb::handle x) { return PyObject_TypeCheck(x.ptr(), reinterpret_cast<PyTypeObject*>(numpy_type.ptr())); }
+
+bool read_numpy(nb::handle x, bool to_write, Array& array) {
+  if (!x.type().is(numpy_type)) return false;
+  PyObject* const code = PyDict_GetItem(numpy_codes.ptr(), get(numpy_dtype, x).ptr());
+  if (!code) return false;
+  const nb::object capsule = get(numpy_view, x);
+  const NumpyView& view = *static_cast<const NumpyView*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  if (view.rank > MAX_RANK || (to_write && !(view.flags & NUMPY_WRITEABLE))) return false;
+  array.data = view.data, array.dtype = DType(PyLong_AsLong(code)), array.device = CPU, array.rank = view.rank;
+  std::intptr_t steps = reinterpret_cast<std::intptr_t>(view.data);
+  for (int d = 0; d < view.rank; ++d) {
+    const std::intptr_t bytes = view.shape[d] > 1 ? view.byte_strides[d] : 0;
+    array.shape[d] = view.shape[d], array.strides[d] = bytes / view.item_bytes;
+    steps |= bytes;
+  }
+  return steps % view.item_bytes == 0;
 }
 
 bool requires_grad(nb::handle x) { return get(requires_grad_property, x).is(Py_True); }

@@ -20,6 +20,11 @@ const Array& read_array(nanobind::handle x, const char* name, Array& array);
 // Reads `x` if it is an ordinary tensor: DLPack tells all that matters of it, so no Python code need look at it.
 bool read_ordinary(nanobind::handle x, Array& array);
 
+bool is_numpy(nanobind::handle x);
+
+// Reads `x` if it is a plain NumPy array with aligned elements, of a type that Python has put in `numpy_codes`.
+bool read_numpy(nanobind::handle x, bool to_write, Array& array);
+
 // For an ordinary tensor.
 bool requires_grad(nanobind::handle x);
 

@@ -78,6 +78,11 @@ nb::object Allocator::operator()(Array& array) const {
     read_array(made[1], "the result", array);
     return made[0];
   }
+  if (!makes_tensors()) {
+    const nb::object made = hooks.allocate_numpy(shape, int(array.dtype));
+    if (!read_numpy(made, true, array)) throw RuntimeError("NumPy has made an array that cannot be read");
+    return made;
+  }
   if (array.device == CPU && !hooks.empty_on_cpu.is_none() &&
       !array.empty()) {  // torch gives an empty one other strides
     const nb::object made =

@@ -33,10 +33,11 @@ ProgramCache::Entry program_for(const Signature& signature);
 
 // Makes the array that `array` describes, and fills in its address.
 struct Allocator {
-  nanobind::handle function;  // gives an array and its Description; without one, it is a tensor beside `like`
-  nanobind::handle like;
+  nanobind::handle function;  // if there is one, it gives an array and its Description
+  nanobind::handle like;      // else the array is a tensor beside this one, or without one a NumPy array
   DType like_dtype;
 
+  bool makes_tensors() const { return like.is_valid(); }
   nanobind::object operator()(Array& array) const;
 };
 

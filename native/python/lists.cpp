@@ -51,7 +51,7 @@ bool run_on_gpu(const std::vector<Table>& tables, const Allocator& allocate, nb:
 
 nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, nb::handle launcher) {
   Reader call(record, view, gradients);
-  call.views_all = !launcher.is_none();
+  if (!launcher.is_none()) call.describe_all();
   const Py_ssize_t count = nb::len(call.field(A));
   List list(count);
   for (Py_ssize_t index = 0; index < count; ++index) {

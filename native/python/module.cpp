@@ -74,7 +74,7 @@ nb::object multiply(nb::handle record, const ProgramHandle* forced) {
   }
   if (!call[OUT]) return made;
   if (made) hooks.deliver(call.field(OUT), made);
-  if (!call.allocator.function) hooks.mark_written(call.field(OUT));
+  if (call.allocator.makes_tensors()) hooks.mark_written(call.field(OUT));
   return nb::borrow(call.field(OUT));
 }
 
@@ -206,6 +206,7 @@ void define(nb::module_& module) {
   module.def("inspect", [](nb::tuple arrays) {
     return int(inspect(&PyTuple_GET_ITEM(arrays.ptr(), 0), is_call(arrays) ? std::size_t(OPERANDS) : arrays.size()));
   });
+  module.def("call_of_operator", call_of_operator);
   module.def("multiply", multiply, nb::arg(), nb::arg().none());
   module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("quantize", quantize);
@@ -240,9 +241,9 @@ void define(nb::module_& module) {
   });
   module.def("gpu_count", driver::gpu_count);
   module.def("load_kernel", [](Device device, nb::bytes cubin, const char* name) {
-    const void* image = cubin.c_str();
+    const std::string_view image(cubin.c_str(), cubin.size());
     const nb::gil_scoped_release unlocked;
-    return reinterpret_cast<std::uintptr_t>(driver::DeviceScope(device).load(image, name));
+    return reinterpret_cast<std::uintptr_t>(driver::load(device, image, name));
   });
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 // What follows the operands in a record.
 enum Field { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, OPTIONS, FIELDS };
+constexpr int OPTION_COUNT = 4;
 
 // Held for the life of the process.
 nb::handle call_type, field_names[FIELDS], field_defaults[FIELDS];
@@ -22,7 +23,13 @@ int field_named(nb::handle name) {
   return std::find_if(field_names, field_names + FIELDS, [&](nb::handle x) { return x.equal(name); }) - field_names;
 }
 
-PyObject* make_call(PyObject* type, PyObject* const* arguments, std::size_t flagged_count, PyObject* keywords) {
+PyObject* new_call(const nb::handle* fields) {
+  PyObject* record = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(call_type.ptr()), FIELDS);
+  for (int field = 0; record && field < FIELDS; ++field) PyTuple_SET_ITEM(record, field, fields[field].inc_ref().ptr());
+  return record;
+}
+
+PyObject* make_call(PyObject*, PyObject* const* arguments, std::size_t flagged_count, PyObject* keywords) {
   const Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
   if (count > FIELDS) return PyErr_Format(PyExc_TypeError, "a Call has %d fields, not %zd", int(FIELDS), count);
   nb::handle fields[FIELDS];
@@ -33,9 +40,7 @@ PyObject* make_call(PyObject* type, PyObject* const* arguments, std::size_t flag
     if (field == FIELDS || field < count) return PyErr_Format(PyExc_TypeError, "a Call got an unexpected %R", name);
     fields[field] = arguments[count + i];
   }
-  PyObject* record = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type), FIELDS);
-  for (int field = 0; record && field < FIELDS; ++field) PyTuple_SET_ITEM(record, field, fields[field].inc_ref().ptr());
-  return record;
+  return new_call(fields);
 }
 
 bool read_number(nb::handle x, double& number) {
@@ -70,6 +75,24 @@ void connect_call_type(nb::handle type) {
 
 bool is_call(nb::handle x) { return x.type().is(call_type); }
 
+nb::object call_of_operator(nb::dict places, nb::tuple arguments, nb::dict keywords) {
+  constexpr int SPREAD = OPTIONS + OPTION_COUNT;
+  nb::handle fields[SPREAD];
+  std::copy_n(field_defaults, int(OPTIONS), fields);
+  std::copy_n(&PyTuple_GET_ITEM(field_defaults[OPTIONS].ptr(), 0), OPTION_COUNT, fields + OPTIONS);
+  std::size_t position = 0, taken = 0;
+  for (const auto [name, place] : places) {
+    const nb::handle given = position < arguments.size() ? PyTuple_GET_ITEM(arguments.ptr(), position++)
+                                                         : PyDict_GetItem(keywords.ptr(), name.ptr());
+    if (given) fields[std::min(nb::cast<unsigned>(place), SPREAD - 1u)] = given, ++taken;
+  }
+  if (taken != arguments.size() + keywords.size()) throw TypeError("the arguments do not fit the operator");
+  const nb::object options =
+      nb::make_tuple(fields[OPTIONS], fields[OPTIONS + 1], fields[OPTIONS + 2], fields[OPTIONS + 3]);
+  fields[OPTIONS] = options;
+  return nb::steal(new_call(fields));
+}
+
 Reader::Reader(nb::handle record, nb::handle view, bool gradients)
     : Call{}, record_(record), view_(view), gradients_(gradients) {
   if (!is_call(record)) throw TypeError("the runtime takes a Call");
@@ -88,19 +111,30 @@ bool Reader::read(Py_ssize_t index) {
     Array& array = storage_[x];
     arrays[x] = &array;
     const bool is_first = x == A && index <= 0;
-    if (views_all || !read_ordinary(given, array) || (gradients_ && requires_grad(given)) ||
-        (role == Role::scale && array.dtype != DType::float32)) {
+    if (is_first && source_ == Source::tensors && is_numpy(given)) source_ = Source::numpy;
+    if (!read_directly(given, role, array)) {
       if (!is_description(given)) given = viewed(Operand(x), index);
-      if (is_first) views_all = is_description(given);
-      if (is_first && !views_all && !nb::cast<bool>(hooks.is_native(record_))) return false;
+      if (is_first && source_ == Source::tensors) {
+        if (is_description(given))
+          source_ = Source::descriptions;
+        else if (!nb::cast<bool>(hooks.is_native(record_)))
+          return false;
+      }
       read_viewed(given, Operand(x), index);
     }
-    if (is_first) allocator = {views_all ? hooks.allocate_numpy : nb::handle(), given, array.dtype};
+    if (is_first) allocator = {{}, source_ == Source::tensors ? given : nb::handle(), array.dtype};
   }
   if (index > 0) return true;
   if (!read_settings(record_)) read_settings(hooks.checked_settings(record_));
   read_options(is_description(index < 0 ? field(A) : nb::handle(PyTuple_GET_ITEM(field(A).ptr(), 0))));
   return arrays[A]->device != CPU || options.backend != Backend::triton;
+}
+
+bool Reader::read_directly(nb::handle x, Role role, Array& array) const {
+  const bool is_read = source_ == Source::tensors
+                           ? read_ordinary(x, array) && !(gradients_ && requires_grad(x))
+                           : source_ == Source::numpy && read_numpy(x, role == Role::result, array);
+  return is_read && (role != Role::scale || array.dtype == DType::float32);
 }
 
 nb::handle Reader::viewed(Operand operand, Py_ssize_t index) {

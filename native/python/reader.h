@@ -12,6 +12,10 @@ namespace matmill::python {
 void connect_call_type(nanobind::handle type);
 bool is_call(nanobind::handle x);
 
+// `places` has the names of an operator's arguments in order, each with its place in a Call whose options are spread
+// out.
+nanobind::object call_of_operator(nanobind::dict places, nanobind::tuple arguments, nanobind::dict keywords);
+
 class Reader : public Call {
  public:
   // `view(record, operand, index)` is asked about any array that is not ordinary. With `gradients`, one that requires a
@@ -23,10 +27,14 @@ class Reader : public Call {
 
   nanobind::handle field(int index) const { return PyTuple_GET_ITEM(record_.ptr(), index); }
 
-  Allocator allocator;     // for arrays like the first
-  bool views_all = false;  // no array is ordinary; that holds from the first on, if that is not a tensor
+  void describe_all() { source_ = Source::descriptions; }  // through `view`
+
+  Allocator allocator;  // for arrays like the first
 
  private:
+  enum class Source { tensors, numpy, descriptions };  // the first array decides for all
+
+  bool read_directly(nanobind::handle x, Role role, Array& array) const;
   nanobind::handle viewed(Operand operand, Py_ssize_t index);
   void read_viewed(nanobind::handle x, Operand operand, Py_ssize_t index);
   bool read_settings(nanobind::handle record);
@@ -34,6 +42,7 @@ class Reader : public Call {
 
   nanobind::handle record_, view_;
   bool gradients_;
+  Source source_ = Source::tensors;
   nanobind::object held_;  // a list of what `view_` has made
   Array storage_[OPERANDS];
 };

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -9,9 +11,33 @@
 
 namespace matmill::driver {
 
+// A handle that is made at first need. If making it throws, the next caller tries again.
+class Lazy {
+ public:
+  template <class Make>
+  void* get(Make make) {
+    if (void* const known = handle_.load()) return known;
+    const std::lock_guard lock(mutex_);
+    return handle_ ? handle_.load() : handle_ = make();
+  }
+
+ private:
+  std::atomic<void*> handle_ = nullptr;
+  std::mutex mutex_;
+};
+
 struct Gpu {
-  void* context;
+  int handle;
   Properties properties;
+  Lazy primary_context = {};
+};
+
+// A module belongs to the primary context. Few processes have another, so a kernel is loaded for those at first need.
+struct Kernel {
+  std::string cubin, name;
+  int dynamic_shared_bytes;
+  void* in_primary_context;
+  Lazy in_any_context = {};
 };
 
 namespace {
@@ -100,10 +126,10 @@ struct Api {
   Entry<void**> pop_context{"cuCtxPopCurrent_v2"};
   Entry<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   Entry<void**, const void*> load_module{"cuModuleLoadData"};
-  Entry<Function*, void*, const char*> module_function{"cuModuleGetFunction"};
-  Entry<int*, int, Function> function_attribute{"cuFuncGetAttribute"};
-  Entry<Function, int, int> set_function_attribute{"cuFuncSetAttribute"};
-  Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
+  Entry<void**, void*, const char*> module_function{"cuModuleGetFunction"};
+  Entry<int*, int, void*> function_attribute{"cuFuncGetAttribute"};
+  Entry<void*, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<const LaunchConfig*, void*, void**, void**> launch{"cuLaunchKernelEx"};
   Entry<TensorMap*, int, unsigned, i64, const i64*, const i64*, const unsigned*, const unsigned*, int, int, int, int>
       encode_tiled{"cuTensorMapEncodeTiled"};
 
@@ -115,7 +141,7 @@ const Api& api() {
   return instance;
 }
 
-Gpu open_gpu(Device index) {
+Gpu* open_gpu(Device index) {
   int device;
   api().device(&device, index);
   const auto attribute = [&](DeviceAttribute which) {
@@ -125,19 +151,17 @@ Gpu open_gpu(Device index) {
   };
   char name[256];
   api().device_name(name, sizeof name, device);
-  void* context;
-  api().retain_context(&context, device);
-  return {context,
-          {name, 10 * attribute(MAJOR) + attribute(MINOR), attribute(MULTIPROCESSORS), attribute(SHARED_LIMIT),
-           attribute(L2_BYTES), 2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
+  return new Gpu{device,
+                 {name, 10 * attribute(MAJOR) + attribute(MINOR), attribute(MULTIPROCESSORS), attribute(SHARED_LIMIT),
+                  attribute(L2_BYTES), 2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
 }
 
-const Gpu& gpu(Device index) {
+Gpu& gpu(Device index) {
   static std::mutex mutex;
-  static std::map<Device, Gpu> opened;
+  static std::map<Device, Gpu*> opened;
   const std::lock_guard lock(mutex);
-  const auto found = opened.find(index);
-  return found != opened.end() ? found->second : opened.emplace(index, open_gpu(index)).first->second;
+  Gpu*& found = opened[index];
+  return *(found ? found : found = open_gpu(index));
 }
 
 // Loading a module is no part of a graph, so it must not invalidate a capture that is under way.
@@ -146,6 +170,42 @@ struct RelaxedCapture {
   RelaxedCapture() { api().exchange_capture_mode(&mode); }
   ~RelaxedCapture() { api().exchange_capture_mode.status(&mode); }
 };
+
+int device_of_current_context() {
+  static const Entry<int*> context_device{"cuCtxGetDevice"};
+  int device;
+  context_device(&device);
+  return device;
+}
+
+// A binary names its compiler. A driver runs those of its own major version of CUDA, and of earlier ones.
+void require_driver_for(std::string_view cubin) {
+  constexpr std::string_view RELEASE = "Cuda compilation tools, release ";
+  const std::size_t at = cubin.find(RELEASE);
+  if (at == cubin.npos) return;
+  const int needed = std::atoi(std::string(cubin.substr(at + RELEASE.size(), 3)).c_str());
+  int version;
+  Entry<int*>("cuDriverGetVersion")(&version);
+  if (version / 1000 >= needed) return;
+  const std::string cuda = "CUDA " + std::to_string(needed), branch = needed == 13 ? " (R580 or later)" : "";
+  throw RuntimeError("a kernel was compiled by " + cuda + ", but the NVIDIA driver is for CUDA " +
+                     std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10) +
+                     "; install a driver for " + cuda + branch +
+                     ", or compile with an NVRTC and a Triton as old as it");
+}
+
+void* in_any_context(Kernel& kernel, const Gpu& gpu) {
+  return kernel.in_any_context.get([&] {
+    const RelaxedCapture relaxed;
+    void *binary, *found;
+    Entry<void**, const void*, void*, void*, unsigned, void*, void*, unsigned>("cuLibraryLoadData")(
+        &binary, kernel.cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+    Entry<void**, void*, const char*>("cuLibraryGetKernel")(&found, binary, kernel.name.c_str());
+    Entry<int, int, void*, int>("cuKernelSetAttribute")(MAX_DYNAMIC_SHARED, kernel.dynamic_shared_bytes, found,
+                                                        gpu.handle);
+    return found;
+  });
+}
 
 }  // namespace
 
@@ -170,28 +230,40 @@ void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64
                      FILL_ZEROS);
 }
 
-DeviceScope::DeviceScope(Device device) : gpu_(gpu(device)) {
+Function load(Device device, std::string_view cubin, const std::string& name) {
+  const DeviceScope scope(device, true);
+  const RelaxedCapture relaxed;
+  void *module, *function;
+  int static_shared;
+  try {
+    api().load_module(&module, cubin.data());
+  } catch (const RuntimeError&) {
+    require_driver_for(cubin);
+    throw;
+  }
+  api().module_function(&function, module, name.c_str());
+  api().function_attribute(&static_shared, STATIC_SHARED, function);
+  const int dynamic_shared = gpu(device).properties.shared_bytes - static_shared;
+  api().set_function_attribute(function, MAX_DYNAMIC_SHARED, dynamic_shared);
+  return new Kernel{std::string(cubin), name, dynamic_shared, function};
+}
+
+DeviceScope::DeviceScope(Device device, bool only_primary) : gpu_(gpu(device)) {
+  void* const primary = gpu_.primary_context.get([&] {
+    void* context;
+    api().retain_context(&context, gpu_.handle);
+    return context;
+  });
   void* current;
   api().current_context(&current);
-  pushed_ = current != gpu_.context;
-  if (pushed_) api().push_context(gpu_.context);
+  if (current == primary) return;
+  is_primary_ = pushed_ = only_primary || !current || device_of_current_context() != gpu_.handle;
+  if (pushed_) api().push_context(primary);
 }
 
 DeviceScope::~DeviceScope() {
   void* popped;
   if (pushed_) api().pop_context.status(&popped);
-}
-
-Function DeviceScope::load(const void* cubin, const char* name) const {
-  const RelaxedCapture relaxed;
-  void* module;
-  Function function;
-  int static_shared;
-  api().load_module(&module, cubin);
-  api().module_function(&function, module, name);
-  api().function_attribute(&static_shared, STATIC_SHARED, function);
-  api().set_function_attribute(function, MAX_DYNAMIC_SHARED, gpu_.properties.shared_bytes - static_shared);
-  return function;
 }
 
 void DeviceScope::launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster,
@@ -202,7 +274,8 @@ void DeviceScope::launch(Function function, std::array<unsigned, 3> grid, std::a
   if (dependent && gpu_.properties.capability >= 90) attributes[config.attribute_count++] = {DEPENDENT_LAUNCH, {1}};
   if (cluster[0] * cluster[1] > 1)
     attributes[config.attribute_count++] = {CLUSTER_DIMENSION, {cluster[0], cluster[1], 1}};
-  api().launch(&config, function, parameters, nullptr);
+  api().launch(&config, is_primary_ ? function->in_primary_context : in_any_context(*function, gpu_), parameters,
+               nullptr);
 }
 
 }  // namespace matmill::driver

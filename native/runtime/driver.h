@@ -4,12 +4,13 @@
 
 #include <array>
 #include <string>
+#include <string_view>
 
 #include "runtime/array.h"
 
 namespace matmill::driver {
 
-using Function = void*;
+using Function = struct Kernel*;
 using Stream = void*;
 
 struct alignas(64) TensorMap {
@@ -25,6 +26,7 @@ struct Properties {
   double bandwidth;  // of its memory, in bytes a second, by the clock and the width of the bus
 };
 
+// Neither makes a context.
 int gpu_count();
 Properties properties(Device device);
 
@@ -33,16 +35,17 @@ Properties properties(Device device);
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]);
 
-// Makes a device's primary context, which is the one PyTorch uses, current on this thread for its own lifetime.
+// A kernel is never unloaded, as captured graphs hold it.
+Function load(Device device, std::string_view cubin, const std::string& name);
+
+// Keeps the thread's context if that is on the device, since the null stream is a different one in each context, and a
+// green context has its own multiprocessors. Otherwise the device's primary context is current while the scope lives.
 class DeviceScope {
  public:
-  explicit DeviceScope(Device device);
+  explicit DeviceScope(Device device, bool only_primary = false);
   ~DeviceScope();
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-
-  // The module is never unloaded, as captured graphs hold its function.
-  Function load(const void* cubin, const char* name) const;
 
   // From Hopper on, a `dependent` kernel may start before its predecessor on the
   // stream has finished, and must wait for it before it touches memory.
@@ -50,8 +53,8 @@ class DeviceScope {
               unsigned shared_bytes, bool dependent, Stream stream, void** parameters) const;
 
  private:
-  const struct Gpu& gpu_;
-  bool pushed_;
+  struct Gpu& gpu_;
+  bool is_primary_ = true, pushed_ = false;
 };
 
 }  // namespace matmill::driver

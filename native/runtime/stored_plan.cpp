@@ -82,7 +82,7 @@ driver::Function load_kernel(const std::string& folder, const std::string& name,
   const std::string path = folder + "/" + name;
   const std::optional<Fields> fields = read_fields(path, KERNEL_VERSION, 2);
   if (!fields) refuse(path, "is missing");
-  return loaded[{device, name}] = driver::DeviceScope(device).load((*fields)[1].data(), (*fields)[0].c_str());
+  return loaded[{device, name}] = driver::load(device, (*fields)[1], (*fields)[0]);
 }
 
 // Puts an operation in front for each of its 48 inputs, so that every slot keeps its number.

@@ -9,9 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from matmill import _ops
 from matmill._call import lists, offload, quantization, runtime
+from matmill._call.arguments import int32_offsets
 from matmill._call.call import Call
-from matmill._call.dispatch import AUTOCAST, dispatch_level
+from matmill._call.dispatch import dispatch_level
 from matmill._options import passed
+from matmill._torch_internals import disable_autocast
 
 if TYPE_CHECKING:
     from matmill._plan.plan import Plan
@@ -23,7 +25,7 @@ def _multiply_elsewhere(function: Callable[[Call], Any], call: Call) -> Any:
     """NumPy arrays leave a graph of torch.compile, which breaks here, and go to any device that the options name."""
     if is_dynamo_compiling():
         return torch.compiler.disable(function)(call)
-    with torch._C._DisableAutocast():
+    with disable_autocast():
         return offload.to_array(function(offload.with_tensors(call)), call.out)
 
 
@@ -137,13 +139,6 @@ def grouped_matmul(
     ))  # fmt: skip
 
 
-def _check_offsets(a: Any, offsets: Any) -> None:
-    kind, int32 = (ndarray, "int32") if isinstance(a, ndarray) else (torch.Tensor, torch.int32)
-    if not isinstance(offsets, kind) or offsets.dtype != int32:
-        what = f"has dtype {offsets.dtype}" if isinstance(offsets, kind) else f"is a {type(offsets).__name__}"
-        raise TypeError(f"offsets {what}, but must be int32: a {kind.__name__} with the end of each group")
-
-
 def ragged_matmul(
     a: Array,
     b: Array,
@@ -165,12 +160,13 @@ def ragged_matmul(
     Rows or columns past the last offset are zero, whatever the epilogue. The other rules are those of `matmul`.
 
     Args:
-        offsets: the cumulative end of each group: int32, on the operands' device. A GPU reads them without
-            synchronising, and clamps any that fall or exceed T; the CPU raises ValueError for those.
+        offsets: the cumulative end of each group: integers, on the operands' device. A GPU reads them without
+            synchronising, and clamps any that fall or exceed T; the CPU raises ValueError for those. Any type but int32
+            is converted in each call.
         bias: (G, N), in the first form only.
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
-    _check_offsets(a, offsets)
+    offsets = int32_offsets(a, b, offsets)
     return _multiply(Call(
         a, b, offsets=offsets, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale, out=out,
         out_dtype=out_dtype, options=passed(),
@@ -188,8 +184,8 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         dtype: int8, float8_e4m3fn or float8_e5m2.
         block: how many rows and columns of the last two dimensions share a scale: 1, 128, or None for all.
     """
-    if dispatch_level((x,)) > AUTOCAST:
-        return _ops.quantize(x, dtype, block)
+    if level := dispatch_level((x,)):
+        return _ops.quantize(x, dtype, block, level)
     if isinstance(x, ndarray) and is_dynamo_compiling():
         return torch.compiler.disable(quantize)(x, dtype, block)
     if isinstance(x, ndarray) and offload.device():

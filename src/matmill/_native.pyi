@@ -27,6 +27,9 @@ def connect(hooks: object, /) -> None:
 def inspect(arrays: tuple[Any, ...], /) -> int:
     """The `Finding` of native/python/arrays.h, for some arrays or those of a call."""
 
+def call_of_operator(places: dict[str, int], arguments: tuple[Any, ...], keywords: dict[str, Any], /) -> Any:
+    """The Call that an operator's arguments make. See native/python/reader.h."""
+
 def multiply(call: tuple[Any, ...], forced: Program | None, /) -> Any:
     """Checks and runs a Call. Returns `out` or the new result, or NotImplemented if Triton's launcher must."""
 

@@ -1,11 +1,13 @@
-"""Options, for one thread or for the whole process."""
+"""Options, for one thread or task, or for the whole process."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from matmill import _native
 
@@ -17,29 +19,44 @@ Passed = tuple[Any, ...]
 UNSET: Passed = (None, None, False, None)
 
 
-class _Local(threading.local):
-    # Not a ContextVar, which torch.compile cannot trace.
+_innermost: ContextVar["_Block"] = ContextVar("matmill.options")
+
+
+class _Block:
+    """The options of a `with` block and of those around it."""
+
+    # torch.compile cannot trace a ContextVar, but it reads and guards a property whose getter is written in C. The
+    # getter is given `self`, which `get` takes as its default.
+    innermost: Any = property(_innermost.get)
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
+class _Traced(threading.local):
+    """The options of the blocks within a function that torch.compile is tracing. When a graph runs, there are none."""
+
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
 
 
-_local = _Local()
+_outside, _traced = _Block({}), _Traced()
 _defaults: dict[str, Any] = {}
 
 
 def chosen() -> dict[str, Any]:
-    """The options that somebody has set for this thread."""
-    return _defaults | _local.values if _defaults else _local.values
+    """The options that somebody has set for this thread or task."""
+    return _defaults | _outside.innermost.values | _traced.values  # type: ignore[no-any-return]
 
 
 def current(name: str) -> Any:
-    """The option's value on this thread, or None if nobody has set it."""
-    return chosen().get(name)
+    """The option's value here, or None if nobody has set it."""
+    return _traced.values.get(name, _outside.innermost.values.get(name, _defaults.get(name)))
 
 
 def passed() -> Passed:
-    """This thread's options, for a product that may run later or on another thread."""
-    if not _defaults and not _local.values:
+    """The options here, for a product that may run later or on another thread."""
+    if not _defaults and not _outside.innermost.values and not _traced.values:
         return UNSET
     values = chosen()
     return values.get("backend"), values.get("allow_tf32"), values.get("batch_invariant", False), values.get("sm_limit")
@@ -78,7 +95,7 @@ def options(
     batch_invariant: bool | None = None,
     sm_limit: int | None = None,
 ) -> Iterator[None]:
-    """Sets options for this thread, inside a `with` block. None inherits from an outer block, then `set_options`.
+    """Sets options in a `with` block, for this thread or task. None inherits from outer blocks, then `set_options`.
 
     Args:
         backend: "hopper", "triton" or "cpu". A product that this back end cannot take is refused.
@@ -87,12 +104,21 @@ def options(
         batch_invariant: whether a row's bits must not depend on how many rows come with it, or on where it lies.
         sm_limit: the most multiprocessors of a GPU that a product may take.
     """
-    outer = _local.values
-    _local.values = outer | _checked(backend, device, allow_tf32, batch_invariant, sm_limit)
+    values = _checked(backend, device, allow_tf32, batch_invariant, sm_limit)
+    if is_dynamo_compiling():
+        outer = _traced.values
+        _traced.values = outer | values
+        try:
+            yield
+        finally:
+            _traced.values = outer
+        return
+    block = _outside.innermost
+    _innermost.set(_Block(block.values | values))
     try:
         yield
     finally:
-        _local.values = outer
+        _innermost.set(block)  # not by its token, as a generator may be closed in another context
 
 
 def set_options(

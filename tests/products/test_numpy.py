@@ -1,5 +1,6 @@
 """NumPy arrays in, NumPy arrays out."""
 
+import re
 import tracemalloc
 
 import ml_dtypes
@@ -91,3 +92,34 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=message):
             matmill.matmul(**{"a": a, "b": a} | keywords)
+
+
+@pytest.mark.parametrize("value", [[[1.0]], ((1.0,),), 1.0, np.float64(1)], ids=repr)
+def test_what_is_no_array_gets_the_remedy_of_the_other_operand(value):
+    for other, remedy in [(np.ones((1, 1)), "np.asarray"), (torch.ones(1, 1), "torch.as_tensor")]:
+        for name, call in [
+            ("a", lambda x=other: matmill.matmul(value, x)),
+            ("b", lambda x=other: matmill.matmul(x, value)),
+            ("x", lambda x=other: matmill.linear(value, x)),
+            ("bias", lambda x=other: matmill.linear(x, x, value)),
+            ("a[0]", lambda x=other: matmill.grouped_matmul([value], [x])),
+            ("a", lambda x=other: matmill.explain(value, x)),
+        ]:
+            with pytest.raises(TypeError, match=re.escape(f"use {remedy}({name})")):
+                call()
+
+
+def test_a_type_that_has_been_met_is_still_checked():
+    """After the first call, the runtime reads such arrays without Python."""
+    x = np.ones((2, 2), np.float32)
+    assert matmill.matmul(x, x).tolist() == [[2, 2], [2, 2]]
+    unaligned = np.ndarray((2, 2), np.float32, bytes(17), offset=1)
+    for wrong in (x.astype(">f4"), unaligned, np.ndarray((2, 2), np.float32, bytes(32), strides=(10, 4))):
+        with pytest.raises(ValueError, match="byte-swapped, or its elements are not aligned"):
+            matmill.matmul(x, wrong)
+    with pytest.raises(ValueError, match="out is read-only"):
+        matmill.matmul(x, x, out=np.ndarray((2, 2), np.float32, bytes(16)))
+    with pytest.raises(TypeError, match=r"b is a MaskedArray"):
+        matmill.matmul(x, np.ma.array(x))
+    with pytest.raises(TypeError, match="b is a Tensor"):
+        matmill.matmul(x, torch.ones(2, 2))

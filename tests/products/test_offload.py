@@ -62,8 +62,8 @@ def test_refusals_write_nothing():
             matmill.matmul(**{"a": x, "b": x, "out": out} | keywords)
     with pytest.raises(ValueError, match="the same array twice"):
         matmill.grouped_matmul([x, x], [x, x], out=[out, out])
-    with pytest.raises(TypeError, match="offsets has dtype int64, but must be int32"):
-        matmill.ragged_matmul(x, x, np.cumsum([1, 3]))
+    with pytest.raises(TypeError, match="offsets has dtype float64, but must be a ndarray of integers"):
+        matmill.ragged_matmul(x, x, np.cumsum([1.0, 3]))
     assert not out.any()
 
 

@@ -1,3 +1,5 @@
+import asyncio
+import contextvars
 import threading
 
 import numpy as np
@@ -136,3 +138,55 @@ def test_options_inside_a_checkpointed_function_hold_when_it_runs_again(compiled
     function = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
     function(torch.ones(2, 2, requires_grad=True)).backward()
     assert set(launched) == {SEEN} and len(launched) > 10
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_overlapping_tasks_each_see_their_own_options(compiled, launched):
+    torch.compiler.reset()
+    square = torch.compile(matmill.matmul, fullgraph=True, backend="aot_eager") if compiled else matmill.matmul
+    x = torch.ones(2, 2)
+
+    async def task(pauses, **chosen):
+        with matmill.options(**chosen):
+            for _ in range(pauses):
+                await asyncio.sleep(0)
+                square(x, x)
+        square(x, x)
+
+    async def main():
+        await asyncio.gather(task(1, batch_invariant=True), task(2, sm_limit=3))
+
+    square(x, x)
+    asyncio.run(main())
+    square(x, x)
+    assert launched == [DEFAULTS, ("any", True, 0), DEFAULTS, ("any", False, 3), ("any", False, 3), DEFAULTS, DEFAULTS]
+
+
+def test_options_follow_a_task_to_a_thread_and_a_generator_may_end_elsewhere():
+    async def main():
+        with matmill.options(sm_limit=3):
+            return await asyncio.to_thread(_options.current, "sm_limit")
+
+    def generate():
+        with matmill.options(sm_limit=4):
+            yield _options.current("sm_limit")
+
+    assert asyncio.run(main()) == 3
+    generator = generate()
+    assert contextvars.copy_context().run(next, generator) == 4
+    generator.close()
+    assert not _options.chosen()
+
+
+def test_options_hold_across_a_graph_break(launched):
+    @torch.compile(backend="aot_eager")
+    def function(x):
+        with matmill.options(**CHOSEN):
+            x = matmill.matmul(x, x)
+            torch._dynamo.graph_break()
+            x = matmill.matmul(x, x)
+        return matmill.matmul(x, x)
+
+    for _ in range(2):
+        function(torch.ones(2, 2))
+    assert launched == [SEEN, SEEN, DEFAULTS] * 2 and not _options.chosen()

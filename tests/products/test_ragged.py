@@ -103,7 +103,7 @@ def test_numpy_arrays():
 
 # Each changes a good call of (6, 4) by (2, 4, 5), given a function that makes tensors.
 REFUSALS = [
-    (TypeError, "offsets has dtype torch.int64, but must be int32", lambda t: {"offsets": t(2).long()}),
+    (TypeError, "offsets has dtype torch.bool, but must be a Tensor of integers", lambda t: {"offsets": t(2).bool()}),
     (TypeError, "offsets is a list", lambda t: {"offsets": [3, 6]}),
     (TypeError, "offsets is a NoneType", lambda t: {"offsets": None}),
     (ValueError, r"offsets has shape \(1, 2\)", lambda t: {"offsets": t(1, 2).int()}),
@@ -248,3 +248,30 @@ def test_compile_takes_arrays_and_out():
     on_arrays = torch.compile(lambda *arrays: matmill.ragged_matmul(*arrays), backend="eager")
     assert np.array_equal(on_arrays(a.numpy(), b.numpy(), offsets.numpy()), expected)
     assert_right(torch.compile(lambda a: matmill.ragged_matmul(a, b, **keywords) + 1, backend="eager")(a), expected + 1)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int16", "uint8", "uint32", "uint64"])
+def test_offsets_of_any_integer_type(dtype, device):
+    a, b, keywords = natural("rows", groups=(2, 0, 70)).arguments(device)
+    ends = keywords["offsets"]
+    expected = matmill.ragged_matmul(a, b, ends)
+    assert torch.equal(matmill.ragged_matmul(a, b, ends.to(getattr(torch, dtype))), expected)
+    arrays = (a.float().cpu().numpy(), b.float().cpu().numpy(), ends.cpu().numpy().astype(dtype))
+    with matmill.options(backend="cpu"):
+        assert torch.equal(torch.from_numpy(matmill.ragged_matmul(*arrays)).to(expected), expected)
+
+
+def test_an_offset_past_int32_does_not_wrap_around():
+    for kind in (torch.as_tensor, torch.Tensor.numpy):
+        arrays = map(kind, (torch.ones(4, 2), torch.ones(2, 2, 2), torch.tensor([1, 2**32 + 3])))
+        with pytest.raises(ValueError, match="offsets"):
+            matmill.ragged_matmul(*arrays)
+
+
+def test_the_offsets_of_cumsum_compile_and_train():
+    def function(a, b, counts):
+        return matmill.ragged_matmul(a, b, counts.cumsum(0))
+
+    a, b = torch.ones(4, 2, requires_grad=True), torch.arange(2.0).view(2, 1, 1).expand(2, 2, 3)
+    torch.compile(function, fullgraph=True, backend="aot_eager")(a, b, torch.tensor([1, 3])).sum().backward()
+    assert a.grad[:, 0].tolist() == [0, 3, 3, 3]

@@ -229,3 +229,22 @@ def test_the_zeros_of_autograd_which_have_no_memory_are_zeros(rows):
     assert zeros._is_zerotensor()
     results = [matmill.matmul(zeros[rows], b.detach()), *matmill.grouped_matmul([zeros[rows]], [b.detach()])]
     assert all(torch.equal(x, torch.zeros(x.shape)) for x in (a.grad, b.grad, *results))
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("function", ["dense", "grouped", "ragged"])
+def test_a_sum_that_overflows_float16_before_its_activation_has_a_slope(function, activation):
+    """The sum is -160,000 in the first column and 160,000 in the second."""
+    ends = torch.tensor([1], dtype=torch.int32)
+    multiply = {
+        "dense": lambda a, b: matmill.matmul(a, b, activation=activation),
+        "grouped": lambda a, b: matmill.grouped_matmul([a], [b], activation=activation)[0],
+        "ragged": lambda a, b: matmill.ragged_matmul(a, b[None], ends, activation=activation),
+    }[function]
+    a, b = torch.full((1, 4), -200.0).half(), torch.tensor([[200.0, -200.0]] * 4).half()
+    result, pull_back = torch.func.vjp(multiply, a, b)
+    of_a, of_b = pull_back(torch.ones_like(result))
+    assert of_a.tolist() == [[-200] * 4] and of_b.tolist() == [[0, -200]] * 4
+    assert torch.func.jvp(multiply, (a, b), (a, 0 * b))[1].tolist() == [[0, torch.inf]]
+    (of_a,) = torch.autograd.grad(multiply(a.requires_grad_(), b)[0, 0], a, create_graph=True)
+    assert not of_a.any() and not torch.autograd.grad(of_a.sum(), a, materialize_grads=True)[0].any()

@@ -100,8 +100,9 @@ matmill_status matmill_plan_workspace_size(const matmill_plan* plan, size_t* byt
  * beta = 0, `c` is not read. `out` may be `c`, if both have the same description. Addresses that are not multiples of
  * 16 take a slower kernel.
  *
- * On a GPU it only enqueues on `stream`, a cudaStream_t or CUstream of the device's primary context, so a graph can
- * capture it. Null is the legacy default stream. On the CPU it ignores `stream`, and returns with the result. */
+ * On a GPU it only enqueues on `stream`, a cudaStream_t or CUstream, so a graph can capture it. It does so in the
+ * thread's current context if that is on the device, and otherwise in the device's primary context. Null is that
+ * context's legacy default stream. On the CPU it ignores `stream`, and returns with the result. */
 matmill_status matmill_plan_execute(const matmill_plan* plan, void* out, const void* a, const void* b, const void* c,
                                     const void* bias, const void* a_scale, const void* b_scale, double alpha,
                                     double beta, void* workspace, size_t workspace_bytes, void* stream);

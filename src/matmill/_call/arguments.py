@@ -16,6 +16,8 @@ from matmill._plan.operands import ACTIVATION_EFFORTS, OPERANDS
 IS_NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
 _ACTIVATIONS = (None, *list(ACTIVATION_EFFORTS)[1:])
 _OPERANDS = tuple(OPERANDS.values())
+_INTEGERS = (torch.int8, torch.int16, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_LAST_END = 2**31 - 1
 
 
 def first_array(call: Call) -> Any:
@@ -37,6 +39,19 @@ def checked_settings(call: Call, kind: Kind) -> Call:
         error = ValueError if isinstance(call.activation, str) else TypeError
         raise error(f"activation is {call.activation!r}, but must be one of {', '.join(map(repr, _ACTIVATIONS))}")
     return call._replace(out_dtype=out_dtype, alpha=alpha, beta=beta)
+
+
+def int32_offsets(a: Any, b: Any, offsets: Any) -> Any:
+    """An end that int32 cannot hold must not wrap around into one that looks right."""
+    kind = kind_of(a, b)
+    if isinstance(offsets, kind.ARRAY) and offsets.dtype == kind.INT32:
+        return offsets
+    if isinstance(offsets, np.ndarray) and kind is NumpyArrays and offsets.dtype.kind in "iu":
+        return offsets.astype(np.int64).clip(-_LAST_END, _LAST_END).astype(np.int32)
+    if isinstance(offsets, torch.Tensor) and kind is not NumpyArrays and offsets.dtype in _INTEGERS:
+        return offsets.long().clamp(-_LAST_END, _LAST_END).int()
+    what = f"has dtype {offsets.dtype}" if isinstance(offsets, kind.ARRAY) else f"is a {type(offsets).__name__}"
+    raise TypeError(f"offsets {what}, but must be a {kind.ARRAY.__name__} of integers, with the end of each group")
 
 
 def check_backend(backend: str | None, name: str, x: Any) -> None:
@@ -85,7 +100,7 @@ def _scale_view(kind: Kind, name: str, factor: Any, k_is_last: bool, scale: Any,
 def view(call: Call, code: int, index: int | None = None) -> Any:
     """What the runtime is to read for the operand with this code: in problem `index`, if the call has lists."""
     arrays: Sequence[Any] = call if index is None else [items and items[index] for items in call[:ARRAYS]]
-    kind, suffix = (kind_of(call.a), "") if index is None else (kind_of(call.a[0]), f"[{index}]")
+    kind, suffix = (kind_of(call.a, call.b), "") if index is None else (kind_of(call.a[0], call.b[0]), f"[{index}]")
     if _OPERANDS[code].role != "scale":
         return kind.view(names(call)[code] + suffix, arrays[code])
     side = 0 if _OPERANDS[code].rows == "m" else 1

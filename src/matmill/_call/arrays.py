@@ -1,5 +1,6 @@
 """The two kinds of array that we take, and how each is handed to the native runtime."""
 
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,32 +10,33 @@ from matmill import _native
 from matmill._call.call import Description
 from matmill._call.frozen import FrozenParameter
 from matmill._plan.operands import DTYPES
+from matmill._torch_internals import dispatch_keys
 
 DTYPE_NAMES = tuple(DTYPES)
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
-# What torch.compile's own code allocates with, in half the time of new_empty(), which serves where torch lacks it.
-EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 
 
 def _refuse_dtype(subject: str, dtype: object) -> NoReturn:
     raise TypeError(f"{subject} {dtype}, but must be one of {', '.join(DTYPE_NAMES)}")
 
 
-def _refuse_kind(name: str, x: object, wanted: str) -> NoReturn:
-    raise TypeError(f"{name} is a {type(x).__name__}, but must be {wanted}; the arrays of one call are of one kind")
+def _refuse_kind(name: str, x: object, wanted: str, convert: str) -> NoReturn:
+    is_array = isinstance(x, (torch.Tensor, np.ndarray))
+    remedy = "the arrays of one call are of one kind" if is_array or x is None else f"use {convert}({name})"
+    raise TypeError(f"{name} is a {type(x).__name__}, but must be {wanted}; {remedy}")
 
 
 class Tensors:
     """torch tensors. The runtime reads them through DLPack, which ignores all but their memory."""
 
-    ARRAY, FLOAT32 = torch.Tensor, torch.float32
+    ARRAY, FLOAT32, INT32 = torch.Tensor, torch.float32, torch.int32
 
     @staticmethod
     def check_dense(name: str, x: Any) -> None:
         if not isinstance(x, torch.Tensor):
-            _refuse_kind(name, x, "a torch.Tensor")
+            _refuse_kind(name, x, "a torch.Tensor", "torch.as_tensor")
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
 
@@ -48,7 +50,7 @@ class Tensors:
     def view(name: str, x: Any) -> Any:
         if type(x) not in ORDINARY_TENSORS:
             Tensors.check_dense(name, x)
-            if torch._C._dispatch_keys(x).has(torch._C.DispatchKey.Python):
+            if dispatch_keys(x).has(torch.DispatchKey.Python):
                 raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
         if x.dtype not in _TORCH_CODES:
             Tensors.code_of(name, x)
@@ -79,26 +81,30 @@ class Tensors:
         out.detach().copy_(result)
 
 
+NUMPY_CODES: dict[np.dtype[Any], int] = {}  # of the types met so far, whose arrays the runtime reads by itself
+
+
+@functools.cache
 def _numpy_dtype(code: int) -> np.dtype[Any]:
     name = DTYPE_NAMES[code]
-    if not name.startswith(("bfloat", "float8")):
-        return np.dtype(name)
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise TypeError(f"a {name} result in NumPy needs the package ml_dtypes; install it") from None
-    return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
+    if name.startswith(("bfloat", "float8")):
+        try:
+            import ml_dtypes  # noqa: F401  # which teaches NumPy the name
+        except ImportError:
+            raise TypeError(f"a {name} result in NumPy needs the package ml_dtypes; install it") from None
+    NUMPY_CODES[np.dtype(name)] = code
+    return np.dtype(name)
 
 
 class NumpyArrays:
-    """NumPy arrays, which the runtime reads as Descriptions."""
+    """NumPy arrays. The runtime reads the plain ones by itself, and any other as a Description."""
 
-    ARRAY, FLOAT32 = np.ndarray, np.float32
+    ARRAY, FLOAT32, INT32 = np.ndarray, np.float32, np.int32
 
     @staticmethod
     def view(name: str, x: Any) -> Any:
         if not isinstance(x, np.ndarray) or hasattr(x, "mask"):
-            _refuse_kind(name, x, "a plain numpy.ndarray")
+            _refuse_kind(name, x, "a plain numpy.ndarray", "np.asarray")
         if x.dtype.name not in DTYPE_NAMES:
             _refuse_dtype(f"{name} has dtype", x.dtype)
         address, read_only = x.__array_interface__["data"]
@@ -111,7 +117,8 @@ class NumpyArrays:
         if read_only and name.startswith("out"):
             raise ValueError(f"{name} is read-only; pass a writeable array")
         steps = tuple(stride // x.itemsize for stride in strides)
-        return Description(address, DTYPE_NAMES.index(x.dtype.name), _native.CPU, x.shape, steps)
+        code = NUMPY_CODES[x.dtype] = DTYPE_NAMES.index(x.dtype.name)
+        return Description(address, code, _native.CPU, x.shape, steps)
 
     @staticmethod
     def dtype_code(dtype: Any) -> int:
@@ -123,13 +130,13 @@ class NumpyArrays:
             _refuse_dtype("out_dtype is", repr(dtype))
 
     @staticmethod
-    def allocate(shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
-        made = np.empty(shape, _numpy_dtype(code))
-        return made, NumpyArrays.view("the result", made)
+    def allocate(shape: tuple[int, ...], code: int) -> np.ndarray[Any, Any]:
+        return np.empty(shape, _numpy_dtype(code))
 
     @staticmethod
     def empty(beside: Any, shape: tuple[int, ...], code: int) -> tuple[Any, Any]:
-        return NumpyArrays.allocate(shape, code)
+        made = NumpyArrays.allocate(shape, code)
+        return made, NumpyArrays.view("the result", made)
 
     @staticmethod
     def deliver(out: np.ndarray[Any, Any], result: np.ndarray[Any, Any]) -> None:
@@ -139,5 +146,7 @@ class NumpyArrays:
 Kind = type[Tensors] | type[NumpyArrays]
 
 
-def kind_of(x: Any) -> Kind:
-    return NumpyArrays if isinstance(x, np.ndarray) else Tensors
+def kind_of(x: Any, other: Any = None) -> Kind:
+    """If `x` is no array, `other` tells what it should have been."""
+    decides = x if isinstance(x, (torch.Tensor, np.ndarray)) else other
+    return NumpyArrays if isinstance(decides, np.ndarray) else Tensors

@@ -41,7 +41,7 @@ def to_array(x: Any, out: Any = None) -> Any:
     if isinstance(x, list | tuple):
         arrays = [to_array(item, out and out[index]) for index, item in enumerate(x)]
         return out if isinstance(out, list) else type(x)(arrays)
-    array = NumpyArrays.allocate(tuple(x.shape), TORCH_DTYPES.index(x.dtype))[0]
+    array = NumpyArrays.allocate(tuple(x.shape), TORCH_DTYPES.index(x.dtype))
     torch.from_numpy(array.view(f"i{array.itemsize}")).view(x.dtype).copy_(x)
     if out is None:
         return array

@@ -6,13 +6,14 @@ import numpy as np
 
 from matmill import _native
 from matmill._call import arguments, runtime
-from matmill._call.arrays import DTYPE_NAMES, Kind, Tensors, kind_of
+from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES, Kind, Tensors, kind_of
 from matmill._call.call import QuantizeCall
 from matmill._plan.problem import BLOCK_EXTENTS
 
 SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
 
 _SOURCES = ("float16", "bfloat16", "float32", "float64")
+_TORCH_SOURCES = {TORCH_DTYPES[DTYPE_NAMES.index(name)] for name in _SOURCES}
 _TARGETS = ("int8", "float8_e4m3fn", "float8_e5m2")
 _FLOAT32 = DTYPE_NAMES.index("float32")
 
@@ -56,7 +57,7 @@ def check(kind: Kind, x: Any, dtype: Any, block: Any) -> tuple[int, tuple[int | 
     """Returns the code of `dtype`, and `block` in Python's own integers."""
     if kind is Tensors:
         Tensors.check_dense("x", x)
-    if str(x.dtype).removeprefix("torch.") not in _SOURCES:
+    if x.dtype not in _TORCH_SOURCES and str(x.dtype) not in _SOURCES:
         raise TypeError(f"x has dtype {x.dtype}, but must be one of {', '.join(_SOURCES)}")
     found = _target_code(kind, dtype), _group_sizes(block)
     if not x.ndim:

@@ -3,14 +3,16 @@
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from matmill import _native
 from matmill._call import arguments
 from matmill._call.arguments import first_array
-from matmill._call.arrays import EMPTY_ON_CPU, ORDINARY_TENSORS, TORCH_DTYPES, NumpyArrays, kind_of
+from matmill._call.arrays import NUMPY_CODES, ORDINARY_TENSORS, TORCH_DTYPES, NumpyArrays, kind_of
 from matmill._call.call import Call, Description, names
 from matmill._plan.problem import Signature
+from matmill._torch_internals import empty_on_cpu
 
 
 def triton_launcher() -> Any:
@@ -42,6 +44,8 @@ _native.connect(
         Description=Description,
         dtypes=TORCH_DTYPES,  # by their codes
         ordinary_types=ORDINARY_TENSORS,
+        numpy_type=np.ndarray,
+        numpy_codes=NUMPY_CODES,
         # For the arguments that are not ordinary.
         view=arguments.view,
         checked_settings=lambda call: arguments.checked_settings(call, kind_of(first_array(call))),
@@ -50,7 +54,7 @@ _native.connect(
         torch_allows_tf32=lambda: torch.backends.cuda.matmul.fp32_precision == "tf32",
         # For the result. It is delivered to an `out` that could not be written directly, as it overlaps an input.
         allocate_numpy=NumpyArrays.allocate,
-        empty_on_cpu=EMPTY_ON_CPU,
+        empty_on_cpu=empty_on_cpu,
         deliver=lambda out, result: kind_of(out).deliver(out, result),
         mark_written=torch.autograd.graph.increment_version,
         # For running it.

@@ -1,4 +1,4 @@
-"""Calls that torch must see: for gradients, autocast, tracing, transforms and tensor subclasses.
+"""Calls that torch must see: for gradients, autocast, profiling, tracing, transforms and tensor subclasses.
 
 torch.compile traces this file, `autocast.cast` and `schemas.dispatch`. It sees the rest as operators.
 """
@@ -12,10 +12,11 @@ from matmill import _options
 from matmill._call import arguments, lists, quantization
 from matmill._call.arrays import Tensors
 from matmill._call.call import Call, names
-from matmill._call.dispatch import AUTOCAST, OPERATOR, dispatch_level
+from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
 from matmill._ops import autocast, autograd, compute, registration
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import FACTORS, QUANTIZE, dispatch, is_grouped, tensors
+from matmill._torch_internals import profiler_event
 
 registration.register()
 
@@ -51,7 +52,7 @@ def _into_out(call: Call, level: int) -> Any:
                 f"{name} needs a gradient, which a call with out does not give; leave out, or use torch.no_grad()"
             )
     if level != OPERATOR:
-        return compute.multiply(call)
+        return compute.multiply_eagerly(call)
     outs = [(name, x) for name, x in named if name.startswith("out")]
     dtype = call.out_dtype or outs[0][1].dtype
     for name, x in outs:
@@ -83,9 +84,9 @@ def multiply(call: Call, level: int) -> Any:
     if call.out is not None:
         return _into_out(call, level)
     call = autocast.cast(call)
-    return (
-        _operate(call) if level == OPERATOR else compute.multiply(call) if level == AUTOCAST else autograd.record(call)
-    )
+    if level == OPERATOR:
+        return _operate(call)
+    return autograd.record(call) if level == AUTOGRAD else compute.multiply_eagerly(call)
 
 
 def multiply_lists(call: Call) -> list[Any]:
@@ -94,7 +95,10 @@ def multiply_lists(call: Call) -> list[Any]:
     return out if isinstance(out, list) else list(results)
 
 
-def quantize(x: Any, dtype: Any, block: Any) -> Any:
+def quantize(x: Any, dtype: Any, block: Any, level: int) -> Any:
+    if level < AUTOGRAD:
+        with profiler_event(QUANTIZE.name(), [x]):
+            return quantization.quantize(x, dtype, block, _options.passed()[0])
     rows, columns = quantization.check(Tensors, x, dtype, block)[1]
     distributed = None if is_dynamo_compiling() else distributed_for([x])
     return (distributed.quantize if distributed else QUANTIZE)(x, dtype, rows, columns, *_options.passed())

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
+
+from matmill._torch_internals import forward_state
 
 _aten = torch.ops.aten
 
@@ -19,7 +20,7 @@ class Activation(NamedTuple):
 
 def _times_silu_slope(change: Tensor, x: Tensor) -> Tensor:
     """torch's fused kernel has no derivatives."""
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+    if torch.is_grad_enabled() or forward_state._current_level >= 0:
         return change * x.sigmoid() * (1 + x * (-x).sigmoid())
     return _aten.silu_backward(change, x)  # type: ignore[no-any-return]
 

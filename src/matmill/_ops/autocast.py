@@ -11,6 +11,7 @@ from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._call.call import Call
 from matmill._ops.schemas import FACTORS, is_grouped
 from matmill._plan.operands import OPERANDS
+from matmill._torch_internals import dispatch_modes, has_autocast, has_transforms
 
 _HALVES = (torch.float16, torch.bfloat16)
 _ELEMENTWISE = tuple(code for code, operand in enumerate(OPERANDS.values()) if operand.is_elementwise)
@@ -36,10 +37,9 @@ def _casts_of_block() -> _Casts:
 
 def _is_recorded() -> bool:
     """Whether operators are traced, transformed or counted to be run again, which needs every call's own cast."""
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     return (
-        any(mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
-        or torch._C._are_functorch_transforms_active()
+        any(mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint" for mode in dispatch_modes())
+        or has_transforms()
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     )
 
@@ -72,7 +72,7 @@ def _cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def device_type(call: Call) -> str | None:
     """That of the product, if autocast is on there."""
-    if not torch._C._is_any_autocast_enabled():
+    if not has_autocast():
         return None
     first = call.a[0] if is_grouped(call) else call.a
     device = "cuda" if first.is_cuda else first.device.type

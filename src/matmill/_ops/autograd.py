@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import Function, forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd import forward_ad
 
+from matmill import _torch_internals as internals
 from matmill._call.call import ARRAYS, Call
 from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
 from matmill._ops import compute, derivatives
@@ -21,10 +20,16 @@ from matmill._ops.schemas import dispatch, grouped, is_grouped, problems, tensor
 Below = Callable[[], Any]  # what an operator does once autograd has seen it
 
 
+def level_of(call: Call) -> int:
+    return dispatch_level(tuple(tensors(call)) if is_grouped(call) else call)
+
+
 def run(call: Call) -> Any:
     """Computes a product at the lowest dispatch level that will do."""
-    level = dispatch_level(tuple(tensors(call)) if is_grouped(call) else call)
-    return dispatch(call) if level == OPERATOR else record(call) if level == AUTOGRAD else compute.multiply(call)
+    level = level_of(call)
+    if level == OPERATOR:
+        return dispatch(call)
+    return record(call) if level == AUTOGRAD else compute.multiply_eagerly(call)
 
 
 def _one_at_a_time(call: Call) -> Any:
@@ -36,9 +41,9 @@ def _runner(ctx: Any, gradients: Sequence[Any]) -> derivatives.Run:
     zeros, and those of `is_grads_batched`, whose vmap takes no lists."""
     runner = run if ctx.eager else dispatch
     for x in gradients:
-        if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
+        if x is not None and internals.is_legacy_batched(x):
             return _one_at_a_time
-        if x is not None and (not torch._C._has_storage(x) or x._is_zerotensor()):
+        if x is not None and (not internals.has_storage(x) or x._is_zerotensor()):
             runner = dispatch
     return runner
 
@@ -50,7 +55,7 @@ def _primals(saved: Sequence[Any]) -> list[Any]:
 @contextlib.contextmanager
 def _forward_mode() -> Iterator[None]:
     """torch turns it off for `jvp`, which would hide the tangent's products from any outer `torch.func.jvp`."""
-    with forward_ad._set_fwd_grad_enabled(True), torch._C._DisableAutocast():
+    with internals.set_forward_mode(True), internals.disable_autocast():
         yield
 
 
@@ -58,11 +63,11 @@ def _pieces(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
-class _Node(_SingleLevelFunction):
+class _Node(internals.SingleLevelFunction):
     """A Function would hand a transform's tensors to torch.func. This acts on one level; `Below` does the rest."""
 
     apply: Callable[..., Any]
-    _compiled_autograd_key = staticmethod(Function._compiled_autograd_key)
+    _compiled_autograd_key = staticmethod(internals.compiled_autograd_key)
 
 
 class Matmul(_Node):
@@ -72,7 +77,7 @@ class Matmul(_Node):
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.settings, below = inputs[ARRAYS:]
         ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
-        result = below() if below else compute.multiply(call)
+        result = below() if below else compute.multiply_eagerly(call)
         ctx.wanted, kept = derivatives.remember(call, result, ctx.needs_input_grad)
         ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
@@ -86,7 +91,7 @@ class Matmul(_Node):
             return (None,) * (ARRAYS + 2)
         *kept, result = ctx.saved_tensors
         call = Call(*kept, *ctx.settings)
-        with torch._C._DisableAutocast():
+        with internals.disable_autocast():
             found = derivatives.gradients(_runner(ctx, gradients), call, result, gradients[0], ctx.wanted)
         return *found, None, None
 
@@ -104,7 +109,7 @@ class GroupedMatmul(_Node):
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.settings, below = inputs[-2:]
         ctx.eager, items = below is None, [Call(*each, *ctx.settings) for each in _pieces(inputs[:-2], ARRAYS)]
-        results = below() if below else compute.multiply(grouped(items))
+        results = below() if below else compute.multiply_eagerly(grouped(items))
         needs = _pieces(ctx.needs_input_grad[:-2], ARRAYS)
         ctx.wanted, kept = zip(*map(derivatives.remember, items, results, needs), strict=True)
         ctx.save_for_backward(*(x for each in kept for x in each))
@@ -120,7 +125,7 @@ class GroupedMatmul(_Node):
             for index, (*kept, result) in enumerate(_pieces(ctx.saved_tensors, ARRAYS + 1))
             if gradients[index] is not None and ctx.wanted[index]
         }
-        with torch._C._DisableAutocast():
+        with internals.disable_autocast():
             each = derivatives.grouped_gradients(_runner(ctx, gradients), list(items.values())) if items else []
         found = [None] * (len(gradients) * ARRAYS + 2)
         for index, of_problem in zip(items, each, strict=True):
@@ -182,20 +187,20 @@ def record_quantize(x: Tensor, below: Below) -> Any:
 
 def in_operator(recorder: Callable[[Any, Below], Any], subject: Any, operator: Any, keys: Any, arguments: Any) -> Any:
     """An operator's kernel for autograd."""
-    backward, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    backward, forward = torch.is_grad_enabled(), internals.has_forward_mode()
 
     def below() -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with internals.below_autograd():
+            return operator.redispatch(internals.after_autograd(keys), *arguments)
 
     def below_this_level() -> Any:
         """A Function turns both modes off, but outer transforms have yet to see the call."""
-        with torch.set_grad_enabled(backward), forward_ad._set_fwd_grad_enabled(forward):
+        with torch.set_grad_enabled(backward), internals.set_forward_mode(forward):
             return below()
 
     if not backward and not forward:
         return below()
-    if not torch._C._are_functorch_transforms_active():
+    if not internals.has_transforms():
         return recorder(subject, below)
-    with enable_single_level_autograd_function():
+    with internals.on_single_level():
         return recorder(subject, below_this_level)

@@ -32,6 +32,7 @@ _ALWAYS_KEPT = [
     code for code, x in enumerate(OPERANDS.values()) if x.role not in ("factor", "addend", "scale", "result")
 ]
 _NOTHING = (None,) * (ARRAYS - 2)
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 def check(call: Call, changing: Sequence[bool], what: str) -> None:
@@ -139,11 +140,16 @@ def _epilogue_gradients(run: Run, call: Call, gradient: Tensor, wanted: Wanted) 
     }
 
 
-def _through_activation(run: Run, call: Call, result: Tensor, change: Tensor) -> Tensor:
+def _finite(x: Tensor) -> Tensor:
+    """float16 overflows where the float32 that the activation saw did not, and a slope at infinity comes out as NaN."""
+    return x.clamp(-_LARGEST_HALF, _LARGEST_HALF) if x.dtype == torch.float16 else x
+
+
+def _through_activation(run: Run, call: Call, result: Tensor, change: Tensor, dtype: torch.dtype) -> Tensor:
     if call.activation is None:
         return change
-    before = run(before_activation(call, change.dtype)) if _needs_input(call.activation) else result
-    return ACTIVATIONS[call.activation].times_slope(change, before)
+    before = _finite(run(before_activation(call, dtype))) if _needs_input(call.activation) else result
+    return ACTIVATIONS[call.activation].times_slope(change, before.to(change.dtype))
 
 
 def _in_order(found: dict[str, Tensor], wanted: Wanted) -> list[Any]:
@@ -152,7 +158,7 @@ def _in_order(found: dict[str, Tensor], wanted: Wanted) -> list[Any]:
 
 def gradients(run: Run, call: Call, result: Tensor, gradient: Tensor, wanted: Wanted) -> list[Any]:
     """One for each operand, or None. The gradients of each ragged form are the other two forms."""
-    gradient = _through_activation(run, call, result, gradient)
+    gradient = _through_activation(run, call, result, gradient, gradient.dtype)
     found = {name: _shaped(run(each), wanted[name]) for name, each in _factor_products(call, gradient, wanted).items()}
     return _in_order(found | _epilogue_gradients(run, call, gradient, wanted), wanted)
 
@@ -162,7 +168,7 @@ def grouped_gradients(run: Run, items: Sequence[tuple[Call, Tensor, Tensor, Want
     calls, before, changes, wanted = (list(column) for column in zip(*items, strict=True))
     if activation := calls[0].activation:
         if _needs_input(activation):
-            before = run(before_activation(grouped(calls), changes[0].dtype))
+            before = list(map(_finite, run(before_activation(grouped(calls), changes[0].dtype))))
         changes = list(map(ACTIVATIONS[activation].times_slope, changes, before))
     found = [_epilogue_gradients(run, *each) for each in zip(calls, changes, wanted, strict=True)]
     products = list(map(_factor_products, calls, changes, wanted))
@@ -178,14 +184,17 @@ def tangent(run: Run, call: Call, result: Tensor, tangents: Sequence[Any]) -> Te
     check(call, [x is not None for x in tangents], "has a tangent")
     changes = Call(*tangents)
     a, b, c, bias = changes.a, changes.b, changes.c, changes.bias
-    bare = before_activation(call, result.dtype)._replace(c=None, bias=None)
+    # A term that overflowed would give NaN where the activation's slope is 0.
+    dtype = torch.float32 if call.activation and result.dtype == torch.float16 else result.dtype
+    bare = before_activation(call, dtype)._replace(c=None, bias=None)
     terms = [run(bare._replace(**{name: x})) for name, x in (("a", a), ("b", b)) if x is not None]
     if c is not None and call.beta != 0:
-        terms.append(c * call.beta)
+        terms.append(c.to(torch.promote_types(c.dtype, dtype)) * call.beta)
     if bias is not None and call.offsets is not None:  # a row for each group
         terms.append(
             run(bare._replace(a=bias.new_ones(call.a.shape[0], 1), b=bias[:, None], a_scale=None, b_scale=None))
         )
     elif bias is not None:
         terms.append(bias)
-    return _through_activation(run, call, result, sum(terms, torch.zeros_like(result)).to(result.dtype))
+    change = sum(terms, torch.zeros_like(result, dtype=dtype)).to(dtype)
+    return _through_activation(run, call, result, change, result.dtype).to(result.dtype)

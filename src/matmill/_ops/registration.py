@@ -4,11 +4,15 @@ from typing import Any
 
 import torch
 
-from matmill._ops import autocast, autograd, batching, compute, fake, flops
+from matmill._call.dispatch import AUTOGRAD, dispatch_level
+from matmill._ops import autocast, autograd, batching, compute, fake, flops, shortcut
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
+from matmill._torch_internals import disable_autocast, next_key
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
+# If only these are left to run and nothing needs a gradient, a second pass through the dispatcher is spared.
+_DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
 
 def _register(operator: Any, compute: Any, fake: Any, differentiate: Any, batch: Any) -> None:
@@ -27,17 +31,21 @@ def _register_product(operator: Any) -> None:
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
         call = from_arguments(operator, arguments)
+        if next_key(keys.raw_repr()) in _DEVICE_KEYS and autograd.level_of(call) < AUTOGRAD:
+            return compute.multiply(call)
         if distributed := distributed_for(tensors(call)):
             return distributed.multiply(call)
         return autograd.in_operator(autograd.record, call, operator, keys, arguments)
 
     def batch(info: Any, dims: Any, *arguments: Any) -> Any:
-        return batching.multiply(info.batch_size, from_arguments(operator, arguments), from_arguments(operator, dims))
+        return batching.multiply(
+            info.batch_size, from_arguments(operator, arguments), from_arguments(operator, tuple(dims))
+        )
 
     def cast(*arguments: Any) -> Any:
         """For a graph that was recorded without autocast, and runs under it."""
         call = autocast.cast(from_arguments(operator, arguments))
-        with torch._C._DisableAutocast():
+        with disable_autocast():
             return dispatch(call)
 
     _register(operator, run, run_without_data, differentiate, batch)
@@ -46,6 +54,8 @@ def _register_product(operator: Any) -> None:
 
 
 def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
+    if next_key(keys.raw_repr()) in _DEVICE_KEYS and dispatch_level(arguments[:1]) < AUTOGRAD:
+        return compute.quantize(*arguments)
     if distributed := distributed_for(arguments[:1]):
         return distributed.quantize(*arguments)
     return autograd.in_operator(autograd.record_quantize, arguments[0], QUANTIZE, keys, arguments)
@@ -56,3 +66,4 @@ def register() -> None:
         _register_product(operator)
     _register(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
     flops.register()
+    shortcut.register()

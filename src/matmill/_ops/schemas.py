@@ -1,22 +1,27 @@
 """The operators, and the way between their arguments and a Call."""
 
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from matmill import _native
 from matmill._call.call import ARRAYS, Call, with_arrays
-from matmill._options import UNSET
 from matmill._plan.operands import OPERANDS
 
 LIBRARY = torch.library.Library("matmill", "DEF")
 _OPTIONS = "str? backend=None, bool? allow_tf32=None, bool batch_invariant=False, int? sm_limit=None"
+ARGUMENTS: dict[Any, list[str]] = {}  # the names of each operator's
 
 
 def _define(schema: str) -> Any:
     # With other strides a compiled graph would get other plans, and so other bits, than the eager call.
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    return getattr(torch.ops.matmill, name).default
+    operator = getattr(torch.ops.matmill, name).default
+    ARGUMENTS[operator] = list(map(sys.intern, re.findall(r" (\w+)(?:=[^,)]+)?[,)]", schema.partition(" -> ")[0])))
+    return operator
 
 
 # Exported graphs store these: a schema may only gain arguments at its end, after the options, with defaults. An
@@ -43,9 +48,8 @@ FACTORS = tuple(code for code, operand in enumerate(OPERANDS.values()) if operan
 
 # An operator takes the options one by one. So its arguments are found in a Call whose last field is spread out.
 _SPREAD_FIELDS = (*Call._fields[:-1], "backend", "allow_tf32", "batch_invariant", "sm_limit")
-_SPREAD_DEFAULTS = (*Call()[:-1], *UNSET)
-_PLACES = {operator: tuple(_SPREAD_FIELDS.index(x.name) for x in operator._schema.arguments) for operator in PRODUCTS}
-_MATMUL_PLACES, _RAGGED_PLACES, _GROUPED_PLACES = _PLACES.values()
+PLACES = {operator: {name: _SPREAD_FIELDS.index(name) for name in ARGUMENTS[operator]} for operator in PRODUCTS}
+_MATMUL_PLACES, _RAGGED_PLACES, _GROUPED_PLACES = (tuple(places.values()) for places in PLACES.values())
 
 
 def is_grouped(call: Call) -> bool:
@@ -68,13 +72,16 @@ def grouped(calls: Sequence[Call]) -> Call:
     return with_arrays(calls[0], [None if items[0] is None else list(items) for items in columns])
 
 
-def from_arguments(operator: Any, arguments: Sequence[Any]) -> Call:
+def from_arguments(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -> Call:
     """torch leaves out the last arguments where they have their defaults."""
-    fields = list(_SPREAD_DEFAULTS)
-    for place, x in zip(_PLACES[operator], arguments, strict=False):
-        if not isinstance(x, (list, tuple)) or x or place in FACTORS:
-            fields[place] = x
-    return Call(*fields[: -len(UNSET)], tuple(fields[-len(UNSET) :]))
+    call: Call = _native.call_of_operator(PLACES[operator], arguments, keywords)
+    if operator is not GROUPED:
+        return call
+    return with_arrays(call, [items if items or code in FACTORS else None for code, items in enumerate(call[:ARRAYS])])
+
+
+def operator_of(call: Call) -> Any:
+    return GROUPED if is_grouped(call) else MATMUL if call.offsets is None else RAGGED
 
 
 def dispatch(call: Call) -> Any:

@@ -6,7 +6,6 @@ It multiplies 64x16 by 16x256 in bfloat16, with all three in the tensor cores' o
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +20,7 @@ from matmill._call.call import Call
 from matmill._plan.plan import Plan, word64
 from matmill._plan.slots import ADDRESSES
 from matmill._planner import loading
+from matmill._torch_internals import after_autograd, forward_state, next_key
 
 __all__ = ["pack_a", "pack_b", "unpack_result"]
 
@@ -121,19 +121,14 @@ def _without_data(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 _KERNELS = {torch.DispatchKey.CPU: _on_cpu, torch.DispatchKey.CUDA: _on_gpu}
 
 
-@functools.cache  # working with a set of dispatch keys takes a microsecond
-def _after_autograd(bits: int) -> Callable[[torch.Tensor, torch.Tensor], Any]:
-    """If only the device's kernel is left to run, this spares a second pass through the dispatcher."""
-    keys = torch.DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
-    return _KERNELS.get(keys.highestPriorityTypeId(), functools.partial(torch.ops.wgmma.wgmma.default.redispatch, keys))
-
-
 def _without_gradient(keys: torch.DispatchKeySet, a: torch.Tensor, b: torch.Tensor) -> Any:
     backward = (a.requires_grad or b.requires_grad) and torch.is_grad_enabled()
-    forward = forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in (a, b))
+    forward = forward_state._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in (a, b))
     if backward or forward:
         raise NotImplementedError("a or b needs a gradient, which wgmma does not compute; pass a.detach(), b.detach()")
-    return _after_autograd(keys.raw_repr())(a, b)
+    if kernel := _KERNELS.get(next_key(keys.raw_repr())):  # which spares a second pass through the dispatcher
+        return kernel(a, b)
+    return torch.ops.wgmma.wgmma.default.redispatch(after_autograd(keys), a, b)
 
 
 _library = torch.library.Library("wgmma", "FRAGMENT")

@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from matmill._api import linear, matmul, quantize
 from matmill._call.frozen import thawed
+from matmill._torch_internals import has_dispatch_modes
 from matmill.nn._inputs import is_tracing
 
 
@@ -85,7 +86,7 @@ def _recorded(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | N
 def quantized_linear(x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None) -> Any:
     if is_exporting() or is_tracing():
         return _recorded(x, qweight, weight_scale, bias)
-    if not is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
+    if not is_dynamo_compiling() and has_dispatch_modes():
         from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
         if get_proxy_mode():

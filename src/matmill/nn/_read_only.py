@@ -5,7 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from matmill._torch_internals import disable_function_subclasses, tree_leaves, tree_map_only
 
 # These reach a tensor's memory without being dispatched.
 _COPIES = (Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__)
@@ -45,7 +46,7 @@ class ReadOnlyWeight(Tensor):
             return array
         if func in _COPIES:
             args = (args[0]._compute(), *args[1:])
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_function_subclasses():
             return func(*args, **kwargs or {})
 
     @classmethod

@@ -1,0 +1,101 @@
+"""The private names of torch that matmill uses. A release of torch that lacks one loses only what needs it."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch.autograd import forward_ad, profiler
+
+
+def _find(name: str, otherwise: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return otherwise
+
+
+def _refuse(feature: str, name: str, *_: Any) -> NoReturn:
+    raise RuntimeError(
+        f"for {feature}, matmill needs {name.replace(':', '.')}, which torch {torch.__version__} does not have; "
+        "upgrade matmill, or install an earlier torch"
+    )
+
+
+def _needed_for(feature: str, name: str) -> Any:
+    return _find(name, functools.partial(_refuse, feature, name))
+
+
+def _question(name: str) -> Callable[[], Any]:
+    """Whether something must see a call. If torch cannot be asked, the answer is yes, which is slower but right."""
+    return _find(name, lambda: True)  # type: ignore[no-any-return]
+
+
+has_dispatch_modes = _question("torch._C:_len_torch_dispatch_stack")
+has_function_modes = _question("torch._C:_is_torch_function_mode_enabled")
+has_transforms = _question("torch._C:_are_functorch_transforms_active")
+is_tracing = _question("torch._C:_is_tracing")
+has_autocast = _question("torch._C:_is_any_autocast_enabled")
+has_forward_mode = _question("torch._C:_is_fwd_grad_enabled")
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
+DeviceContext = _find("torch.utils._device:DeviceContext", None)
+# These two variables change, so they are read from their modules each time.
+forward_state = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
+profiler_state = profiler if hasattr(profiler, "_is_profiler_enabled") else SimpleNamespace(_is_profiler_enabled=True)
+
+# Each of these has a public stand-in.
+profiler_event = _find("torch._C._profiler:_RecordFunctionFast", lambda name, _: profiler.record_function(name))
+empty_on_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu", None)  # takes half the time of new_empty()
+SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", torch.autograd.Function)
+
+disable_function_subclasses = _needed_for("the weights of quantized layers", "torch._C:DisableTorchFunctionSubclass")
+tree_leaves = _needed_for("the weights of quantized layers", "torch.utils._pytree:tree_leaves")
+tree_map_only = _needed_for("the weights of quantized layers", "torch.utils._pytree:tree_map_only")
+disable_autocast = _needed_for("gradients and options(device=...)", "torch._C:_DisableAutocast")
+dispatch_modes = _needed_for("autocast", "torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+has_storage = _needed_for("gradients", "torch._C:_has_storage")
+is_legacy_batched = _needed_for("gradients", "torch._C:_functorch.is_legacy_batchedtensor")
+below_autograd = _needed_for("its operators", "torch._C:_AutoDispatchBelowAutograd")
+set_forward_mode = _needed_for("forward mode and torch.func", "torch.autograd.forward_ad:_set_fwd_grad_enabled")
+dispatch_keys = _needed_for("tensor subclasses", "torch._C:_dispatch_keys")
+compiled_autograd_key = _needed_for("compiled autograd", "torch.autograd:Function._compiled_autograd_key")
+on_single_level = (
+    functools.partial(_refuse, "torch.func", "torch.autograd.function:_SingleLevelFunction")
+    if SingleLevelFunction is torch.autograd.Function
+    else _needed_for("torch.func", "torch._functorch.utils:enable_single_level_autograd_function")
+)
+_AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", None)
+
+
+def after_autograd(keys: Any) -> Any:
+    if _AFTER_AUTOGRAD is None:
+        _refuse("its operators", "torch._C:_after_autograd_keyset")
+    return keys & _AFTER_AUTOGRAD
+
+
+@functools.cache  # working with a set of dispatch keys takes a microsecond
+def next_key(raw_keys: int) -> torch.DispatchKey:
+    """Whose kernel runs after autograd's."""
+    return after_autograd(torch.DispatchKeySet.from_raw_repr(raw_keys)).highestPriorityTypeId()  # type: ignore[no-any-return]
+
+
+_thread_keys = _find("torch._C:_dispatch_tls_local_include_set", None)
+_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
+
+
+def thread_adds_dispatch_keys() -> bool:
+    return _thread_keys is None or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS)
+
+
+class _Interceptor(functools.partial[Any]):
+    def __hash__(self) -> int:
+        """An operator's hash is that of its function, and must not change."""
+        return hash(self.args[0])
+
+
+def intercept_calls(operator: Any, function: Callable[..., Any]) -> None:
+    """From then on, calling the operator from Python calls `function(dispatcher, *arguments)`, if torch allows that."""
+    if hasattr(operator, "_op"):
+        operator._op = functools.update_wrapper(_Interceptor(function, operator._op), operator._op)
