@@ -1,36 +1,16 @@
 #include "cpu/threads.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
-#include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <new>
 
 namespace matmill::cpu {
 namespace {
 
 constexpr double WORK_PER_THREAD = 1 << 17;  // less does not pay for waking a thread
+constexpr double WORK_TO_HAND_OVER = 1 << 21;
 constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
-
-// For a child that loads this library only after the fork. Linux keeps a flag until the process calls exec.
-bool began_by_fork() {
-  constexpr unsigned FORKED_WITHOUT_EXEC = 0x40;
-  char line[512] = {};
-  if (std::FILE* file = std::fopen("/proc/self/stat", "r")) {
-    line[std::fread(line, 1, sizeof line - 1, file)] = 0;
-    std::fclose(file);
-  }
-  const char* after_name = std::strrchr(line, ')');
-  unsigned flags = 0;
-  return after_name && std::sscanf(after_name, ") %*c %*d %*d %*d %*d %*d %u", &flags) == 1 &&
-         flags & FORKED_WITHOUT_EXEC;
-}
-
-// OpenMP's threads do not survive fork(), and a child that waited for them would hang.
-bool forked = began_by_fork();
-[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 // Kept between calls, as fresh pages cost more than a mid-sized product does.
 struct Scratch {
@@ -56,7 +36,8 @@ struct Scratch {
 }  // namespace
 
 Team team_for(int threads, double work) {
-  return {threads, forked ? 1 : int(std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD)))};
+  const int workers = std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD));
+  return {threads, workers > 1 && work < WORK_TO_HAND_OVER && hands_over() ? 1 : workers};
 }
 
 char* scratch_memory(i64 bytes) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/pool.h"
 #include "runtime/array.h"
 
 namespace matmill::cpu {
@@ -15,7 +16,7 @@ struct Team {
   bool only_reserves = false;  // its scratch memory, and runs no task
 };
 
-// Has as many workers as this many multiply-adds pay for, and one in a forked child.
+// Has as many workers as this many multiply-adds pay for.
 Team team_for(int threads, double work);
 
 // At least `bytes` that start on a cache line, and belong to the calling thread until it asks again.
@@ -34,9 +35,10 @@ void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
   }
   // A thread's first task is the same in every call, so that a repeated product finds its data in that core's cache.
   std::atomic<i64> next = threads;
-#pragma omp parallel for num_threads(team.size) schedule(static)
-  for (int thread = 0; thread < threads; ++thread)
+  const auto work = [&](int thread) {
     for (i64 index = thread; index < count; index = next++) task(index, scratch + thread * scratch_bytes);
+  };
+  run_in_pool(team.size, threads, std::cref(work));
 }
 
 }  // namespace matmill::cpu

@@ -1,18 +1,67 @@
+"""Forked processes multiply on as many threads as torch has there, and never hang."""
+
+import textwrap
+
 import pytest
 from support.processes import output_of, start_python
 
+PRELUDE = """
+    import multiprocessing, os, signal, threading, numpy, torch
+    torch.set_num_threads(3)
+    a = numpy.ones((512, 512), numpy.float32)
 
-@pytest.mark.parametrize("before", ["import matmill; matmill.matmul(a, a)", "torch.from_numpy(a).exp()"])
-def test_a_child_forked_after_threaded_work_computes_too(before):
-    code = f"""
-        import os, signal, numpy, torch
-        torch.set_num_threads(2)
-        a = numpy.ones((512, 512), numpy.float32)
-        {before}
-        if os.fork() == 0:
+    def multiply(*_):
+        import matmill
+        signal.alarm(60)
+        before = set(os.listdir("/proc/self/task"))
+        assert matmill.matmul(a, a).min() == 512
+        return len(set(os.listdir("/proc/self/task")) - before)  # the threads that it started
+
+    def use_torch():
+        assert torch.from_numpy(a).exp().numpy().min() > 2
+
+    def in_child(function):
+        if (child := os.fork()) == 0:
             signal.alarm(60)
-            import matmill
-            os._exit(int(matmill.matmul(a, a).min() != 512))
-        print("child:", os.wait()[1])
+            os._exit(function())
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+"""
+
+
+def printed(code):
+    return output_of(start_python(textwrap.dedent(PRELUDE) + textwrap.dedent(code))).splitlines()[-1]
+
+
+def test_children_of_a_process_that_has_imported_matmill_share_their_threads_with_torch():
+    code = """
+        import matmill
+        counts = [in_child(multiply)]
+        use_torch()
+        counts += [in_child(multiply), in_child(lambda: use_torch() or multiply())]
+        counts += [multiply(), in_child(multiply), in_child(lambda: multiply() + in_child(multiply))]
+        thread = threading.Thread(target=lambda: counts.append(multiply() + in_child(multiply)))
+        thread.start(), thread.join()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            counts.append(pool.apply(multiply))
+        print(counts)
     """
-    assert "child: 0" in output_of(start_python(code))
+    assert printed(code) == "[2, 2, 0, 2, 2, 4, 4, 2]"
+
+
+@pytest.mark.parametrize("before", ["", "use_torch()"])
+def test_a_child_that_imports_matmill_itself_has_threads_and_so_has_its_child(before):
+    code = f"""
+        {before}
+        print(in_child(lambda: 10 * multiply() + in_child(multiply) + multiply()))
+    """
+    assert printed(code) == "33"
+
+
+def test_a_data_loaders_worker_has_the_threads_that_torch_has_there():
+    code = """
+        multiply()
+        def load(**keywords):
+            return list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=multiply, **keywords))
+        print(load(), load(worker_init_fn=lambda _: torch.set_num_threads(2)))
+    """
+    assert printed(code) == "[0] [1]"

@@ -1,8 +1,11 @@
 """The hazards that reach the C library by a way of its own: its descriptions, its stored plans and its threads."""
 
+import os
+
 import pytest
 import torch
 from support.c_client import DEVICES, Library, Plan
+from support.native_builds import TESTS, made_once, needs, run
 from support.processes import output_of, start_python
 from support.tensors import assert_right, blank, reference, surroundings_intact, whole_numbers
 
@@ -49,7 +52,7 @@ def test_an_empty_result_and_a_scale_the_wrong_way_round(folder, device):
     assert out.isnan().all()
 
 
-def test_a_child_forked_after_a_threaded_product_computes_too(folder, request):
+def test_a_child_forked_after_a_threaded_product_has_threads_too(folder, request):
     code = """
         import os, signal, sys, torch
         sys.path.insert(0, sys.argv[2])
@@ -62,7 +65,17 @@ def test_a_child_forked_after_a_threaded_product_computes_too(folder, request):
         plan(a, a, out[0])
         if os.fork() == 0:
             signal.alarm(60)
-            os._exit(int(plan(a, a, out[1]).numpy().min() != 300))
-        print("child:", os.wait()[1])
+            right = plan(a, a, out[1]).numpy().min() == 300
+            os._exit(len(os.listdir("/proc/self/task")) if right else 0)
+        print("threads:", os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    assert "child: 0" in output_of(start_python(code, folder, request.path.parents[1]))
+    assert "threads: 2" in output_of(start_python(code, folder, request.path.parents[1]))
+
+
+@needs("gcc", "gcc")
+@pytest.mark.parametrize(("limit", "threads"), [("none", 8), ("memory", 2), ("full", 1)])
+def test_a_product_takes_fewer_threads_if_the_system_refuses_some(folder, limit, threads):
+    flags = (f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lmatmill", "-pthread")
+    program = made_once("check_threads", "gcc", TESTS / "c" / "check_threads.c", *flags)
+    output = run(program, limit, env=os.environ | {"LD_LIBRARY_PATH": str(folder / "lib")})
+    assert output.split() == [str(threads), str(8 if limit == "full" else threads)]

@@ -1,7 +1,8 @@
 /* matmill's C library:  out = activation(alpha * (a * a_scale) @ (b * b_scale) + beta * c + bias)
  *
  * Describe a product, create its plan once, and execute that as often as you like. Shapes, types and scales follow the
- * rules of matmill.matmul in Python. No function throws or aborts, and one that fails has written nothing.
+ * rules of matmill.matmul in Python. No function throws or aborts (but see matmill_set_threads), and one that fails
+ * has written nothing.
  */
 #ifndef MATMILL_H
 #define MATMILL_H
@@ -115,7 +116,11 @@ matmill_status matmill_plan_execute_operands(const matmill_plan* plan, const voi
 /* Null is allowed. Work that is enqueued or captured stays valid. */
 void matmill_plan_destroy(matmill_plan* plan);
 
-/* For all products on the CPU from now on: from 1 to 4096, or 0 for OpenMP's default. The bits do not depend on it. */
+/* For all products on the CPU from now on: from 1 to 4096, or 0 for OpenMP's default. The bits do not depend on it.
+ *
+ * If the system refuses some threads, a product runs on fewer, or on the caller's alone. The threads are OpenMP's, and
+ * the library finds out how many can be created just before OpenMP creates them. If OpenMP still cannot create one, as
+ * when something else reaches the limit in between, it ends the process. A count of 1 never creates a thread. */
 matmill_status matmill_set_threads(int32_t count);
 
 #pragma GCC visibility pop
