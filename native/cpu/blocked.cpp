@@ -25,7 +25,8 @@ struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
   int slice_k, panels_n;
   bool keeps_a, keeps_acc;  // whether they are used again after their strip
-  i64 a_pitch, acc_pitch, a_offset, acc_offset, block_offset, scratch_bytes;
+  bool carries;
+  i64 a_pitch, acc_pitch, a_offset, acc_offset, totals_offset, block_offset, scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
@@ -47,11 +48,14 @@ Blocking blocking_of(const Job& job) {
   x.panels_n = std::min(x.block_n, job.isa->panel_bytes / depth_bytes / kernels.tile_n * kernels.tile_n);
   x.keeps_a = x.block_n > x.panels_n;
   x.keeps_acc = job.k > x.slice_k;
+  x.carries = job.carries(SECTION_K);
   x.a_pitch = pitch_for(depth_bytes);
   x.acc_pitch = round_up(x.panels_n * word, CACHE_LINE);
   x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
   x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
-  x.block_offset = x.acc_offset + (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.acc_pitch;
+  const i64 acc_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.acc_pitch;
+  x.totals_offset = x.acc_offset + acc_bytes;
+  x.block_offset = x.totals_offset + (x.carries ? acc_bytes : 0);
   x.scratch_bytes = x.block_offset + (job.has_block_scales() ? TILE_M * x.acc_pitch : 0);
   return x;
 }
@@ -78,13 +82,13 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
   const int rows_per_pack = contiguous ? TILE_M : TRANSPOSED_ROWS;
   const int source_step = CACHE_LINE / kernels.word_bytes * kernels.per_word * bytes_of(product.matrices[A].dtype);
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
-  const Accumulators all_acc = {scratch + x.acc_offset, x.acc_pitch},
-                     block_acc = {scratch + x.block_offset, x.acc_pitch};
+  const auto acc_at = [&](i64 offset) { return Accumulators{scratch + offset, x.acc_pitch}; };
   const bool scaled = job.has_block_scales();
   const int run = scaled ? SCALE_BLOCK : x.slice_k;  // the depth of a panel
 
   for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
     const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.per_word);
+    const bool last = k + depth == job.k, carries = x.carries && (last || (k + depth) % SECTION_K == 0);
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
       const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.per_word) * kernels.word_bytes;
@@ -99,14 +103,16 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
         if (j == 0 && !in_place && i % rows_per_pack == 0) kernels.pack_rows(source, strip);
         const Ahead ahead = j > 0 ? Ahead{strip.from(TILE_M), CACHE_LINE}
                                   : Ahead{source_rows.from(TILE_M), contiguous ? source_step : 0};
-        const Accumulators acc = all_acc.from(x.keeps_acc ? j / x.panels_n * x.block_m + i : 0);
+        const i64 acc_row = x.keeps_acc ? j / x.panels_n * x.block_m + i : 0;
+        const Accumulators acc = acc_at(x.acc_offset).from(acc_row), totals = acc_at(x.totals_offset).from(acc_row);
         if (scaled) {
           multiply_scaled(kernels, height, width, words, strip, {scratch, run_pitch},
-                          block_scales(product, row + i, column + j, k), block_acc, acc, k > 0, ahead);
+                          block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
         } else {
           kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
         }
-        if (k + depth == job.k) finish(product, row + i, column + j, height, width, acc);
+        if (carries) job.acc_kernels().carry(height, width, acc, totals, k >= SECTION_K);
+        if (last) finish(product, row + i, column + j, height, width, carries ? totals : acc);
       }
     }
   }

@@ -126,6 +126,10 @@ struct Kernels {
   void (*multiply_along_blocks)(int rows, Words a, const Slice& b, const BlockScales& scales, Accumulators acc,
                                 bool add);
 
+  // For floating accumulators: sets `totals` to them, or adds them, and leaves in `acc` only what that addition rounded
+  // away. So the error of a sum does not grow with the number of carries. It reads and writes whole vectors.
+  void (*carry)(int rows, int columns, Accumulators acc, Accumulators totals, bool add);
+
   Finish *finish_float32, *finish_float64, *finish_int32;  // for its type of accumulator, by epilogue_dtype()
 
   // For the types that can be quantized: pack_rows(), with float32 words.

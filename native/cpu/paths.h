@@ -6,6 +6,9 @@
 
 namespace matmill::cpu {
 
+// The error of a sum grows with the additions that go into one accumulator. This much of K takes a few hundred at most.
+constexpr i64 SECTION_K = 1 << 15;
+
 // A batch of products, and the kernels for it.
 struct Job : Product {
   i64 batch[2];
@@ -20,9 +23,14 @@ struct Job : Product {
 
   bool has_block_scales() const { return scales_blocks(matrices, A_SCALE) || scales_blocks(matrices, B_SCALE); }
 
+  const Kernels& acc_kernels() const { return has_block_scales() ? (*isa->kernels)[int(DType::float32)] : kernels(A); }
+
+  // Whether the accumulators are carried into totals after each `section` of K.
+  bool carries(i64 section) const { return k > section && acc_kernels().carry; }
+
   Finish* finish() const {
     const DType real = epilogue_dtype(matrices);
-    const Kernels& own = has_block_scales() ? (*isa->kernels)[int(DType::float32)] : kernels(A);
+    const Kernels& own = acc_kernels();
     return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
   }
 

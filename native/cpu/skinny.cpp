@@ -4,29 +4,34 @@
 namespace matmill::cpu {
 namespace {
 
-constexpr int SLICE_BYTES = 16 << 10;  // of a row of a, as words
+constexpr int ALONG_BYTES = 16 << 10;  // of a row of a, as words, in one slice
 constexpr int ACC_BYTES = 32 << 10;    // of all the rows of a task
 constexpr int COLUMN_MULTIPLE = 64;    // whole vectors and whole cache lines, in every type
 constexpr int SWEEP_K = 8;             // rows of b that are read side by side: no more than the L1 cache has ways
+constexpr int SWEEP_SECTION_K = 128 * SWEEP_K;  // each sweep is an addition to the accumulators
 
 // A task owns a range of columns. `multiply(a, b, scales, acc, add, spare)` does one slice of K for it.
-// With `by_block`, a slice is one block, whose scales are applied here.
+// With `by_block`, a slice is one block, whose scales are applied here. A section has whole slices.
 template <class Multiply>
-void for_each_slice(const Job& job, bool by_block, i64 spare_bytes, const Multiply& multiply) {
+void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i64 spare_bytes,
+                    const Multiply& multiply) {
   const Kernels& kernels = job.kernels(A);
-  const int word = kernels.word_bytes, slice_k = by_block ? SCALE_BLOCK : SLICE_BYTES / word * kernels.per_word;
+  const int word = kernels.word_bytes;
+  const bool carries = job.carries(section_k);
   i64 parts = ceil_div(job.m * job.n * word, ACC_BYTES);
   if (job.batches() < 4 * job.team.workers) parts = round_up(parts, job.team.workers);
   const i64 width = round_up(ceil_div(job.n, parts), COLUMN_MULTIPLE);
   parts = ceil_div(job.n, width);
-  const i64 a_pitch = pitch_for(std::min<i64>(job.k * word, SLICE_BYTES)), acc_pitch = pitch_for(width * word);
-  const i64 own_bytes = job.m * (a_pitch + (by_block ? 2 : 1) * acc_pitch);
+  const i64 a_pitch = pitch_for(ceil_div(std::min<i64>(job.k, slice_k), kernels.per_word) * word),
+            acc_pitch = pitch_for(width * word);
+  const i64 own_bytes = job.m * (a_pitch + 3 * acc_pitch);
   run_tasks(job.batches() * parts, job.team, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
     const Product product = job.product(task / parts);
     const i64 column = task % parts * width;
     const int columns = std::min(width, job.n - column);
     const Rows<char> a = {scratch, a_pitch};
-    const Accumulators acc = {a.from(job.m).data, acc_pitch}, slice_acc = by_block ? acc.from(job.m) : acc;
+    const Accumulators acc = {a.from(job.m).data, acc_pitch}, totals = acc.from(job.m);
+    const Accumulators slice_acc = by_block ? totals.from(job.m) : acc;
     for (i64 k = 0; k < job.k; k += slice_k) {
       const int depth = std::min<i64>(slice_k, job.k - k);
       const Slice source = rows_of_a(product, 0, k, job.m, depth);
@@ -38,20 +43,22 @@ void for_each_slice(const Job& job, bool by_block, i64 spare_bytes, const Multip
       for (int i = 0; by_block && i < job.m; i += TILE_M)
         kernels.add_block(std::min<i64>(TILE_M, job.m - i), columns, slice_acc.from(i), scales.from(i), acc.from(i),
                           k > 0);
+      if (carries && (k + depth == job.k || (k + depth) % section_k == 0))
+        job.acc_kernels().carry(job.m, columns, acc, totals, k >= section_k);
     }
-    job.finish()(product, 0, column, job.m, columns, acc);
+    job.finish()(product, 0, column, job.m, columns, carries ? totals : acc);
   });
 }
 
 }  // namespace
 
 void multiply_along(const Job& job) {
-  for_each_slice(job, false, 0,
-                 [&](Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add, char*) {
-                   if (job.has_block_scales())
-                     return job.kernels(B).multiply_along_blocks(job.m, a, b, scales, acc, add);
-                   job.kernels(B).multiply_along(job.m, a, b, acc, add);
-                 });
+  const Kernels& kernels = job.kernels(B);
+  const auto dots = [&](Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add, char*) {
+    if (job.has_block_scales()) return kernels.multiply_along_blocks(job.m, a, b, scales, acc, add);
+    kernels.multiply_along(job.m, a, b, acc, add);
+  };
+  for_each_slice(job, ALONG_BYTES / kernels.word_bytes * kernels.per_word, SECTION_K, false, 0, dots);
 }
 
 void multiply_across(const Job& job) {
@@ -73,7 +80,8 @@ void multiply_across(const Job& job) {
                                 panel, {acc.from(i).data + whole * word, acc.pitch}, add, {});
     }
   };
-  for_each_slice(job, job.has_block_scales(), panel_bytes, sweep);
+  if (job.has_block_scales()) return for_each_slice(job, SCALE_BLOCK, SECTION_K, true, panel_bytes, sweep);
+  for_each_slice(job, SWEEP_SECTION_K, SWEEP_SECTION_K, false, panel_bytes, sweep);
 }
 
 }  // namespace matmill::cpu

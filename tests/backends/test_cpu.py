@@ -85,6 +85,61 @@ def test_the_bits_do_not_depend_on_the_threads(shape):
         torch.testing.assert_close(other, results[0], rtol=0, atol=0)
 
 
+LONG_SUMS = [
+    ("skinny-across", 1, 4, 16, 14_336, "NN"),
+    ("skinny-across", 1, 4, 16, 2_000_000, "NN"),
+    ("skinny-across", 2, 19, 2, 300_001, "TN"),
+    ("skinny-along", 1, 3, 5, 1_000_001, "NT"),
+    ("blocked", 1, 13, 14, 600_001, "TT"),
+]
+
+
+@pytest.mark.parametrize("shape", LONG_SUMS, ids=lambda shape: "-".join(map(str, shape)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float8_e4m3fn], ids=str)
+def test_the_error_does_not_grow_with_k(shape, dtype):
+    torch.manual_seed(0)
+    a, b = operands(shape, lambda size: torch.rand(size).to(dtype))  # of one sign, where rounding errors add up most
+    expected = a.double() @ b.double()
+    results = dict(every_plan(a, b, out_dtype=torch.float32))
+    assert f"{shape[0]} {_native.CPU_ISAS[0]}" in results
+    for name, result in results.items():
+        assert (result - expected).norm() / expected.norm() < 1.5e-7, name
+
+
+@pytest.mark.parametrize("layouts", ["NN", "NT"])
+@pytest.mark.parametrize(
+    ("dtype", "large", "scaled"),
+    [(torch.bfloat16, 2.0**40, False), (torch.float64, 2.0**69, False), (torch.int8, 2.0**40, True)],
+)
+def test_a_large_first_term_does_not_swallow_the_others(layouts, dtype, large, scaled):
+    """Each 32,768 ones are a quarter of its last bit. Those that come with it are lost, but are as little."""
+    k = 17 * 2**15
+    a, b = operands(("", 1, 2, 3, k, layouts), lambda size: torch.ones(size, dtype=dtype))
+    keywords = {"a_scale": torch.ones(1, k // 128)} if scaled else {}
+    (keywords["a_scale"] if scaled else a)[..., 0] = large / 128 if scaled else large
+    for name, result in every_plan(a, b, out_dtype=torch.promote_types(dtype, torch.float32), **keywords):
+        assert (result == large + 2**19).all(), name
+
+
+@pytest.mark.parametrize("layouts", ["NN", "NT"])
+def test_a_long_sum_keeps_infinity_and_nan(layouts):
+    a, b = operands(("", 1, 4, 5, 70_000, layouts), torch.ones)
+    a[0, :3, 0], a[0, 1, -1], a[0, 2, 0] = torch.inf, -torch.inf, -torch.inf
+    expected = torch.tensor([torch.inf, torch.nan, -torch.inf, 70_000])[None, :, None].expand(1, 4, 5)
+    for name, result in every_plan(a, b):
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True, msg=name)
+
+
+def test_a_long_sum_has_the_same_bits_on_any_threads_and_beside_any_rows():
+    x, weight = torch.randn(70, 33_000), torch.randn(300, 33_000)
+    with matmill.options(batch_invariant=True):
+        whole = matmill.linear(x, weight)
+        torch.testing.assert_close(whole, x @ weight.T, rtol=0, atol=0.01)
+        for count, rows in [(1, slice(None)), (3, slice(7, 8)), (7, slice(3, 20))]:
+            with threads(count):
+                assert torch.equal(matmill.linear(x[rows], weight), whole[rows])
+
+
 @every_shape
 @pytest.mark.parametrize("addend", ["c", "bias"])
 @pytest.mark.parametrize("main_path", [False, True])

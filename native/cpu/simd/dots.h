@@ -7,6 +7,7 @@ namespace matmill::cpu {
 namespace {
 
 constexpr int DOT_N = 4;
+constexpr int CHAIN = 256;  // multiply-adds into one register, before it starts from zero again: its error grows
 
 template <class Format, int ROWS>
 struct Dots {
@@ -60,8 +61,18 @@ void dot_tile(int rows, Words a, const Slice& b, Accumulators acc, bool add) {
   using Acc = LaneOf<typename Format::V>;
   const char* columns[DOT_N];
   for (int j = 0; j < DOT_N; ++j) columns[j] = b.data + std::min(j, b.count - 1) * b.stride;
+  const i64 bytes = b.depth * Format::BYTES, chain = CHAIN * Dots<Format, ROWS>::STEP;
   Dots<Format, ROWS> dots = {};
-  dots.add_rest(a, columns, b.stride, 0, b.depth * Format::BYTES);
+  if (std::is_integral_v<Acc> || ROWS == 1 || bytes <= chain) {  // one row would pay 4% more instructions for it
+    dots.add_rest(a, columns, b.stride, 0, bytes);
+  } else {
+    for (i64 offset = 0; offset < bytes; offset += chain, a.data += CHAIN * VECTOR_BYTES) {
+      Dots<Format, ROWS> part = {};
+      part.add_rest(a, columns, b.stride, offset, std::min(bytes, offset + chain));
+      MATMILL_UNROLL
+      for (int i = 0; i < ROWS * DOT_N; ++i) dots.acc[i / DOT_N][i % DOT_N] += part.acc[i / DOT_N][i % DOT_N];
+    }
+  }
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i) {
     MATMILL_UNROLL

@@ -29,6 +29,7 @@ constexpr Kernels kernels_for() {
   } else if constexpr (std::is_floating_point_v<Acc>) {
     kernels.pack_float32 = pack_rows<std::conditional_t<std::is_same_v<Acc, double>, NarrowedFloat64, Format>>;
   }
+  if constexpr (std::is_floating_point_v<Acc>) kernels.carry = carry<typename Format::V>;
   kernels.finish_float64 = finish<Acc, WideF64>;
   if constexpr (!std::is_same_v<Acc, double>) kernels.finish_float32 = finish<Acc, F32>;
   if constexpr (std::is_integral_v<Acc>) kernels.finish_int32 = finish<Acc, U32>;

@@ -91,5 +91,18 @@ void multiply_across(int rows, Words a, const Slice& b, Accumulators acc, bool a
   sweep_tiles<Format, ROWS, 1>(a, b, sweep_tiles<Format, ROWS, VECTORS>(a, b, 0, acc, add), acc, add);
 }
 
+template <class V>
+void carry(int rows, int columns, Accumulators acc, Accumulators totals, bool add) {
+  const int bytes = columns * sizeof(LaneOf<V>);
+  for (; rows > 0; --rows, acc = acc.from(1), totals = totals.from(1)) {
+    for (int j = 0; j < bytes; j += VECTOR_BYTES) {
+      const V part = load<V>(acc.data + j), before = add ? load<V>(totals.data + j) : V{};
+      const V total = before + part, lost = part - (total - before);
+      store(totals.data + j, total);
+      store(acc.data + j, lost - lost == 0 ? lost : V{});  // an infinite total must not become NaN
+    }
+  }
+}
+
 }  // namespace
 }  // namespace matmill::cpu

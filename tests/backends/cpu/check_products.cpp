@@ -122,6 +122,8 @@ void check_shapes(const cpu::Isa& isa) {
     check_random_product(isa, 1, between(13, 20), between(260, 280), between(1025, 1060));
     check_random_product(isa, 1, between(50, 110), between(515, 600), between(1, 40));
   }
+  for (int round = 0; round < 8; ++round)  // across the edges of sections
+    check_random_product(isa, 1, between(1, 7), between(3, 9), between(32769, 33000), round % 2);
 }
 
 void check_scales(const cpu::Isa& isa) {
