@@ -266,6 +266,8 @@ def test_an_offset_past_int32_does_not_wrap_around():
         arrays = map(kind, (torch.ones(4, 2), torch.ones(2, 2, 2), torch.tensor([1, 2**32 + 3])))
         with pytest.raises(ValueError, match="offsets"):
             matmill.ragged_matmul(*arrays)
+    with pytest.raises(ValueError, match="an operand has a longer axis"):
+        matmill.ragged_matmul(torch.ones(1, 1).expand(2**31, 1), torch.ones(1, 1, 1), torch.tensor([2**31]))
 
 
 def test_the_offsets_of_cumsum_compile_and_train():

@@ -46,6 +46,9 @@ def int32_offsets(a: Any, b: Any, offsets: Any) -> Any:
     kind = kind_of(a, b)
     if isinstance(offsets, kind.ARRAY) and offsets.dtype == kind.INT32:
         return offsets
+    sizes = () if torch.compiler.is_compiling() else (*getattr(a, "shape", ()), *getattr(b, "shape", ()))
+    if any(type(size) is int and size > _LAST_END for size in sizes):
+        raise ValueError("offsets reach only to 2^31 - 1, but an operand has a longer axis; multiply it in parts")
     if isinstance(offsets, np.ndarray) and kind is NumpyArrays and offsets.dtype.kind in "iu":
         return offsets.astype(np.int64).clip(-_LAST_END, _LAST_END).astype(np.int32)
     if isinstance(offsets, torch.Tensor) and kind is not NumpyArrays and offsets.dtype in _INTEGERS:

@@ -63,7 +63,7 @@ def _pieces(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
-class _Node(internals.SingleLevelFunction):
+class _Node(internals.SingleLevelFunction):  # type: ignore[misc]
     """A Function would hand a transform's tensors to torch.func. This acts on one level; `Below` does the rest."""
 
     apply: Callable[..., Any]
