@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -127,6 +128,8 @@ Programs find_programs(const std::vector<Request>& requests, Device device) {
   std::optional<TemporaryFolder> temporary;
   if (folder.empty() || !make_writable_folder(folder)) folder = temporary.emplace().path;
   const std::string fault = planner.run(folder, missing, gpu);
+  if (const auto at = fault.find("RuntimeWarning: matmill"); at != fault.npos)  // the plan works, but is slow
+    std::fprintf(stderr, "%s\n", fault.substr(at, fault.find('\n', at) - at).c_str());
   if (search.read(folder).empty()) return std::move(search.programs);
   throw Failure(search.damage.empty() ? MATMILL_NO_PLAN : MATMILL_DAMAGED_PLAN,
                 (search.damage.empty() ? "no plan is stored for this product on " + gpu.name : search.damage) +

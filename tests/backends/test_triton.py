@@ -100,15 +100,20 @@ def test_without_triton_any_nvidia_gpu_gets_the_plain_kernel(monkeypatch):
     assert step.kernel.binary().cubin.startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("form", ["ragged_rows", "ragged_sum", "list"])
-def test_the_cuda_steps_of_grouped_products_compile_for_older_gpus(form):
-    plan = ranking.choose(in_form(problem(torch.bfloat16), form), replace(H100, capability=75))
-    assert [step.kernel.binary().cubin[:4] for step in plan._steps] == [b"\x7fELF"] * (3 if form == "list" else 2)
+def test_what_triton_cannot_compile_for_an_older_gpu_is_refused():
+    quantization = quantization_of(torch.float16, torch.int8, (1, None))
+    assert ranking.choose(quantization, replace(H100, capability=70))._steps[0].kernel.compile().asm["cubin"]
+    with pytest.raises(ValueError, match=r"quantize needs sm_70, but .* is sm_60; quantize on the CPU"):
+        ranking.choose(quantization, replace(H100, capability=60))
+    for dtype in (torch.int8, torch.int32):
+        with pytest.raises(ValueError, match="needs sm_80 for integers"):
+            ranking.choose(replace(problem(dtype), backend="triton"), replace(H100, capability=75))
 
 
-def test_a_gpu_too_old_for_triton_gets_the_plain_kernel():
-    (step,) = ranking.choose(problem(torch.bfloat16), replace(H100, capability=75))._steps
-    assert (step.kernel.name, step.kernel.binary().cubin[:4]) == ("plain", b"\x7fELF")
+def test_multiply_adds_are_fused_whatever_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    plan = quantizer.plan(quantization_of(torch.float16, torch.int8, (1, 128)), H100)
+    assert plan._steps[0].kernel.compile().metadata.enable_fp_fusion
 
 
 def test_a_device_that_nothing_takes_is_told_what_would_do():

@@ -108,6 +108,15 @@ def test_a_cache_that_cannot_be_written_still_gives_a_plan(installed, tmp_path):
 
 
 @on_fake_driver
+def test_the_planners_warning_of_a_slow_kernel_is_printed(installed):
+    warning, working = "RuntimeWarning: matmill's kernel is slow", installed.planner.read_text().splitlines()[3:]
+    installed.set_planner(300, "/bin/sh", "-c", 'echo "nvrtc.py:1: $0"; echo more; exec "$@"', warning, *working)
+    variables = environment(installed.lib) | {"MATMILL_CACHE_DIR": str(installed.cache)}
+    output = run("sh", "-c", '"$@" 2>&1', "", program("check_plans"), *OTHER, env=variables)
+    assert output.startswith(f"{warning}\nstatus 0")
+
+
+@on_fake_driver
 def test_a_planner_that_fails_or_hangs_is_reported(installed):
     installed.set_planner(10, sys.executable, "-c", "raise SystemExit('$(no shell); it broke')")
     assert "($(no shell); it broke)" in installed.run(*OTHER)

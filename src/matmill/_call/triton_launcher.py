@@ -129,8 +129,7 @@ def _start(prepared: _Prepared, values: list[int], tensors: Mapping[str, Any], d
             data = tuple(_pointer(tensors.get(x.name), next(words), x.dtype, device) for x in kernel.pointers)
             strides = tuple(tuple(itertools.islice(words, 4)) for _ in kernel.pointers)
             scalars = dict(zip(kernel.scalars, words, strict=False))
-            options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
-            kernel.function()[blocks,](data, strides, **scalars, **kernel.constants(), **options)
+            kernel.function()[blocks,](data, strides, **scalars, **kernel.constants(), **kernel.options())
 
 
 def _launch(described: Call | QuantizeCall, tensors: Mapping[str, Any], device: torch.device) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from matmill._plan.plan import Argument, Binary, Step
 from matmill._plan.slots import Value
 
 KERNELS = Path(__file__).parent / "kernels"
+OLDEST = (12, 6)  # that of PyTorch's oldest CUDA builds
 # What the kernels share with the native runtime.
 _RUNTIME_HEADER = f"""
 enum Activation {{ {", ".join(_native.ACTIVATIONS).upper()} }};
@@ -26,30 +28,42 @@ def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # the first call opens the library
+        _status, major, minor = nvrtc.nvrtcVersion()  # the first call opens the library
     except (ImportError, RuntimeError, OSError) as error:
         raise RuntimeError(
             "matmill compiles its GPU kernels with NVRTC, which it cannot load; install a CUDA build of PyTorch, "
             f"or run: pip install cuda-bindings nvidia-cuda-nvrtc ({error})"
         ) from error
+    if (major, minor) < OLDEST:
+        raise RuntimeError(
+            f"NVRTC {major}.{minor} is too old for matmill's GPU kernels, which need {OLDEST[0]}.{OLDEST[1]} or later; "
+            "install a newer CUDA build of PyTorch, or run: pip install --upgrade nvidia-cuda-nvrtc-cu12"
+        )
     return nvrtc
 
 
 def nvrtc_version() -> str:
-    """Raises RuntimeError, with what to install, if there is no NVRTC."""
+    """Raises RuntimeError, with what to install, if there is no NVRTC or it is too old."""
     _status, major, minor = _nvrtc().nvrtcVersion()
     return f"{major}.{minor}"
 
 
 @functools.cache
 def identity() -> str:
-    """Tells compilers apart. Opening NVRTC takes 0.1 s, which a warm cache is spared if pip installed it."""
-    try:
-        bindings = importlib.metadata.version("cuda-bindings")
-        package = "nvidia-cuda-nvrtc-cu12" if bindings.startswith("12.") else "nvidia-cuda-nvrtc"
-        return f"{package} {importlib.metadata.version(package)}"
-    except importlib.metadata.PackageNotFoundError:
-        return nvrtc_version()
+    """Tells compilers apart. Opening NVRTC takes 0.1 s, which a warm cache is spared if pip installed exactly one."""
+    names = ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
+    found = {f"{name} {each.version}" for name in names for each in importlib.metadata.distributions(name=name)}
+    return found.pop() if len(found) == 1 else nvrtc_version()
+
+
+def _check_target(capability: int) -> None:
+    targets = _nvrtc().nvrtcGetSupportedArchs()[1]
+    if capability not in targets:
+        cuda = "CUDA 12.6" if capability < min(targets) else "a newer CUDA"
+        raise RuntimeError(
+            f"NVRTC {nvrtc_version()} compiles for sm_{min(targets)} to sm_{max(targets)}, but this GPU is "
+            f"sm_{capability}; install a build of PyTorch for {cuda}"
+        )
 
 
 @functools.cache
@@ -116,6 +130,7 @@ class Kernel:
 
     def compile(self) -> tuple[bytes, str]:
         """The cubin, and the compiler's report on registers and spills."""
+        _check_target(self.capability)
         nvrtc, (source, headers, flags) = _nvrtc(), self._inputs()
         texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{self.name}.cu".encode(), len(headers), texts, names)
@@ -132,8 +147,21 @@ class Kernel:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
+    def _build(self) -> bytes:
+        """A line with any warning, which every process that takes the kernel from the cache repeats; and the cubin."""
+        cubin, report = self.compile()
+        loss = re.search(r"Potential Performance Loss: (.*)", report)  # as when ptxas serialises the wgmmas
+        warning = loss and (
+            f"matmill's {self.name} kernel will be slow, as NVRTC {nvrtc_version()} reports: {loss[1]}; "
+            "install a build of PyTorch for CUDA 13.0, with whose NVRTC the kernels are tuned"
+        )
+        return f"{warning or ''}\n".encode() + cubin
+
     def binary(self) -> Binary:
-        return Binary(_cache.cached_binary(self.name, (identity(), self._inputs()), lambda: self.compile()[0]))
+        warning, cubin = _cache.cached_binary(self.name, (identity(), self._inputs()), self._build).split(b"\n", 1)
+        if warning:
+            warnings.warn(warning.decode(), RuntimeWarning, stacklevel=1)
+        return Binary(cubin)
 
 
 def constants(**values: int | str) -> tuple[str, str]:

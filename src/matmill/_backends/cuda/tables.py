@@ -5,7 +5,7 @@ from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
 from matmill._plan.plan import Argument, struct, word32, word64
 from matmill._plan.slots import ADDRESSES, ENTRIES, INNER, OUTER, TILES, K, M, N, Value, count_of
 
-# A launch copies all of its parameters, so a short list gets a kernel with few. Those of the second need CUDA 12.1.
+# A launch copies all of its parameters, so a short list gets a kernel with few. Those of the second need sm_70.
 _PIECE_WORDS = (448, 2048)
 _STRIP_BYTES, _MAP_BYTES = 16, 128
 
@@ -21,7 +21,7 @@ def upload(
     a_model, b_model = models or (Argument("words64", (0,) * (_MAP_BYTES // 8)),) * 2
     arguments = {"entries": word64(entries), "owners": word64(owners), "maps": word64(maps)}
     arguments |= {"tile_m": word32(tile[0]), "tile_n": word32(tile[1]), "a_model": a_model, "b_model": b_model}
-    for words in _PIECE_WORDS:
+    for words in _PIECE_WORDS[:1] if 0 < builder.machine.capability < 70 else _PIECE_WORDS:
         header = constants(In=problem.a.dtype, PIECE_WORDS=words, ENTRY_WORDS=problem.entry_words, MAPS=bool(models))
         kernel = Kernel(KERNELS / "list_upload.cu", builder.machine.capability, (header,))
         piece = {"piece": Argument("table", (words,))}

@@ -89,6 +89,10 @@ class Kernel:
 
         return {name: getattr(tl, value) if name in ("ACCUMULATOR", "REAL") else value for name, value in self.choices}
 
+    def options(self) -> dict[str, Any]:
+        """For compiling or launching. Whether multiply-adds are fused by default depends on Triton's version."""
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
     def compile(self, target: tuple[str, int | str, int] | None = None) -> Any:
         """Triton's compiled kernel, for a back end, architecture and warp size. It needs no GPU."""
         import triton
@@ -106,7 +110,7 @@ class Kernel:
             raise RuntimeError(f"{self.name} takes {', '.join(function.arg_names[2:])}, but the plan gives {given}")
         hints = {(0, index): [["tt.divisibility", 16]] for index, x in enumerate(self.pointers) if x.aligned}
         source = triton.compiler.ASTSource(function, signature, constants, hints)
-        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages}
+        options = self.options()
         if not target or target[0] == "cuda":  # line numbers are most of a binary, and slow to load
             options["ptx_options"] = "-suppress-debug-info"
         with _lock:
@@ -127,5 +131,5 @@ class Kernel:
 
     def binary(self) -> Binary:
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*kernel.py"))]
-        content = _cache.cached_binary(self.name, (triton_version(), sources, self), self._build)
+        content = _cache.cached_binary(self.name, (triton_version(), sources, self, self.options()), self._build)
         return Binary(content[4:], int.from_bytes(content[:4], "little"))

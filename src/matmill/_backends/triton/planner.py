@@ -187,6 +187,8 @@ def _ways_to_slice(tiling: Tiling, problem: Problem, machine: Machine) -> list[i
 
 def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
     """Each with as many stages as fit the shared memory. The last of a method is the smallest, and always stays."""
+    if 0 < machine.capability < 80 and problem.multiply_dtype.startswith("int"):
+        raise ValueError(f"backend='triton' needs sm_80 for integers, not {machine.name}; leave the back end unset")
     found = []
     for method in _methods(problem, machine):
         for m, n, k, warps, stages, together in _TILINGS[method]:

@@ -11,6 +11,8 @@ _LONGEST_ROW = 16384  # that the kernel holds whole
 
 
 def plan(problem: Quantization, machine: Machine) -> Plan:
+    if 0 < machine.capability < 70:  # Triton's atomics need that
+        raise ValueError(f"quantize needs sm_70, but {machine.name} is sm_{machine.capability}; quantize on the CPU")
     by_row, by_column = problem.scale.rows == 1, problem.scale.columns == 1
     tile_m, tile_n = 32 if by_row else SCALE_BLOCK, 32 if by_column else SCALE_BLOCK
     if problem.is_by_rows and problem.x.order != "column_major":

@@ -3,6 +3,10 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#if __CUDA_ARCH__ < 700  // such a GPU lacks it, and copies a parameter whose address is taken
+#undef __grid_constant__
+#define __grid_constant__
+#endif
 
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -226,8 +230,13 @@ DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.
 
 // A volatile load cannot be hoisted above wait_for_predecessor(). These 16 bytes are used once, so they skip L1.
 DEVICE Pack<u32, 4> load_streaming(const void* address) {
+#if __CUDA_ARCH__ >= 800
+#define STREAMING_HINTS ".L1::no_allocate.L2::256B"
+#else
+#define STREAMING_HINTS ""
+#endif
   Pack<u32, 4> words;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc" STREAMING_HINTS ".v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "l"(address));
   return words;

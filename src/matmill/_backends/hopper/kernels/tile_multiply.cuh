@@ -9,6 +9,15 @@
 // at[slab][4j + 2h + e] is row 64 slab + 16 (warp % 4) + 8h + lane / 4, column 8j + 2 (lane % 4) + e.
 struct Accumulators {
   Accumulator at[SLABS][TILE_N / 2];
+
+  // The first wgmma of a tile ignores their values. But before CUDA 12.9, ptxas serialises every wgmma of a kernel in
+  // which one takes registers that were never written.
+  DEVICE void initialize() {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+#pragma unroll
+    for (int i = 0; !PROMOTES && i < SLABS * TILE_N / 2; ++i) pin(at[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0);
+#endif
+  }
 };
 
 // The descriptor of an operand in the ring's current stage. Its address counts 16 bytes and never overflows `low`.

@@ -71,6 +71,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const u32 buffer = buffers + (TRANSPOSES ? 4 * warpgroup : warp) * BUFFERS * PIECE_BYTES;
   Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TRANSPOSES ? 4 : 1) * PIECE_BYTES};
   Accumulators accumulators;
+  accumulators.initialize();
   constexpr int FIRST_HELD = NARROWS || (SCALED_SUM && HAS_BIAS) ? 1 : 0;  // these lack the registers to hold piece 0
   Piece held[DEFER ? PIECES : 1];
   int sent = 0, to_send = 0;

@@ -124,6 +124,7 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
     inbox.warm(destination, rows, columns);
     const SumScales scales(result, tile, warp * 16);
     Accumulators accumulators;
+    accumulators.initialize();
     Consumer{ring, warp / 4 * 64, 1}.multiply(
         accumulators, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin,
         [] {}, [] {});
