@@ -9,9 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 from matmill import _ops
 from matmill._call import lists, offload, quantization, runtime
-from matmill._call.arguments import int32_offsets
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
+from matmill._call.offsets import int32_offsets
 from matmill._options import passed
 from matmill._torch_internals import disable_autocast
 

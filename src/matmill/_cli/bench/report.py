@@ -18,10 +18,11 @@ from matmill._cli.terminal import Failures
 FORMAT, VERSION = "matmill-results", 1
 _HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline", "peer")
 _LEVEL = 0.95  # a ratio that counts as keeping up with the peer
+_FAR = 1.1  # the share of a roofline beyond which it says little about other cases; a GPU's own noise stays below
 _LEGEND = "A ratio is the peer's time over matmill's. Under roofline is the share of it that matmill reached."
 _BEATEN = (
-    "A roofline that a case has beaten is no ceiling, so its other shares are marked with a ?. Either the device was "
-    "busy while it was measured, or the data fit in a cache, or the peer is slow in that type."
+    "A roofline that a case has beaten by far is no ceiling, so its other shares are marked with a ?. Either the "
+    "device was busy while it was measured, or the data fit in a cache, or the peer is slow in that type."
 )
 
 
@@ -73,8 +74,8 @@ class Report:
         return max(self.planned - len(self.results), 0)
 
     def _is_beaten(self, result: Result) -> bool:
-        """Whether any case ran faster than this one's roofline, which is then no ceiling."""
-        return any(x.roofline == result.roofline and x.roofline_share > 1 for x in self.results)
+        """Whether any case ran far faster than this one's roofline, which is then no ceiling."""
+        return any(x.roofline == result.roofline and x.roofline_share > _FAR for x in self.results)
 
     def _cells(self, result: Result) -> list[str]:
         figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
