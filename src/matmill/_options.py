@@ -29,8 +29,29 @@ class _Block:
     # getter is given `self`, which `get` takes as its default.
     innermost: Any = property(_innermost.get)
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: dict[str, Any], outer: "_Block | None" = None) -> None:
+        self.values, self.outer = values, outer
+
+    def encloses(self, block: "_Block | None") -> bool:
+        return block is not None and (block is self or self.encloses(block.outer))
+
+
+@contextmanager
+def _entered(values: dict[str, Any]) -> Iterator[None]:
+    """A block that is in a generator may end after the one around it, or in another task."""
+    outer = _outside.innermost
+    token = _innermost.set(block := _Block(outer.values | values, outer))
+    try:
+        yield
+    finally:
+        current = _outside.innermost
+        try:
+            _innermost.reset(token)
+        except ValueError:  # the task that entered it still has it
+            block.values = outer.values
+        else:
+            if not block.encloses(current):
+                _innermost.set(current)
 
 
 class _Traced(threading.local):
@@ -105,20 +126,16 @@ def options(
         sm_limit: the most multiprocessors of a GPU that a product may take.
     """
     values = _checked(backend, device, allow_tf32, batch_invariant, sm_limit)
-    if is_dynamo_compiling():
-        outer = _traced.values
-        _traced.values = outer | values
-        try:
+    if not is_dynamo_compiling():
+        with _entered(values):
             yield
-        finally:
-            _traced.values = outer
         return
-    block = _outside.innermost
-    _innermost.set(_Block(block.values | values))
+    outer = _traced.values
+    _traced.values = outer | values
     try:
         yield
     finally:
-        _innermost.set(block)  # not by its token, as a generator may be closed in another context
+        _traced.values = outer
 
 
 def set_options(

@@ -1,4 +1,4 @@
-"""The private names of torch that matmill uses. A release of torch that lacks one loses only what needs it."""
+"""The private functions and classes of torch that matmill binds. A torch that lacks one loses only what needs it."""
 
 import functools
 import pkgutil
@@ -82,11 +82,16 @@ def next_key(raw_keys: int) -> torch.DispatchKey:
 
 
 _thread_keys = _find("torch._C:_dispatch_tls_local_include_set", None)
-_USUAL_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView).raw_repr()
+
+
+@functools.cache
+def _are_unusual(raw_keys: int) -> bool:
+    usual = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.ADInplaceOrView)
+    return bool(raw_keys & ~usual.raw_repr())
 
 
 def thread_adds_dispatch_keys() -> bool:
-    return _thread_keys is None or bool(_thread_keys().raw_repr() & ~_USUAL_KEYS)
+    return _thread_keys is None or _are_unusual(_thread_keys().raw_repr())
 
 
 class _Interceptor(functools.partial[Any]):

@@ -113,3 +113,12 @@ def test_a_cuda_graph_casts_the_weight_itself():
     graph.replay()
     with torch.autocast("cuda", torch.bfloat16):
         assert_same(y, layer(x))
+
+
+def test_a_fused_optimizers_step_is_seen_in_the_same_block():
+    layer, x = convert(nn.Linear(8, 8, bias=False)), torch.ones(1, 8)
+    optimizer = torch.optim.AdamW(layer.parameters(), lr=1, fused=True)
+    with torch.autocast("cpu"):
+        layer(x).sum().backward()
+        optimizer.step()
+        assert_same(layer(x), matmill.linear(x, layer.weight.detach()))

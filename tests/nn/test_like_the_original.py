@@ -269,6 +269,8 @@ def test_a_graph_of_a_quantized_model_runs_with_gradients_on(where, quantize, ho
     assert error(graph(x), model(x)) < (1e-3 if how == "decomposed" else 1e-7)
     with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
         graph(x).sum().backward()
+    with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
+        torch.func.jvp(graph, (x,), (x,))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -373,3 +375,26 @@ def test_backward_hooks_and_an_output_changed_in_place(quantize):
         layer.register_full_backward_hook(lambda module, of_input, of_output: seen.append(of_input[0]))
         layer(x).sum().backward()
         assert_close(seen, [layer.weight.sum(0).expand(3, 8)])
+
+
+def test_torch_ao_may_quantize_the_other_modules():
+    quantize_dynamic = pytest.importorskip("torch.ao.quantization").quantize_dynamic
+    model = convert(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), skip="1")
+    model[0].qconfig = None
+    changed = quantize_dynamic(model, {"1"})
+    assert [type(layer).__module__.split(".")[1] for layer in changed] == ["nn", "ao"]
+    assert not hasattr(changed[0], "qconfig")
+    with pytest.raises(TypeError, match=r"torch\.ao cannot quantize"):
+        quantize_dynamic(convert(small_model()), {"0"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_parent_that_reads_the_weight_under_functional_call_and_make_fx(dtype):
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return F.linear(x, self[0].weight) + x @ self[1].weight
+
+    model = convert(Parent(nn.Linear(8, 4), Conv1D(4, 8)), quantize="int8").to(dtype)
+    x = torch.randn(3, 8, dtype=dtype)
+    assert_same(torch.func.functional_call(model, model.state_dict(), (x,)), model(x))
+    assert_same(make_fx(model)(x)(x), model(x))

@@ -190,3 +190,27 @@ def test_options_hold_across_a_graph_break(launched):
     for _ in range(2):
         function(torch.ones(2, 2))
     assert launched == [SEEN, SEEN, DEFAULTS] * 2 and not _options.chosen()
+
+
+def test_a_generator_that_is_abandoned_in_a_block_leaves_nothing_set():
+    async def stream():
+        with matmill.options(sm_limit=4):
+            yield
+            yield
+
+    async def main():
+        async for _ in stream():
+            break
+        for _ in range(3):  # until the loop has closed it, in another task
+            await asyncio.sleep(0)
+        return _options.chosen()
+
+    def generate():
+        with matmill.options(sm_limit=4):
+            yield
+
+    assert not asyncio.run(main())
+    with matmill.options(batch_invariant=True):
+        next(generator := generate())
+    generator.close()
+    assert not _options.chosen()

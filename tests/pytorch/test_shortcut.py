@@ -45,3 +45,5 @@ def test_the_schema_still_holds():
             MATMUL(*arguments, **keywords)
     with pytest.raises(RuntimeError, match="matmill::quantize"):
         OPERATORS.quantize.default(X, torch.int8, rows=128)
+    with pytest.raises(RuntimeError, match="missing value for argument 'offsets'"):
+        OPERATORS.ragged_matmul.default(X, X[None])

@@ -1,5 +1,6 @@
 """Autocast: operands of 16 or 32 bits take its type, and a weight is cast only once in a block."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -57,17 +58,26 @@ def _is_cached(x: Tensor) -> bool:
     )
 
 
+def _forget(casts: weakref.ref[_Casts], key: tuple[int, torch.dtype], *_: Any) -> None:
+    if alive := casts():
+        alive.pop(key, None)
+
+
 def _cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Unlike torch, it casts a weight again after a step of an optimizer in the same block, or on another stream."""
+    """Unlike torch, it casts a weight again on another stream, once it has changed, and once it has had its gradient,
+    since a fused optimizer changes it without a trace."""
     if not _is_cached(x):
         return x.to(dtype)
     casts, key = _casts_of_block(), (id(x), dtype)
     address = x.data_ptr() if type(x) in ORDINARY_TENSORS else None
     state = (x._version, address, torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None)
-    if key not in casts or casts[key][0] != state:
-        with torch.enable_grad():  # a later call may need the gradient
-            casts[key] = state, x.to(dtype)
-    return casts[key][1]
+    if (known := casts.get(key)) and known[0] == state:
+        return known[1]
+    with torch.enable_grad():  # a later call may need the gradient
+        cast: Any = x.to(dtype)
+    cast.grad_fn.register_hook(functools.partial(_forget, weakref.ref(casts), key))
+    casts[key] = state, cast
+    return cast  # type: ignore[no-any-return]
 
 
 def device_type(call: Call) -> str | None:

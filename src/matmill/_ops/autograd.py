@@ -63,14 +63,14 @@ def _pieces(items: Sequence[Any], length: int) -> list[Sequence[Any]]:
     return [items[start : start + length] for start in range(0, len(items), length)]
 
 
-class _Node(internals.SingleLevelFunction):  # type: ignore[misc]
+class Node(internals.SingleLevelFunction):  # type: ignore[misc]
     """A Function would hand a transform's tensors to torch.func. This acts on one level; `Below` does the rest."""
 
     apply: Callable[..., Any]
     _compiled_autograd_key = staticmethod(internals.compiled_autograd_key)
 
 
-class Matmul(_Node):
+class Matmul(Node):
     """A dense or a ragged product. Its inputs are the product's tensors, its other fields, and a `Below` or None."""
 
     @staticmethod
@@ -102,7 +102,7 @@ class Matmul(_Node):
             return derivatives.tangent(dispatch, Call(*primals, *ctx.settings), result, tangents[:ARRAYS])
 
 
-class GroupedMatmul(_Node):
+class GroupedMatmul(Node):
     """The same, with the tensors of one problem after another."""
 
     @staticmethod
@@ -142,7 +142,7 @@ class GroupedMatmul(_Node):
             )
 
 
-class Quantize(_Node):
+class Quantize(Node):
     """Only so that a tangent is noticed."""
 
     @staticmethod

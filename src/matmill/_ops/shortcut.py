@@ -21,10 +21,13 @@ Directly = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _QUANTIZE_ARGUMENTS = frozenset(ARGUMENTS[QUANTIZE])
 
 
-def _single_product(places: dict[str, int]) -> Directly:
+def _single_product(operator: Any) -> Directly:
+    places, is_dense = PLACES[operator], operator is MATMUL
+
     def directly(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         call = call_of_operator(places, arguments, keywords)
-        return None if dispatch_level(call) or not isinstance(call[0], Tensor) else runtime.multiply(call)
+        fits = isinstance(call.a, Tensor) and (is_dense or call.offsets is not None)
+        return runtime.multiply(call) if fits and not dispatch_level(call) else None
 
     return directly
 
@@ -54,7 +57,7 @@ def _add_shortcut(operator: Any, directly: Directly) -> None:
 
 
 def register() -> None:
-    _add_shortcut(MATMUL, _single_product(PLACES[MATMUL]))
-    _add_shortcut(RAGGED, _single_product(PLACES[RAGGED]))
+    _add_shortcut(MATMUL, _single_product(MATMUL))
+    _add_shortcut(RAGGED, _single_product(RAGGED))
     _add_shortcut(GROUPED, _grouped_product)
     _add_shortcut(QUANTIZE, _quantize)

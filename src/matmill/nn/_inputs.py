@@ -8,12 +8,22 @@ from torch import Tensor, strided
 from torch.fx import Proxy
 
 from matmill._call.arrays import ORDINARY_TENSORS
+from matmill._torch_internals import has_dispatch_modes
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # These subclasses stand for dense tensors, and take matmill's operators. Names spare us their private modules.
 _STAND_INS = ("DTensor", "AsyncCollectiveTensor", "FakeTensor", "FunctionalTensor")
 
 is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_making_graph() -> bool:
+    """Whether make_fx is recording."""
+    if torch.compiler.is_dynamo_compiling() or not has_dispatch_modes():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
 def can_multiply(*tensors: Any) -> bool:

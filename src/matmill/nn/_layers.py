@@ -3,6 +3,7 @@
 import functools
 import sys
 from abc import ABCMeta
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import torch
@@ -21,12 +22,26 @@ def _refuse_script(layer: nn.Module) -> NoReturn:
     raise RuntimeError("torch.jit.script cannot compile a layer of matmill; use torch.export or torch.jit.trace")
 
 
-def _refuse_qconfig(layer: nn.Module, qconfig: Any) -> NoReturn:
+class _Qconfig:
     """torch.ao gives every module a qconfig, and then passes over any whose class is not exactly one that it knows."""
-    raise TypeError(
-        "torch.ao cannot quantize a layer of matmill; use matmill.nn.convert(model, quantize='int8'), or quantize with "
-        "torch.ao before converting"
-    )
+
+    def __get__(self, layer: Any, owner: type) -> None:
+        if layer is None or "qconfig" not in vars(layer):
+            raise AttributeError("qconfig")
+
+    def __set__(self, layer: nn.Module, qconfig: Any) -> None:
+        # A request for every nn.Linear arrives here as None, like one for other modules. Only torch.ao's frame tells.
+        frames = (x for x, _ in walk_stack(sys._getframe()) if x.f_code.co_name == "_propagate_qconfig_helper")
+        requested: dict[Any, Any] = next((x.f_locals.get("qconfig_dict", {}) for x in frames), {})
+        if qconfig is not None or requested.get(nn.Linear) is not None:
+            raise TypeError(
+                "torch.ao cannot quantize a layer of matmill; use matmill.nn.convert(model, quantize='int8'), or "
+                "quantize with torch.ao before converting"
+            )
+        vars(layer)["qconfig"] = None
+
+    def __delete__(self, layer: nn.Module) -> None:
+        del vars(layer)["qconfig"]
 
 
 class Linear(nn.Linear, metaclass=ABCMeta):
@@ -34,7 +49,7 @@ class Linear(nn.Linear, metaclass=ABCMeta):
 
     __module__ = "matmill.nn"  # as pickles name it
     __prepare_scriptable__ = _refuse_script
-    qconfig = property(fset=_refuse_qconfig)
+    qconfig = _Qconfig()
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias

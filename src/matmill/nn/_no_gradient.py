@@ -8,8 +8,9 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from matmill._api import linear, matmul, quantize
 from matmill._call.frozen import thawed
-from matmill._torch_internals import has_dispatch_modes
-from matmill.nn._inputs import is_tracing
+from matmill._ops import autograd
+from matmill._ops.schemas import LIBRARY
+from matmill.nn._inputs import is_making_graph, is_tracing
 
 
 def _product(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | None, guard: Any = None) -> Tensor:
@@ -57,7 +58,25 @@ torch.library.register_fake("matmill::refuse_gradient", lambda gradient: gradien
 torch.library.define("matmill::gradient_guard", "(Tensor x, Tensor? bias) -> Tensor")
 torch.library.impl("matmill::gradient_guard", "default", _guard)
 torch.library.register_fake("matmill::gradient_guard", _guard)
-torch.library.register_autograd("matmill::gradient_guard", _backward, setup_context=_keep_shapes)
+
+
+class _Guard(autograd.Node):
+    """`torch.library.register_autograd` would give a tangent of zeros under torch.func."""
+
+    backward, jvp = staticmethod(_backward), staticmethod(_refuse)
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, below: autograd.Below) -> Any:
+        _keep_shapes(ctx, (x, bias, below), None)
+        return below()
+
+
+def _differentiate_guard(keys: Any, *inputs: Any) -> Any:
+    operator = torch.ops.matmill.gradient_guard.default
+    return autograd.in_operator(lambda given, below: _Guard.apply(*given, below), inputs, operator, keys, inputs)
+
+
+LIBRARY.impl("gradient_guard", _differentiate_guard, "Autograd", with_keyset=True)
 
 
 class _Compiled(torch.autograd.Function):
@@ -86,12 +105,9 @@ def _recorded(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | N
 def quantized_linear(x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None) -> Any:
     if is_exporting() or is_tracing():
         return _recorded(x, qweight, weight_scale, bias)
-    if not is_dynamo_compiling() and has_dispatch_modes():
-        from torch.fx.experimental.proxy_tensor import get_proxy_mode
-
-        if get_proxy_mode():
-            with thawed(qweight, weight_scale):
-                return _recorded(x, qweight, weight_scale, bias)
+    if is_making_graph():
+        with thawed(qweight, weight_scale):
+            return _recorded(x, qweight, weight_scale, bias)
     if torch.is_grad_enabled():
         return (_Compiled if is_dynamo_compiling() else _Eager).apply(x, bias, qweight, weight_scale)  # type: ignore[no-untyped-call]
     return _product(x, qweight, weight_scale, bias)

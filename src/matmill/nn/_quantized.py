@@ -8,8 +8,8 @@ import torch.fx
 from torch import Tensor, nn
 
 from matmill._api import quantize
-from matmill._call.frozen import FrozenParameter
-from matmill.nn._inputs import FLOATS, can_multiply, is_tracing
+from matmill._call.frozen import FrozenParameter, thawed
+from matmill.nn._inputs import FLOATS, can_multiply, is_making_graph, is_tracing
 from matmill.nn._no_gradient import quantized_linear
 from matmill.nn._read_only import ReadOnlyWeight
 
@@ -46,6 +46,7 @@ class Quantized(nn.Module):
     # The version of the state. As a parameter it has the dtype that the weight would have now, and it comes before the
     # other two, because a model's dtype is commonly read from its first parameter.
     _extra_state: Tensor
+    _last_dtype: torch.dtype  # for while torch.func.functional_call has put the stored integer in its place
     _transposed: bool  # whether the weight would be (K, N)
 
     def forward(self, input: Tensor) -> Any:
@@ -89,6 +90,8 @@ class Quantized(nn.Module):
         for parameter in map(self._parameters.get, _FROZEN):
             if type(parameter) is nn.Parameter:
                 parameter.requires_grad_(False).__class__ = FrozenParameter
+        if (version := self._parameters.get("_extra_state")) is not None and version.is_floating_point():
+            self._last_dtype = version.dtype
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -99,17 +102,21 @@ class Quantized(nn.Module):
     @property
     def weight(self) -> Any:
         """Some parents ask for its dtype or multiply by it themselves, and bare 8-bit values would mislead them."""
-        parts = q, scale, dtype = self.qweight, self.weight_scale, self._extra_state.dtype
-        if self._transposed:
-            q, scale = q.mT, scale.mT
+        q, scale, dtype, transposed = self.qweight, self.weight_scale, self._extra_state.dtype, self._transposed
+        if dtype is torch.int32:
+            dtype = self._last_dtype
 
         def dequantized() -> Tensor:
-            return (q.float() * scale).to(dtype)
+            wide = (q.float() * scale).to(dtype)
+            return wide.mT if transposed else wide
 
         if torch.compiler.is_compiling() or is_tracing() or isinstance(q, torch.fx.Proxy):
             return dequantized()
-        weight = ReadOnlyWeight(q, dtype, dequantized)
-        weight.parts, weight.form = parts, (q.dtype, self._transposed)  # for a layer that is tied to it
+        if is_making_graph():
+            with thawed(q, scale):
+                return dequantized()
+        weight = ReadOnlyWeight(q.mT if transposed else q, dtype, dequantized)
+        weight.parts, weight.form = (q, scale, dtype), (q.dtype, transposed)  # for a layer that is tied to it
         weight._is_param = True  # isinstance() then takes it for a Parameter
         return weight
 
