@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "runtime/error.h"
 
@@ -30,6 +31,7 @@ struct Gpu {
   int handle;
   Properties properties;
   Lazy primary_context = {};
+  std::vector<Function> kernels = {};
 };
 
 // A module belongs to the primary context. Few processes have another, so a kernel is loaded for those at first need.
@@ -156,10 +158,12 @@ Gpu* open_gpu(Device index) {
                   attribute(L2_BYTES), 2e3 * attribute(MEMORY_KHZ) * attribute(BUS_BITS) / 8}};
 }
 
+std::mutex gpus_mutex;
+
+// GPUs and their kernels are never destroyed, as another thread may still launch while the process exits.
 Gpu& gpu(Device index) {
-  static std::mutex mutex;
-  static std::map<Device, Gpu*> opened;
-  const std::lock_guard lock(mutex);
+  static auto& opened = *new std::map<Device, Gpu*>;
+  const std::lock_guard lock(gpus_mutex);
   Gpu*& found = opened[index];
   return *(found ? found : found = open_gpu(index));
 }
@@ -243,9 +247,11 @@ Function load(Device device, std::string_view cubin, const std::string& name) {
   }
   api().module_function(&function, module, name.c_str());
   api().function_attribute(&static_shared, STATIC_SHARED, function);
-  const int dynamic_shared = gpu(device).properties.shared_bytes - static_shared;
+  Gpu& owner = gpu(device);
+  const int dynamic_shared = owner.properties.shared_bytes - static_shared;
   api().set_function_attribute(function, MAX_DYNAMIC_SHARED, dynamic_shared);
-  return new Kernel{std::string(cubin), name, dynamic_shared, function};
+  const std::lock_guard lock(gpus_mutex);
+  return owner.kernels.emplace_back(new Kernel{std::string(cubin), name, dynamic_shared, function});
 }
 
 DeviceScope::DeviceScope(Device device, bool only_primary) : gpu_(gpu(device)) {

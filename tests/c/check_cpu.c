@@ -99,12 +99,11 @@ static void check_results(const matmill_plan* plan) {
   const void* operands[40] = {[MATMILL_A] = a, [MATMILL_B] = b, [MATMILL_C] = expected, [MATMILL_OUT] = out};
   FAILS(MATMILL_NULL_POINTER, "out is null", matmill_plan_execute_operands(plan, operands, 4, 1, 1, NULL, 0, NULL));
   FAILS(MATMILL_NULL_POINTER, "operands is null", matmill_plan_execute_operands(plan, NULL, 5, 1, 1, NULL, 0, NULL));
-  for (int count = MATMILL_OUT + 1; count <= 40; count += 35) {
+  for (int count = MATMILL_OUT + 1; count <= MATMILL_B_SCALE + 1; ++count) {
     SUCCEEDS(matmill_plan_execute_operands(plan, operands, count, count, 1, NULL, 0, NULL));
     for (int i = 0; i < M * N; ++i) REQUIRE(out[i] == (count + 1) * expected[i]);
   }
-  operands[39] = a;
-  FAILS(MATMILL_BAD_VALUE, "39", matmill_plan_execute_operands(plan, operands, 40, 1, 1, NULL, 0, NULL));
+  FAILS(MATMILL_BAD_VALUE, "count is 40", matmill_plan_execute_operands(plan, operands, 40, 1, 1, NULL, 0, NULL));
 }
 
 /* a and out are blocks of one matrix, whose rows go backwards. */
