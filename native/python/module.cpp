@@ -83,6 +83,35 @@ bool quantize(nb::tuple record) {
   return run(problem, {{}, record[0], problem.matrices[SOURCE].dtype}, nullptr);
 }
 
+std::optional<GroupSize> read_group_size(nb::handle x) {
+  if (x.is_none()) return WHOLE_AXIS;
+  i64 size;
+  if (PyLong_CheckExact(x.ptr()) && nb::try_cast(x, size) && (size == 1 || size == SCALE_BLOCK)) return GroupSize(size);
+  return {};
+}
+
+// A quantized layer pays for this in every call. Python takes whatever is not ordinary, and words the errors.
+nb::object quantize_ordinary(nb::handle source, nb::handle dtype, nb::handle block) {
+  if (!PyTuple_CheckExact(block.ptr()) || nb::len(block) != 2) return nb::none();
+  const auto rows = read_group_size(block[0]), columns = read_group_size(block[1]);
+  std::optional<DType> target;
+  Array x;
+  if (!rows || !columns || (*rows == 1 && *columns == 1) || !read_dtype(dtype, target) || !target ||
+      bits_of(*target) != 8 || !read_ordinary(source, x) || is_integer(x.dtype) || bits_of(x.dtype) < 16 || !x.rank ||
+      x.empty())
+    return nb::none();
+  Array q = x, scale = x;
+  q.dtype = *target, scale.dtype = DType::float32;
+  for (const auto& [axis, size] : {std::pair(x.rank - 2, *rows), std::pair(x.rank - 1, *columns)})
+    if (axis >= 0) scale.shape[axis] = size == WHOLE_AXIS ? 1 : ceil_div(x.shape[axis], size);
+  q.make_contiguous(), scale.make_contiguous();
+  const Allocator allocate{{}, source, x.dtype};
+  const nb::object new_q = allocate(q), new_scale = allocate(scale);
+  const Problem problem = quantization(x, q, scale, {*rows, *columns}, Backend::any);
+  record_quantization(x, q, scale, problem);
+  return run(problem, allocate, nullptr) ? nb::object(nb::make_tuple(new_q, new_scale)) : nb::none();
+}
+
 void make_program(ProgramHandle* self, const std::vector<i64>& words, const std::vector<std::uintptr_t>& addresses) {
   std::vector<driver::Function> functions;
   for (std::uintptr_t address : addresses) functions.push_back(reinterpret_cast<driver::Function>(address));
@@ -210,6 +239,7 @@ void define(nb::module_& module) {
   module.def("multiply", multiply, nb::arg(), nb::arg().none());
   module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("quantize", quantize);
+  module.def("quantize_ordinary", quantize_ordinary, nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.def("signature", [](nb::handle record) {
     const Problem problem = read_problem(record, false);
     return nb::make_tuple(to_python(signature_of(problem)), problem.empty());

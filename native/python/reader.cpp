@@ -47,12 +47,6 @@ bool read_number(nb::handle x, double& number) {
   return (PyFloat_CheckExact(x.ptr()) || PyLong_CheckExact(x.ptr())) && nb::try_cast(x, number);
 }
 
-bool read_dtype(nb::handle x, std::optional<DType>& dtype) {
-  for (std::size_t code = 0; !x.is_none() && code < std::size(DTYPES); ++code)
-    if (x.is(PyTuple_GET_ITEM(hooks.dtypes.ptr(), code))) dtype = DType(code);
-  return x.is_none() || dtype;
-}
-
 bool read_activation(nb::handle x, Activation& activation) {
   if (!PyUnicode_Check(x.ptr())) return x.is_none();
   for (std::size_t code = 1; code < std::size(ACTIVATIONS); ++code)
@@ -61,6 +55,12 @@ bool read_activation(nb::handle x, Activation& activation) {
 }
 
 }  // namespace
+
+bool read_dtype(nb::handle x, std::optional<DType>& dtype) {
+  for (std::size_t code = 0; !x.is_none() && code < std::size(DTYPES); ++code)
+    if (x.is(PyTuple_GET_ITEM(hooks.dtypes.ptr(), code))) dtype = DType(code);
+  return x.is_none() || dtype;
+}
 
 void connect_call_type(nb::handle type) {
   const auto names = nb::cast<nb::tuple>(type.attr("_fields"));

@@ -16,6 +16,9 @@ bool is_call(nanobind::handle x);
 // out.
 nanobind::object call_of_operator(nanobind::dict places, nanobind::tuple arguments, nanobind::dict keywords);
 
+// Whether `x` is None, or one of torch's types that the runtime has.
+bool read_dtype(nanobind::handle x, std::optional<DType>& dtype);
+
 class Reader : public Call {
  public:
   // `view(record, operand, index)` is asked about any array that is not ordinary. With `gradients`, one that requires a

@@ -44,6 +44,9 @@ def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
 def quantize(call: tuple[Any, ...], /) -> bool:
     """Runs a QuantizeCall that is not empty. Returns False to leave it to Triton's launcher."""
 
+def quantize_ordinary(x: Any, dtype: Any, block: Any, /) -> tuple[Any, Any] | None:
+    """A new q and scale, if `x` is an ordinary tensor and nothing is wrong with the arguments."""
+
 def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
     """Says what would do as this operand's scale."""
 

@@ -75,3 +75,14 @@ def test_a_call_is_built_as_its_named_tuple_would_be(place):
     for fields, named in [((1,), {"a": 1}), ((), {"colour": 1}), ((0,) * 99, {})]:
         with pytest.raises(TypeError, match="a Call"):
             Call(*fields, **named)
+
+
+@pytest.mark.parametrize("block", [(1, None), (None, 1), (1, 128), (128, 128), (None, None)], ids=str)
+@pytest.mark.parametrize("shape", [(130,), (2, 130, 257)], ids=str)
+def test_an_ordinary_quantization_is_not_parsed(place, shape, block, parsed):
+    x = whole_numbers(shape, torch.float16, place)
+    found = matmill.quantize(x, torch.int8, block)
+    assert not parsed
+    expected = matmill.quantize(x, torch.int8, list(block))
+    assert parsed
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)

@@ -77,6 +77,8 @@ def prepare(x: Any, dtype: Any, block: Any, backend: str | None = None) -> tuple
 
 
 def quantize(x: Any, dtype: Any, block: Any, backend: str | None) -> tuple[Any, Any]:
+    if backend is None and (found := _native.quantize_ordinary(x, dtype, block)):
+        return found
     q, scale, call = prepare(x, dtype, block, backend)
     if 0 in x.shape:
         scale[...] = SMALLEST_SCALE
