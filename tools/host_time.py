@@ -43,7 +43,8 @@ def eager_and_compiled(quantize: Literal["int8"] | None) -> list[float]:
 
 
 def main() -> None:
-    forked, spawned = (min(map(in_worker, [method] * 2)) / 1000 for method in ("fork", "spawn"))
+    turns = [(in_worker("fork"), in_worker("spawn")) for _ in range(4)]
+    forked, spawned = (min(times) / 1000 for times in zip(*turns, strict=True))
     print(f"float32 2048 cubed: {forked:.1f} ms in a forked worker, {spawned:.1f} ms in a spawned one")
     tensor = torch.randn(8, 8)
     array = tensor.numpy()

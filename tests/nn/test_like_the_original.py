@@ -398,3 +398,16 @@ def test_a_parent_that_reads_the_weight_under_functional_call_and_make_fx(dtype)
     x = torch.randn(3, 8, dtype=dtype)
     assert_same(torch.func.functional_call(model, model.state_dict(), (x,)), model(x))
     assert_same(make_fx(model)(x)(x), model(x))
+
+
+@torch.no_grad()
+def test_a_compiled_quantized_layer_is_two_operators():
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes if "matmill" in str(node.target))
+        return graph
+
+    torch.compiler.reset()
+    torch.compile(convert(nn.Linear(8, 8), quantize="int8"), backend=backend, fullgraph=True)(torch.ones(1, 8))
+    assert targets == ["matmill.quantize.default", "matmill.matmul.default"]

@@ -102,8 +102,17 @@ def _recorded(x: Tensor, qweight: Tensor, weight_scale: Tensor, bias: Tensor | N
     return _product(detached, qweight, weight_scale, bias, torch.ops.matmill.gradient_guard(x, bias))
 
 
+def _is_exporting() -> bool:
+    return is_exporting()
+
+
+# Traced by torch.compile, PyTorch 2.11's own function always says yes. With this mark it is called instead of traced.
+# `torch.compiler.assume_constant_result` sets the same mark, but imports the whole compiler.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def quantized_linear(x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None) -> Any:
-    if is_exporting() or is_tracing():
+    if _is_exporting() or is_tracing():
         return _recorded(x, qweight, weight_scale, bias)
     if is_making_graph():
         with thawed(qweight, weight_scale):
