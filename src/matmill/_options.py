@@ -72,7 +72,7 @@ def chosen() -> dict[str, Any]:
 
 def current(name: str) -> Any:
     """The option's value here, or None if nobody has set it."""
-    return _traced.values.get(name, _outside.innermost.values.get(name, _defaults.get(name)))
+    return chosen().get(name)
 
 
 def passed() -> Passed:
