@@ -5,10 +5,14 @@ That commit made the data, with PyTorch 2.13, transformers 5.27 and PEFT 0.22. N
     pickles-v1/                 whole modules, each beside an input and its output, and a dict of public functions
     states-v1/                  the state_dict of each model below, and in logits.safetensors its logits for TOKENS
     pretrained-int8-v1/         save_pretrained of `llama()` in int8, whose logits are in that file too
+
+pickles-v2/ has the later forms, made with PyTorch 2.11 and never to be written again either: layers whose state's
+version is a parameter, a bare pickle of float8 weights, and an exported graph with `matmill::gradient_guard`.
 """
 
 import functools
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -85,6 +89,22 @@ def test_pickled_layers_are_still_converted_ones(form):
     assert isinstance(conv1d, matmill.nn.Linear) and isinstance(conv1d, transformers.pytorch_utils.Conv1D)
     assert (linear.weight.shape, conv1d.weight.shape) == ((24, 16), (24, 8))
     assert linear.weight.dtype == conv1d.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("model-int8.pt", functools.partial(torch.load, weights_only=False)),
+        ("model-fp8.pickle", lambda path: pickle.loads(path.read_bytes())),
+        ("exported-int8.pt2", lambda path: torch.export.load(path).module()),
+    ],
+)
+def test_a_quantized_model_of_version_2_gives_its_output_and_refuses_a_gradient(name, load):
+    model, stored = load(DATA / "pickles-v2" / name), torch.load(DATA / "pickles-v2" / "outputs.pt")
+    result = model(stored["input"].requires_grad_())
+    assert_close(result, stored[Path(name).stem.split("-")[1]])
+    with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
+        result.sum().backward()
 
 
 def test_pickled_functions_are_the_public_ones():
