@@ -15,7 +15,16 @@ static_assert(MATMILL_FLOAT8_E5M2 == int(DType::float8_e5m2) && MATMILL_B_SCALE 
 
 namespace {
 
-constexpr int last_operand() { return OPERANDS - 1 == OFFSETS ? OFFSETS - 1 : OPERANDS - 1; }
+// The C library has neither ragged products nor packed weights.
+constexpr bool is_taken(int operand) {
+  return OPERAND_INFO[operand].role != Role::index && OPERAND_INFO[operand].role != Role::decoding;
+}
+
+constexpr int last_operand() {
+  int last = OPERANDS - 1;
+  while (!is_taken(last)) --last;
+  return last;
+}
 
 void check_extent(Named x) {
   if (is_too_large(*x.array))
@@ -29,8 +38,8 @@ void matmill_product::set_tensor(matmill_operand operand, matmill_dtype dtype, i
                                  const int64_t* strides) {
   require_within(MATMILL_BAD_VALUE, "operand", operand, last_operand());
   const std::string name = OPERAND_INFO[operand].name;
-  if (operand == OFFSETS) throw Failure(MATMILL_BAD_VALUE, "operand is 7, but the C library has no ragged products");
-  require_within(MATMILL_BAD_TYPE, "the dtype of " + name, dtype, std::size(DTYPES) - 1);
+  if (!is_taken(operand)) throw Failure(MATMILL_BAD_VALUE, "operand is " + name + ", which the C library lacks");
+  require_within(MATMILL_BAD_TYPE, "the dtype of " + name, dtype, ARRAY_DTYPES - 1);
   require_within(MATMILL_BAD_SHAPE, "the rank of " + name, rank, MAX_RANK);
   if (rank) capi::require_pointer(shape, ("the shape of " + name).c_str());
   Array x{nullptr, DType(dtype), CPU, rank, {}, {}};

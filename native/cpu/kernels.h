@@ -141,7 +141,7 @@ struct Kernels {
   void (*encode)(int rows, int columns, Words x, bool each_column, const float* scales, Rows<char> q);
 };
 
-using KernelTable = std::array<Kernels, std::size(DTYPES)>;  // by DType
+using KernelTable = std::array<Kernels, ARRAY_DTYPES>;  // by DType
 
 extern const KernelTable PORTABLE, AVX2, AVX512, NEON;
 

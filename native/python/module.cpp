@@ -83,6 +83,16 @@ bool quantize(nb::tuple record) {
   return run(problem, {{}, record[0], problem.matrices[SOURCE].dtype}, nullptr);
 }
 
+// Its a is the target.
+bool dequantize(nb::handle record) {
+  const CheckedCall call(record);
+  const Array &target = *call[DEQUANTIZED], &weight = *call[B];
+  if (!call.format || !call.linear || target.device == CPU || weight.rank > 3 || target.empty() ||
+      !std::equal(target.shape, target.shape + target.rank, weight.shape, weight.shape + weight.rank))
+    throw ValueError("the runtime dequantizes a packed weight on a GPU, into an array of its shape");
+  return run(dequantization(call), call.allocator, nullptr);
+}
+
 std::optional<GroupSize> read_group_size(nb::handle x) {
   if (x.is_none()) return WHOLE_AXIS;
   i64 size;
@@ -182,12 +192,24 @@ void connect(nb::handle given) {
 
 void define_tables(nb::module_& module) {
   nb::list operands;
-  nb::dict dtypes, activations;
+  nb::dict dtypes, activations, formats, values;
   for (const OperandInfo& x : OPERAND_INFO)
     operands.append(nb::make_tuple(x.name, x.name_in_linear, DIMENSIONS[int(x.rows)], DIMENSIONS[int(x.columns)],
                                    OPERAND_INFO[x.partner].name, ROLES[int(x.role)]));
   for (const auto& x : DTYPES) dtypes[x.name] = nb::make_tuple(x.bits, x.is_integer, x.largest);
   for (const auto& x : ACTIVATIONS) activations[x.name] = EFFORTS[int(x.effort)];
+  for (const Format& x : FORMATS) {
+    nb::list sizes;
+    for (int i = 0; i < x.choices; ++i)
+      sizes.append(x.group_sizes[i] == WHOLE_AXIS ? nb::none() : nb::cast(x.group_sizes[i]));
+    formats[x.name] = nb::make_tuple(name_of(x.codes), x.scales ? nb::cast(name_of(*x.scales)) : nb::none(),
+                                     x.takes_zeros, x.takes_global_scale, nb::tuple(sizes));
+  }
+  for (const auto& [dtype, table] : {std::pair(DType::float4_e2m1, E2M1_VALUES), std::pair(DType::nf4, NF4_VALUES)})
+    values[name_of(dtype).c_str()] = nb::tuple(nb::cast(std::vector<float>(table, table + 16)));
+  module.attr("FORMATS") = formats;
+  module.attr("CODE_VALUES") = values;
+  module.attr("ARRAY_DTYPES") = ARRAY_DTYPES;
   module.attr("OPERANDS") = operands;
   module.attr("DTYPES") = dtypes;
   module.attr("ACTIVATIONS") = activations;
@@ -239,6 +261,7 @@ void define(nb::module_& module) {
   module.def("multiply", multiply, nb::arg(), nb::arg().none());
   module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("quantize", quantize);
+  module.def("dequantize", dequantize);
   module.def("quantize_ordinary", quantize_ordinary, nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.def("signature", [](nb::handle record) {
     const Problem problem = read_problem(record, false);

@@ -10,7 +10,7 @@ namespace matmill::python {
 namespace {
 
 // What follows the operands in a record.
-enum Field { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, OPTIONS, FIELDS };
+enum Field { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, FORMAT, GROUP_SIZE, IN_FEATURES, OPTIONS, FIELDS };
 constexpr int OPTION_COUNT = 4;
 
 // Held for the life of the process.
@@ -57,7 +57,7 @@ bool read_activation(nb::handle x, Activation& activation) {
 }  // namespace
 
 bool read_dtype(nb::handle x, std::optional<DType>& dtype) {
-  for (std::size_t code = 0; !x.is_none() && code < std::size(DTYPES); ++code)
+  for (std::size_t code = 0; !x.is_none() && code < ARRAY_DTYPES; ++code)
     if (x.is(PyTuple_GET_ITEM(hooks.dtypes.ptr(), code))) dtype = DType(code);
   return x.is_none() || dtype;
 }
@@ -112,7 +112,7 @@ bool Reader::read(Py_ssize_t index) {
     arrays[x] = &array;
     const bool is_first = x == A && index <= 0;
     if (is_first && source_ == Source::tensors && is_numpy(given)) source_ = Source::numpy;
-    if (!read_directly(given, role, array)) {
+    if (!read_directly(given, Operand(x), array)) {
       if (!is_description(given)) given = viewed(Operand(x), index);
       if (is_first && source_ == Source::tensors) {
         if (is_description(given))
@@ -125,16 +125,20 @@ bool Reader::read(Py_ssize_t index) {
     if (is_first) allocator = {{}, source_ == Source::tensors ? given : nb::handle(), array.dtype};
   }
   if (index > 0) return true;
+  if (!field(FORMAT).is_none()) read_packing();
   if (!read_settings(record_)) read_settings(hooks.checked_settings(record_));
   read_options(is_description(index < 0 ? field(A) : nb::handle(PyTuple_GET_ITEM(field(A).ptr(), 0))));
   return arrays[A]->device != CPU || options.backend != Backend::triton;
 }
 
-bool Reader::read_directly(nb::handle x, Role role, Array& array) const {
+bool Reader::read_directly(nb::handle x, Operand operand, Array& array) const {
+  const Role role = OPERAND_INFO[operand].role;
+  const bool is_packed = role == Role::decoding || (operand == B && !field(FORMAT).is_none());
   const bool is_read = source_ == Source::tensors
                            ? read_ordinary(x, array) && !(gradients_ && requires_grad(x))
                            : source_ == Source::numpy && read_numpy(x, role == Role::result, array);
-  return is_read && (role != Role::scale || array.dtype == DType::float32);
+  return is_read &&
+         (role == Role::scale ? array.dtype == DType::float32 : is_packed || int(array.dtype) < ARRAY_DTYPES);
 }
 
 nb::handle Reader::viewed(Operand operand, Py_ssize_t index) {
@@ -160,6 +164,19 @@ bool Reader::read_settings(nb::handle record) {
   const auto setting = [&](Field index) -> nb::handle { return PyTuple_GET_ITEM(record.ptr(), index); };
   return read_dtype(setting(OUT_DTYPE), out_dtype) && read_number(setting(ALPHA), alpha) &&
          read_number(setting(BETA), beta) && read_activation(setting(ACTIVATION), activation);
+}
+
+void Reader::read_packing() {
+  const nb::handle name = field(FORMAT);
+  for (const Format& each : FORMATS)
+    if (!format && PyUnicode_Check(name.ptr()) && PyUnicode_CompareWithASCIIString(name.ptr(), each.name) == 0)
+      format = &each;
+  if (!format)
+    throw ValueError("format is " + nb::cast<std::string>(nb::repr(name)) + ", which is not one of matmill's");
+  i64 k;
+  if (!nb::try_cast(field(GROUP_SIZE), group_size) || !nb::try_cast(field(IN_FEATURES), k))
+    throw TypeError("group_size and in_features must be whole numbers");
+  view_as_codes(storage_[B], *format, k, linear);
 }
 
 // They are a `Passed` of _options.py. Python has no array to check the back end against, if it gave a Description.

@@ -37,10 +37,11 @@ class Reader : public Call {
  private:
   enum class Source { tensors, numpy, descriptions };  // the first array decides for all
 
-  bool read_directly(nanobind::handle x, Role role, Array& array) const;
+  bool read_directly(nanobind::handle x, Operand operand, Array& array) const;
   nanobind::handle viewed(Operand operand, Py_ssize_t index);
   void read_viewed(nanobind::handle x, Operand operand, Py_ssize_t index);
   bool read_settings(nanobind::handle record);
+  void read_packing();
   void read_options(bool from_description);
 
   nanobind::handle record_, view_;

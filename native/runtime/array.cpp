@@ -65,7 +65,7 @@ Span span_of(const Array& x) {
   i64 low = 0, high = 1;
   for (int d = 0; d < x.rank; ++d) (x.strides[d] < 0 ? low : high) += (x.shape[d] - 1) * x.strides[d];
   const auto base = reinterpret_cast<std::intptr_t>(x.data);
-  return {base + bytes_of(x.dtype, low), base + bytes_of(x.dtype, high)};
+  return {base + bytes_of(x.dtype, low), base + ceil_div(high * bits_of(x.dtype), 8)};
 }
 
 bool may_overlap(const Array& x, const Array& y) {

@@ -13,7 +13,21 @@ constexpr i64 ceil_div(i64 x, i64 y) { return (x + y - 1) / y; }
 constexpr i64 round_up(i64 x, i64 y) { return ceil_div(x, y) * y; }
 
 // These are also the codes of matmill.h and of stored plans, so a new one goes last.
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int8, int32, float8_e4m3fn, float8_e5m2 };
+enum class DType : std::uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int8,
+  int32,
+  float8_e4m3fn,
+  float8_e5m2,
+  uint8,  // this and the rest occur only in packed weights
+  uint4,
+  float4_e2m1,
+  nf4,
+};
+constexpr int ARRAY_DTYPES = int(DType::uint8);  // those before it are the types of ordinary operands
 constexpr struct {
   const char* name;
   int bits;
@@ -29,6 +43,10 @@ constexpr struct {
     {"int32", 32, true, INT32_MAX, 0},
     {"float8_e4m3fn", 8, false, 448, 10},
     {"float8_e5m2", 8, false, 57344, 12},
+    {"uint8", 8, true, 255, 1},
+    {"uint4", 4, true, 15, -1},
+    {"float4_e2m1", 4, false, 6, -1},
+    {"nf4", 4, false, 1, -1},
 };
 
 inline std::string name_of(DType dtype) { return DTYPES[int(dtype)].name; }

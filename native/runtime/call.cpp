@@ -12,7 +12,7 @@ namespace matmill {
 namespace {
 
 DType result_dtype(const Call& call, Named a, Named b) {
-  if (a->dtype != b->dtype && !(is_float8(a->dtype) && is_float8(b->dtype)))
+  if (!call.format && a->dtype != b->dtype && !(is_float8(a->dtype) && is_float8(b->dtype)))
     throw TypeError(a.has_dtype() + " and " + b.has_dtype() + "; convert one, so that both have the same dtype");
   const Named out = call.named(OUT);
   if (call[OUT] && call.out_dtype && out->dtype != *call.out_dtype)
@@ -114,6 +114,7 @@ void check(const Call& call, Array& result) {
     if (call[x] && call[x]->device != a->device && info.role != Role::scale)  // a scale's check says more
       throw ValueError(a.is_on() + " and " + call.named(x).is_on() + "; move all the tensors to one device");
   });
+  if (call.format || call[SCALES] || call[ZEROS] || call[GLOBAL_SCALE]) check_packing(call);
   result.data = nullptr;
   result.device = a->device;
   result.dtype = result_dtype(call, a, b);

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "runtime/operands.h"
-#include "runtime/scales.h"
+#include "runtime/packing.h"
 
 namespace matmill {
 
@@ -47,7 +47,9 @@ struct Call {
   double alpha, beta;
   Activation activation;
   Options options;
-  bool linear;  // b is a weight, stored as (N, K), and messages call the operands x and weight
+  bool linear;                     // b is a weight, stored as (N, K), and messages call the operands x and weight
+  const Format* format = nullptr;  // if b is a packed weight
+  i64 group_size = 0;              // of such a weight; K or more stands for the row
 
   const Array* operator[](int operand) const { return arrays[operand]; }
   const char* name(int operand) const {

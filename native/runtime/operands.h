@@ -7,13 +7,14 @@
 namespace matmill {
 
 // These are also the codes of matmill.h and of stored plans, so a new one goes last.
-enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OFFSETS, OPERANDS };
+enum Operand { A, B, C, BIAS, OUT, A_SCALE, B_SCALE, OFFSETS, SCALES, ZEROS, GLOBAL_SCALE, OPERANDS };
 
 enum class Dimension { none, m, n, k };
 constexpr const char* DIMENSIONS[] = {"", "m", "n", "k"};
 
-enum class Role { factor, addend, result, scale, index };
-constexpr const char* ROLES[] = {"factor", "addend", "result", "scale", "index"};
+// An operand that serves `decoding` belongs to a packed b: see packing.h.
+enum class Role { factor, addend, result, scale, index, decoding };
+constexpr const char* ROLES[] = {"factor", "addend", "result", "scale", "index", "decoding"};
 
 struct OperandInfo {
   const char *name, *name_in_linear;
@@ -25,7 +26,7 @@ struct OperandInfo {
   // Whether the epilogue reads one element of it for each element of the result, to which it broadcasts.
   constexpr bool is_elementwise() const { return has_shape_of_result() && role != Role::result; }
   // Whether kernels depend on its order and alignment. They read the others through any strides.
-  constexpr bool has_layout() const { return role != Role::scale && role != Role::index; }
+  constexpr bool has_layout() const { return role == Role::factor || role == Role::addend || role == Role::result; }
 };
 
 constexpr OperandInfo OPERAND_INFO[] = {
@@ -37,6 +38,9 @@ constexpr OperandInfo OPERAND_INFO[] = {
     {"a_scale", "x_scale", Dimension::m, Dimension::k, B_SCALE, Role::scale},
     {"b_scale", "weight_scale", Dimension::k, Dimension::n, A_SCALE, Role::scale},
     {"offsets", "offsets", Dimension::none, Dimension::none, OFFSETS, Role::index},
+    {"scales", "scales", Dimension::k, Dimension::n, SCALES, Role::decoding},
+    {"zeros", "zeros", Dimension::k, Dimension::n, ZEROS, Role::decoding},
+    {"global_scale", "global_scale", Dimension::k, Dimension::n, GLOBAL_SCALE, Role::decoding},
 };
 static_assert(std::size(OPERAND_INFO) == OPERANDS);
 

@@ -31,7 +31,7 @@ struct Reader {
 
 template <class Field>
 void layout_fields(Layout& x, Field& field) {
-  field(x.dtype, 1, std::size(DTYPES)), field(x.order, 1, std::size(ORDERS));
+  field(x.dtype, 1, ARRAY_DTYPES), field(x.order, 1, std::size(ORDERS));
   field(x.aligned), field(x.whole_vectors), field(x.on_cache_lines);
   for (bool& repeats : x.repeats) field(repeats);
 }
@@ -54,16 +54,16 @@ void version_1_fields(Signature& x, Field& field) {
     }
     scale = present ? Layout::strided(DType::float32, scale.group_size[0], scale.group_size[1]) : Layout{};
   }
-  field(x.accumulator_dtype, 1, std::size(DTYPES)), field(x.epilogue_dtype, 1, std::size(DTYPES));
+  field(x.accumulator_dtype, 1, ARRAY_DTYPES), field(x.epilogue_dtype, 1, ARRAY_DTYPES);
   field(x.activation, 1, std::size(ACTIVATIONS)), field(x.form, 1, std::size(FORMS)),
-      field(x.kind, 1, std::size(KINDS));
+      field(x.kind, 1, int(Kind::quantization) + 1);
   field(x.options.backend, 1, std::size(BACKENDS)), field(x.options.allow_tf32), field(x.options.batch_invariant);
   field(zero), field(x.options.sm_limit, 2), field(zero, 6);
 }
 
 template <class Field>
 void later_fields(int operand, Signature& x, Field& field) {
-  field(operand, 1, OPERANDS);
+  field(operand, 1, OFFSETS + 1);
   layout_fields(x.layouts[operand], field);
   for (GroupSize& size : x.layouts[operand].group_size) field(size, 2);
 }

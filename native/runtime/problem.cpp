@@ -31,6 +31,14 @@ void describe_scale(Matrix& x, const Call& call, Operand scale) {
   if (factor_of(scale) == B) x.transpose();
 }
 
+// Whichever way the call has b, these arrays are (..., N, groups).
+void describe_decoding(Matrix& x, const Call& call, Operand operand) {
+  describe(x, call[operand], stride_from_end(call[operand], 1), stride_from_end(call[operand], 2));
+  x.group_size[0] =
+      call[operand]->rank && call[operand]->shape[call[operand]->rank - 1] > 1 ? call.group_size : WHOLE_AXIS;
+  x.group_size[1] = 1;
+}
+
 void transpose(Problem& problem, Axes& axes) {
   problem.transposed = !problem.transposed;
   std::swap(problem.m, problem.n);
@@ -105,7 +113,8 @@ Arrays arrays_of(const Call& call, const Array& out) {
   const bool has_terms = call[A]->shape[call[A]->rank - 1] > 0;
   Arrays arrays;
   for_each_operand([&](Operand x, const OperandInfo& info) {
-    arrays[x] = call.reads(x) && (has_terms || info.role != Role::scale) ? call[x] : nullptr;
+    arrays[x] =
+        call.reads(x) && (has_terms || (info.role != Role::scale && info.role != Role::decoding)) ? call[x] : nullptr;
   });
   arrays[OUT] = &out;
   return arrays;
@@ -136,7 +145,9 @@ Problem as_written(const Call& call, const Arrays& arrays) {
                has_n ? stride_from_end(arrays[x], 1) : 0);
     if (info.role == Role::scale) describe_scale(matrices[x], call, x);
     if (info.role == Role::index) describe(matrices[x], arrays[x], 0, 0);
+    if (info.role == Role::decoding) describe_decoding(matrices[x], call, x);
   });
+  if (call.format && !problem.k) matrices[B].dtype = a->dtype;
   return problem;
 }
 
@@ -144,7 +155,11 @@ Problem as_written(const Call& call, const Arrays& arrays) {
 void settle(Problem& problem) {
   for_each_operand([&](Operand x, const OperandInfo& info) {
     Matrix& matrix = problem.matrices[x];
-    if (info.has_layout() && matrix.present) settle_unit_axes(matrix, problem.rows(x), problem.columns(x));
+    if (x == B && is_packed(problem.matrices)) {
+      if (problem.n == 1) matrix.column = round_up(problem.k, 32);
+    } else if (info.has_layout() && matrix.present) {
+      settle_unit_axes(matrix, problem.rows(x), problem.columns(x));
+    }
     if (info.role == Role::scale && !matrix.row) matrix.group_size[0] = WHOLE_AXIS;
     if (info.role == Role::scale && !matrix.column) matrix.group_size[1] = WHOLE_AXIS;
   });
@@ -203,12 +218,16 @@ Problem canonical(const Call& call, const Array& out) {
   const Arrays arrays = arrays_of(call, out);
   Problem problem = as_written(call, arrays);
   Axes axes = batch_axes(arrays, (call[A]->rank > 1) + (call[B]->rank > 1));
-  for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
+  if (is_packed(problem.matrices)) {
     fold_into_rows(problem, axes);
-    transpose(problem, axes);
+  } else {
+    for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
+      fold_into_rows(problem, axes);
+      transpose(problem, axes);
+    }
+    const Matrix& result = problem.matrices[OUT];
+    if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
   }
-  const Matrix& result = problem.matrices[OUT];
-  if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
   settle(problem);
   place_axes(problem, axes);
   return problem;
@@ -222,11 +241,22 @@ Problem listed(const Call& call, const Array& out) {
 }
 
 Problem zeros_for(Problem problem) {
+  const bool is_packed_b = is_packed(problem.matrices);
   for (int x = 0; x < OPERANDS; ++x)
     if (OPERAND_INFO[x].role != Role::factor && x != OUT) problem.matrices[x] = {};
+  if (is_packed_b) problem.matrices[B].dtype = problem.matrices[A].dtype;
   problem.form = Form::dense;
   problem.activation = Activation::none;
   problem.batch[1] = 1, problem.k = 0;
+  return problem;
+}
+
+Problem dequantization(const Call& call) {
+  Problem problem = as_written(call, call.arrays);
+  problem.kind = Kind::dequantization;
+  settle(problem);
+  if (call[B]->rank == 3) problem.batch[1] = call[B]->shape[0];
+  for (int x = 0; x < OPERANDS; ++x) problem.matrices[x].batch[1] = stride_from_end(call[x], 3);
   return problem;
 }
 

@@ -11,19 +11,21 @@
 
 namespace matmill {
 
-enum class Kind : std::uint8_t { product, quantization };
-constexpr const char* KINDS[] = {"product", "quantization"};
+enum class Kind : std::uint8_t { product, quantization, dequantization };
+constexpr const char* KINDS[] = {"product", "quantization", "dequantization"};
 
 // The places of a quantization's three matrices, which are M x N. They fold and launch as a product's do.
 constexpr Operand SOURCE = A, QUANTIZED = OUT, NEW_SCALE = A_SCALE;
+// A dequantization has a packed b, as a product does, and writes its transpose to this matrix of N x K.
+constexpr Operand DEQUANTIZED = A;
 
 // How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h and list.h.
 enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list };
 constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list"};
 constexpr i64 LONGEST_IN_GROUPS = i64(1) << 30;  // their kernels count in 32 bits
 
-// A batch of matrices, with strides in elements. A scale lies over its factor, with strides from one group to the
-// next, which are 0 along a whole axis.
+// A batch of matrices, with strides in elements. A scale, and what decodes a packed b, lies over its factor, with
+// strides from one group to the next, which are 0 along a whole axis.
 struct Matrix {
   char* data;
   i64 batch[2], row, column;
@@ -51,6 +53,9 @@ void swap_partners(Items& items) {
 // Makes them those of the product of b's transpose and a's.
 void transpose(Matrices& matrices);
 
+// Then b holds codes, and its stride along K is 1.
+inline bool is_packed(const Matrices& x) { return x[SCALES].present; }
+
 inline bool has_scales(const Matrices& x) { return x[A_SCALE].present || x[B_SCALE].present; }
 
 // Whether this scale changes along K, so that it applies to the sum of each group. Any other applies to the whole sum.
@@ -73,9 +78,10 @@ struct OuterAxes {
 
 // Canonical means:
 // - batch axes are merged with each other, and into M or N, wherever the strides allow;
-// - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row;
+// - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row,
+//   unless b is packed;
 // - the stride of an axis of length 1 does not depend on what the caller had there;
-// - c is absent if beta is 0, and scales are if K is.
+// - c is absent if beta is 0, and scales are if K is. Without terms b is not packed either.
 struct Problem {
   Matrices matrices;
   i64 batch[2], m, n, k;
@@ -124,6 +130,9 @@ void settle_unit_axes(Matrix& x, i64 rows, i64 columns);
 // axes.
 Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<GroupSize, 2> group_size,
                      Backend backend);
+
+// `call` has passed check(), and its a is the target: an array with the shape of its packed weight, of rank 2 or 3.
+Problem dequantization(const Call& call);
 
 // Calls `launch` with the matrices at each index of the outer batch axes: once, if there are none.
 template <class Launch>

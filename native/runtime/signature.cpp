@@ -22,13 +22,14 @@ Layout layout_of(const Problem& problem, int operand) {
   if (!OPERAND_INFO[operand].has_layout()) return Layout::strided(x.dtype, x.group_size[0], x.group_size[1]);
   const i64 rows = problem.rows(operand), columns = problem.columns(operand);
   layout.dtype = x.dtype;
-  layout.order = x.column == 1 ? Order::row_major : x.row == 1 ? Order::column_major : Order::strided;
+  const bool by_rows = x.column == 1 && !(operand == B && is_packed(problem.matrices));
+  layout.order = by_rows ? Order::row_major : x.row == 1 ? Order::column_major : Order::strided;
 
   const int bits = bits_of(x.dtype);
   const auto addressable = [&](i64 stride) {
     return stride >= 0 && stride < (i64(8) << 40) / bits && stride * bits % 128 == 0;
   };
-  const i64 pitch = x.column == 1 ? x.row : x.column, length = x.column == 1 ? columns : rows;
+  const i64 pitch = by_rows ? x.row : x.column, length = by_rows ? columns : rows;
   layout.aligned = layout.order != Order::strided && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 &&
                    pitch >= length && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
   for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bits % 128 == 0;

@@ -16,13 +16,13 @@ constexpr const char* ORDERS[] = {"absent", "row_major", "column_major", "stride
 // Compared and hashed as bytes, so neither struct has padding. Stored plans have their own encoding: see plan_key.h.
 struct Layout {
   DType dtype;
-  Order order;          // `strided` for a scale or an index
+  Order order;          // `strided` for an operand without a layout
   bool aligned;         // every contiguous row or column starts on 16 bytes, at strides that TMA takes
   bool whole_vectors;   // and ends on 16 bytes too
   bool on_cache_lines;  // they lie a multiple of 128 bytes apart, which only matters for speed
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
   bool unused[3];
-  GroupSize group_size[2];  // of a scale
+  GroupSize group_size[2];  // of a scale, or of what decodes a packed b
 
   static Layout strided(DType dtype, GroupSize rows = 0, GroupSize columns = 0) {
     return {dtype, Order::strided, false, false, false, {}, {}, {rows, columns}};

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# _plan/operands.py gives names to the fields of these three.
+# _plan/operands.py gives names to the fields of these.
 OPERANDS: list[tuple[str, str, str, str, str, str]]
 DTYPES: dict[str, tuple[int, bool, float]]
 ACTIVATIONS: dict[str, str]
+FORMATS: dict[str, tuple[str, str | None, bool, bool, tuple[int | None, ...]]]
+CODE_VALUES: dict[str, tuple[float, ...]]
+ARRAY_DTYPES: int  # the first so many types are those of ordinary operands
 BACKENDS: tuple[str, ...]
 FORMS: tuple[str, ...]
 OPERATIONS: tuple[str, ...]
@@ -43,6 +46,9 @@ def multiply_list(call: tuple[Any, ...], view: Callable[..., Any], gradients: bo
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
 def quantize(call: tuple[Any, ...], /) -> bool:
     """Runs a QuantizeCall that is not empty. Returns False to leave it to Triton's launcher."""
+
+def dequantize(call: tuple[Any, ...], /) -> bool:
+    """Writes the packed weight of a call of `linear` to its x, which has the same shape, on an NVIDIA GPU."""
 
 def quantize_ordinary(x: Any, dtype: Any, block: Any, /) -> tuple[Any, Any] | None:
     """A new q and scale, if `x` is an ordinary tensor and nothing is wrong with the arguments."""

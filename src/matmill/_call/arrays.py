@@ -9,12 +9,13 @@ import torch
 from matmill import _native
 from matmill._call.call import Description
 from matmill._call.frozen import FrozenParameter
-from matmill._plan.operands import DTYPES
+from matmill._plan.operands import ARRAY_DTYPES, DTYPES
 from matmill._torch_internals import dispatch_keys
 
-DTYPE_NAMES = tuple(DTYPES)
+DTYPE_NAMES = ARRAY_DTYPES
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
+STORED_CODES = _TORCH_CODES | {torch.uint8: list(DTYPES).index("uint8")}  # with the bytes of a packed weight
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
 
 

@@ -13,6 +13,9 @@ _DEFAULTS = dict.fromkeys(OPERANDS) | {
     "beta": 1.0,
     "activation": None,
     "linear": False,  # whether b is a weight, stored as (N, K)
+    "format": None,  # if b is the codes of a packed weight; those are (..., N, bytes), whatever `linear` is
+    "group_size": 0,  # of that weight
+    "in_features": 0,  # its K, which the count of its bytes does not tell
     "options": UNSET,
 }
 

@@ -1,4 +1,4 @@
-"""The native runtime's tables of operands, types and activations (native/runtime/operands.h, array.h and call.h)."""
+"""The native runtime's tables of operands, types, activations and packed formats."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Operand(NamedTuple):
     rows: str  # "m", "n" or "k"; or "" for an index
     columns: str
     partner: str  # whose place it takes in the transposed product
-    role: str  # "factor", "addend", "result", "scale" or "index"
+    role: str  # "factor", "addend", "result", "scale", "index" or "decoding"
 
     @property
     def has_shape_of_result(self) -> bool:
@@ -29,9 +29,22 @@ class DType(NamedTuple):
     largest: float
 
 
+class Format(NamedTuple):
+    """Of a packed weight."""
+
+    codes: str  # their type
+    scales: str | None  # their one type, or None for float16, bfloat16 or float32
+    takes_zeros: bool
+    takes_global_scale: bool
+    group_sizes: tuple[int | None, ...]  # the default first; None is the row
+
+
 # Each is in the order of its codes.
 OPERANDS = {row[0]: Operand(*row) for row in _native.OPERANDS}
 DTYPES = {name: DType(*row) for name, row in _native.DTYPES.items()}
+ARRAY_DTYPES = tuple(DTYPES)[: _native.ARRAY_DTYPES]  # the others occur only in packed weights
+FORMATS = {name: Format(*row) for name, row in _native.FORMATS.items()}
+CODE_VALUES = _native.CODE_VALUES  # by the type of the codes, for those with a table
 ACTIVATION_EFFORTS = _native.ACTIVATIONS  # "piecewise_linear", "light" or "heavy"
 SCALE_BLOCK = _native.SCALE_BLOCK
 

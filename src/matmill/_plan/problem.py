@@ -87,6 +87,9 @@ class Problem:
     out: Layout = field(init=False)
     a_scale: Scale | None = field(init=False)
     b_scale: Scale | None = field(init=False)
+    scales: Scale | None = field(init=False)  # b is packed if it has these; its `rows` is the group size
+    zeros: Scale | None = field(init=False)
+    global_scale: Scale | None = field(init=False)
 
     def __post_init__(self) -> None:
         vars(self).update(zip(OPERANDS, self.operands, strict=True))
@@ -155,9 +158,15 @@ class Problem:
         extras = [name for name in self.present if OPERANDS[name].is_elementwise]
         if self.a_scale or self.b_scale:
             extras.insert(0, "block scales" if self.has_block_scales else "scales")
+        if self.scales:
+            extras.insert(0, f"{self.b.dtype} codes")
         if self.activation != "none":
             extras.append(self.activation)
         return f"{batch}{self.m}x{self.n}x{self.k} {self.a.dtype}" + (f" with {', '.join(extras)}" if extras else "")
+
+
+class Dequantization(Problem):
+    """Writes the transpose of its packed b to its a, which is N x K. It has no `out`."""
 
 
 @dataclass(frozen=True)
@@ -187,13 +196,14 @@ class Quantization:
 
 
 def problem_of(signature: Signature) -> Any:
-    """A Problem or a Quantization, by the signature's kind."""
+    """A Problem, a Quantization or a Dequantization, by the signature's kind."""
     fields = {name: value for name, value in signature.items() if name not in ("kind", "device")}
     if signature["kind"] == "quantization":
         x, q, scale = Layout(*fields.pop("x")), Layout(*fields.pop("q")), Scale(*fields.pop("scale"))
         return Quantization(x=x, q=q, scale=scale, **fields)
     pairs = zip(OPERANDS.values(), fields.pop("operands"), strict=True)
-    return Problem(operands=tuple(x and (Scale if each.role == "scale" else Layout)(*x) for each, x in pairs), **fields)
+    operands = tuple(x and (Scale if each.role in ("scale", "decoding") else Layout)(*x) for each, x in pairs)
+    return (Problem if signature["kind"] == "product" else Dequantization)(operands=operands, **fields)
 
 
 def ceil_div(x: int, y: int) -> int:

@@ -16,7 +16,7 @@ MOST_GRID_YZ = 65535
 RESULTS = OUTER * INNER * M * N
 _COPY_THREADS, _COPY_UNROLL = 256, 4  # of copy.cuh
 _UNSIGNED = {8: "unsigned char", 16: "u16", 32: "u32", 64: "u64"}
-_IN_EPILOGUE = [name for name, operand in OPERANDS.items() if operand.role not in ("factor", "index")]
+_IN_EPILOGUE = [name for name, operand in OPERANDS.items() if operand.role in ("addend", "result", "scale")]
 
 
 def matrix_argument(address: Address) -> Argument:

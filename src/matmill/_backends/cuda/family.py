@@ -13,7 +13,9 @@ _EXTRA_KERNEL = 1.05  # what keeps the planner, but not the tuner, from compilin
 
 
 def needs_no_decoding(problem: Problem) -> bool:
-    """Whether both factors are stored as wide as they are multiplied, and any scales are float32."""
+    """Whether b is not packed, both factors are stored as wide as they are multiplied, and any scales are float32."""
+    if problem.scales:
+        return False
     scales = (problem.a_scale, problem.b_scale)
     return problem.a.bits == problem.b.bits == problem.multiply_bits and all(x.dtype == "float32" for x in scales if x)
 

@@ -9,7 +9,7 @@ from matmill._backends.cuda.costs import reduce_us
 from matmill._backends.cuda.family import Configuration, needs_no_decoding
 from matmill._backends.triton import compiler, steps
 from matmill._plan.machine import Machine
-from matmill._plan.operands import OPERANDS
+from matmill._plan.operands import OPERANDS, with_role
 from matmill._plan.plan import Step
 from matmill._plan.problem import Layout, Problem, ceil_div
 from matmill._plan.slots import ADDRESSES, ALPHA, BETA, INNER, TILES, Address, K, M, N, Value, count_of, minimum
@@ -103,7 +103,7 @@ class Tiling(Configuration):
         matrices = {name: (layouts[name], address) for name, address in addresses.items()}
         precision = self.method if self.method in ("tf32", "bf16x6") else "ieee"
         constants = {
-            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table")},
+            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table") if name not in with_role("decoding")},
             **steps.accesses(matrices, problem.entry_positions),
             "MULTIPLES": _known_sizes(problem),
             "TILE_M": self.tile_m,
