@@ -10,6 +10,7 @@
 // is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
 //
 // With block scales, the panels of a slice are packed block by block, and a strip takes one block after another.
+#include "cpu/decode.h"
 #include "cpu/paths.h"
 
 namespace matmill::cpu {
@@ -92,7 +93,9 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
       const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.per_word) * kernels.word_bytes;
-      for (int done = 0; done < depth; done += run)
+      if (is_packed(product.matrices))
+        decode_panels(product.matrices, column + j, k, width, depth, kernels.tile_n, scratch);
+      for (int done = 0; done < depth && !is_packed(product.matrices); done += run)
         job.kernels(B).pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
                                    scratch + done / run * run_pitch);
       for (int i = 0; i < rows; i += TILE_M) {

@@ -36,6 +36,7 @@ const Path* skinny_path(i64 rows, i64 columns, i64 k, i64 column_stride, i64 k_s
 Choice choose(const Problem& problem, bool main_path) {
   const i64 m = problem.m, n = problem.n, k = problem.k;
   const Matrix &a = problem.matrices[A], &b = problem.matrices[B];
+  if (is_packed(problem.matrices)) return {&BLOCKED, false};
   if (!main_path && !problem.options.batch_invariant) {
     const Path* skinny = skinny_path(m, n, k, b.column, b.row);
     if (skinny != &ALONG && m <= SMALL_SIDE && n <= SMALL_SIDE && k <= SMALL_K) return {&SMALL, false};
