@@ -13,6 +13,7 @@ from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.offsets import int32_offsets
 from matmill._options import passed
+from matmill._packed.weight import PackedWeight
 from matmill._torch_internals import disable_autocast
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def _multiply_lists(call: Call) -> Any:
 
 def matmul(
     a: Array,
-    b: Array,
+    b: Array | PackedWeight,
     *,
     c: Array | None = None,
     alpha: float = 1.0,
@@ -71,7 +72,7 @@ def matmul(
 
     Args:
         a, b: torch tensors or NumPy arrays that share one of float16, bfloat16, float32, float64, int8 and int32,
-            or are each float8.
+            or are each float8. `b` may be the `mT` of a packed weight, if `a` is float16, bfloat16 or float32.
         c, bias: arrays that broadcast to the result, with its dtype or float32. With `beta=0`, `c` is not read.
         alpha, beta: real numbers. `beta` counts only with `c`.
         activation: None, or the name of one, such as "relu", "gelu", "gelu_tanh" or "silu".
@@ -86,6 +87,8 @@ def matmul(
         ValueError: for a wrong shape, device or value. Nothing has been written.
         NotImplementedError: for a gradient of an 8-bit operand or a scale, through an integer result, or with `out`.
     """
+    if type(b) is PackedWeight:
+        return _multiply(b._product(False, a, bias, activation, a_scale, b_scale, out, out_dtype, None, c, alpha, beta))
     return _multiply(Call(
         a, b, c=c, alpha=alpha, beta=beta, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale,
         out=out, out_dtype=out_dtype, options=passed(),
@@ -94,7 +97,7 @@ def matmul(
 
 def linear(
     x: Array,
-    weight: Array,
+    weight: Array | PackedWeight,
     bias: Array | None = None,
     *,
     activation: str | None = None,
@@ -105,8 +108,10 @@ def linear(
 ) -> Array:
     """Returns `activation(x @ weight.mT + bias)`, for a weight stored as (N, K).
 
-    The rules are those of `matmul`, with `weight_scale` oriented like `weight`.
+    The rules are those of `matmul`, with `weight_scale` oriented like `weight`. The weight may be packed.
     """
+    if type(weight) is PackedWeight:
+        return _multiply(weight._product(True, x, bias, activation, x_scale, weight_scale, out, out_dtype))
     return _multiply(Call(
         x, weight, bias=bias, activation=activation, a_scale=x_scale, b_scale=weight_scale, out=out,
         out_dtype=out_dtype, linear=True, options=passed(),
@@ -141,7 +146,7 @@ def grouped_matmul(
 
 def ragged_matmul(
     a: Array,
-    b: Array,
+    b: Array | PackedWeight,
     offsets: Array,
     *,
     bias: Array | None = None,
@@ -160,12 +165,16 @@ def ragged_matmul(
     Rows or columns past the last offset are zero, whatever the epilogue. The other rules are those of `matmul`.
 
     Args:
+        b: in the first form, it may be the `mT` of a packed weight of (G, N, K).
         offsets: the cumulative end of each group: integers, on the operands' device. A GPU reads them without
             synchronising, and clamps any that fall or exceed T; the CPU raises ValueError for those. Any type but int32
             is converted in each call.
         bias: (G, N), in the first form only.
         a_scale, b_scale: with a leading G where the operand has one. Blocks cannot lie along a ragged sum.
     """
+    if type(b) is PackedWeight:
+        offsets = int32_offsets(None, b, offsets)
+        return _multiply(b._product(False, a, bias, activation, a_scale, b_scale, out, out_dtype, offsets))
     offsets = int32_offsets(a, b, offsets)
     return _multiply(Call(
         a, b, offsets=offsets, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale, out=out,
@@ -197,11 +206,13 @@ def _call_of_matmul(function: str, a: Any, b: Any, keywords: dict[str, Any]) -> 
     known = matmul.__kwdefaults__ or {}
     for name in keywords.keys() - known.keys():
         raise TypeError(f"{function}() has no keyword {name!r}; it takes those of matmul: {', '.join(known)}")
+    if type(b) is PackedWeight:
+        return b._product(False, a, **keywords)
     call = Call(a, b, **keywords, options=passed())
     return offload.with_tensors(call) if isinstance(a, ndarray) and offload.device() else call
 
 
-def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
+def explain(a: Array, b: Array | PackedWeight, **keywords: Any) -> "Plan":
     """Returns the plan that `matmul(a, b, **keywords)` would run, without compiling or running anything.
 
     A plan is opaque, but for `str(plan)`, which is meant for people, and `plan.backend`.
@@ -211,7 +222,7 @@ def explain(a: Array, b: Array, **keywords: Any) -> "Plan":
     return explain(_call_of_matmul("explain", a, b, keywords))
 
 
-def tune(a: Array, b: Array, **keywords: Any) -> "Plan":
+def tune(a: Array, b: Array | PackedWeight, **keywords: Any) -> "Plan":
     """Times the candidate plans of `matmul(a, b, **keywords)`, and stores and returns the fastest.
 
     From then on, every process on the same GPU model uses it for products of this kind and about this size. No

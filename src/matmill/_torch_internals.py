@@ -66,6 +66,7 @@ on_single_level = (
     if SingleLevelFunction is torch.autograd.Function
     else _needed_for("torch.func", "torch._functorch.utils:enable_single_level_autograd_function")
 )
+_register_pytree = _find("torch.utils._pytree:register_pytree_node", None)
 _AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", None)
 
 
@@ -92,6 +93,20 @@ def _are_unusual(raw_keys: int) -> bool:
 
 def thread_adds_dispatch_keys() -> bool:
     return _thread_keys is None or _are_unusual(_thread_keys().raw_repr())
+
+
+def register_pytree(kind: type, name: str, flatten: Any, unflatten: Any, to_text: Any, from_text: Any) -> None:
+    """Lets torch.export and torch.func take the class as an argument. `name` and the text are stored with a graph."""
+
+    def flatten_with_keys(x: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(x)
+        return [(torch.utils._pytree.SequenceKey(place), leaf) for place, leaf in enumerate(leaves)], context
+
+    if _register_pytree is not None:
+        _register_pytree(
+            kind, flatten, unflatten, serialized_type_name=name, to_dumpable_context=to_text,
+            from_dumpable_context=from_text, flatten_with_keys_fn=flatten_with_keys,
+        )  # fmt: skip
 
 
 class _Interceptor(functools.partial[Any]):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from matmill import _native
-from matmill._call.arrays import TORCH_DTYPES, Kind, NumpyArrays, kind_of
-from matmill._call.call import ARRAYS, Call, Description, names
+from matmill._call.arrays import TORCH_DTYPES, Kind, NumpyArrays, Tensors, kind_of
+from matmill._call.call import ARRAYS, Call, Description, is_of_packed_weight, names
 from matmill._plan.operands import ACTIVATION_EFFORTS, OPERANDS
 
 IS_NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
@@ -86,6 +86,11 @@ def view(call: Call, code: int, index: int | None = None) -> Any:
     """What the runtime is to read for the operand with this code: in problem `index`, if the call has lists."""
     arrays: Sequence[Any] = call if index is None else [items and items[index] for items in call[:ARRAYS]]
     kind, suffix = (kind_of(call.a, call.b), "") if index is None else (kind_of(call.a[0], call.b[0]), f"[{index}]")
+    if is_of_packed_weight(call, _OPERANDS[code].name):
+        if call.b.device != call.a.device:
+            left, right = names(call)[:2]
+            raise ValueError(f"{left} is on {call.a.device} and {right} is on {call.b.device}; move them to one device")
+        return Tensors.view(names(call)[code], arrays[code], is_packed=True)
     if _OPERANDS[code].role != "scale":
         return kind.view(names(call)[code] + suffix, arrays[code])
     side = 0 if _OPERANDS[code].rows == "m" else 1

@@ -19,11 +19,20 @@ STORED_CODES = _TORCH_CODES | {torch.uint8: list(DTYPES).index("uint8")}  # with
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
 
 
+class Packed:
+    """The base of PackedWeight, by which errors know one. A Call holds only its tensors."""
+
+
 def _refuse_dtype(subject: str, dtype: object) -> NoReturn:
     raise TypeError(f"{subject} {dtype}, but must be one of {', '.join(DTYPE_NAMES)}")
 
 
 def _refuse_kind(name: str, x: object, wanted: str, convert: str) -> NoReturn:
+    if isinstance(x, Packed):
+        raise TypeError(
+            f"{name} is a packed weight, which is only ever the right operand of linear, matmul or ragged_matmul; "
+            f"pass {name}.dequantize()"
+        )
     is_array = isinstance(x, (torch.Tensor, np.ndarray))
     remedy = "the arrays of one call are of one kind" if is_array or x is None else f"use {convert}({name})"
     raise TypeError(f"{name} is a {type(x).__name__}, but must be {wanted}; {remedy}")
@@ -42,19 +51,25 @@ class Tensors:
             raise TypeError(f"{name} has no strided data to read; pass a dense tensor, not a sparse or nested one")
 
     @staticmethod
-    def code_of(name: str, x: torch.Tensor) -> int:
-        if x.dtype not in _TORCH_CODES:
-            _refuse_dtype(f"{name} has dtype", x.dtype)
-        return _TORCH_CODES[x.dtype]
+    def check_plain(name: str, x: torch.Tensor) -> None:
+        if type(x) not in ORDINARY_TENSORS and dispatch_keys(x).has(torch.DispatchKey.Python):
+            raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
 
     @staticmethod
-    def view(name: str, x: Any) -> Any:
+    def code_of(name: str, x: torch.Tensor, is_packed: bool = False) -> int:
+        """`is_packed` is for any tensor of a packed weight."""
+        codes = STORED_CODES if is_packed else _TORCH_CODES
+        if x.dtype not in codes:
+            _refuse_dtype(f"{name} has dtype", x.dtype)
+        return codes[x.dtype]
+
+    @staticmethod
+    def view(name: str, x: Any, is_packed: bool = False) -> Any:
         if type(x) not in ORDINARY_TENSORS:
             Tensors.check_dense(name, x)
-            if dispatch_keys(x).has(torch.DispatchKey.Python):
-                raise TypeError(f"{name} is a {type(x).__name__}, which has no memory of its own; pass a plain tensor")
+            Tensors.check_plain(name, x)
         if x.dtype not in _TORCH_CODES:
-            Tensors.code_of(name, x)
+            Tensors.code_of(name, x, is_packed)
         if x._is_zerotensor() and not name.startswith("out"):  # autograd's zeros have no memory
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         if x.storage_offset() and x.numel() and not x.is_meta and x.data_ptr() == x.storage_offset() * x.itemsize:

@@ -40,6 +40,11 @@ def names(call: Call) -> tuple[str, ...]:
     return _NAMES[bool(call.linear)]  # a dict, as PyTorch 2.11 cannot trace a list's index that is a bool
 
 
+def is_of_packed_weight(call: Call, name: str) -> bool:
+    """Whether the operand is one of the tensors that hold a packed weight."""
+    return call.format is not None and (name == "b" or OPERANDS[name].role == "decoding")
+
+
 def with_arrays(call: Call, arrays: Any) -> Call:
     return Call(*arrays, *call[ARRAYS:])
 

@@ -15,7 +15,7 @@ from matmill import _torch_internals as internals
 from matmill._call.call import ARRAYS, Call
 from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
 from matmill._ops import compute, derivatives
-from matmill._ops.schemas import dispatch, grouped, is_grouped, problems, tensors
+from matmill._ops.schemas import dispatch, dispatch_gradient, grouped, is_grouped, problems, tensors
 
 Below = Callable[[], Any]  # what an operator does once autograd has seen it
 
@@ -142,6 +142,31 @@ class GroupedMatmul(Node):
             )
 
 
+class PackedGradient(Node):
+    """The gradient of a packed product's input, whose own gradient is that product again. Its inputs are Matmul's."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        (ctx.settings, below), ctx.dtype = inputs[ARRAYS:], inputs[0].dtype
+        ctx.save_for_backward(*inputs[1:ARRAYS])
+        ctx.save_for_forward(*inputs[1:ARRAYS])
+        ctx.set_materialize_grads(False)
+        return below()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if gradients[0] is None:
+            return (None,) * (ARRAYS + 2)
+        call = Call(gradients[0].to(ctx.dtype), *ctx.saved_tensors, *ctx.settings)
+        with internals.disable_autocast():
+            return dispatch(call._replace(out_dtype=None)), *(None,) * (ARRAYS + 1)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        with _forward_mode():
+            return dispatch_gradient(Call(tangents[0], *_primals(ctx.saved_tensors), *ctx.settings))
+
+
 class Quantize(Node):
     """Only so that a tangent is noticed."""
 
@@ -157,9 +182,15 @@ class Quantize(Node):
 _matmul, _grouped_matmul, _quantize = Matmul.apply, GroupedMatmul.apply, Quantize.apply  # looked up once
 
 
+def _decoding_needs_gradient(call: Call) -> bool:
+    return call.format is not None and any(x is not None and x.requires_grad for x in (call.scales, call.global_scale))
+
+
 def check(call: Call) -> None:
     """The runtime itself refuses scales on wider operands, and a float addend to an int32 result."""
-    if (call.a.itemsize == 1 or call.out_dtype is torch.int8) and torch.is_grad_enabled():
+    if (
+        call.a.itemsize == 1 or call.out_dtype is torch.int8 or _decoding_needs_gradient(call)
+    ) and torch.is_grad_enabled():
         derivatives.check(call, [x is not None and x.requires_grad for x in call[:ARRAYS]], "needs a gradient")
 
 
@@ -171,6 +202,11 @@ def record(call: Call, below: Below | None = None) -> Any:
     for each in items:
         check(each)
     return list(_grouped_matmul(*(x for each in items for x in each[:ARRAYS]), call[ARRAYS:], below))
+
+
+def record_gradient(call: Call, below: Below) -> Any:
+    check(call)
+    return PackedGradient.apply(*call[:ARRAYS], call[ARRAYS:], below)
 
 
 def check_quantize(x: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from matmill._call.call import ARRAYS, Call, with_arrays
 from matmill._ops import fake
-from matmill._ops.schemas import QUANTIZE, dispatch, is_grouped, problems
+from matmill._ops.schemas import QUANTIZE, dispatch, dispatch_gradient, is_grouped, problems
 
 
 def _sample(x: Tensor, dim: int | None) -> Tensor:
@@ -29,7 +29,7 @@ def _dense(count: int, call: Call, dims: Call) -> Any:
     batch = [axis for axis in result if isinstance(axis, int)]
     spread = {}
     for name, own in fake.axes(sample).items():
-        x, dim, matrix = getattr(call, name), getattr(dims, name), fake.matrix_axes(name, call.linear)
+        x, dim, matrix = getattr(call, name), getattr(dims, name), fake.matrix_axes(name, call)
         x = x.unsqueeze(0) if dim is None else x.movedim(dim, 0)
         spread[name] = x[(slice(None), *(slice(None) if axis in own else None for axis in (*batch, *matrix)))]
     if dims.a is None and dims.b is None:
@@ -39,19 +39,25 @@ def _dense(count: int, call: Call, dims: Call) -> Any:
     return product.squeeze(missing) if missing else product
 
 
-def _ragged(count: int, call: Call, dims: Call) -> Any:
-    """The groups take up the kernels' batch axis."""
+def _ragged(count: int, call: Call, dims: Call, run: Any = dispatch, without_data: Any = fake.multiply) -> Any:
+    """The groups take up the kernels' batch axis, so each sample has its own call."""
     if count == 0:
-        result = fake.multiply(_with(call, dims, _sample))
+        result = without_data(_with(call, dims, _sample))
         return call.a.new_empty((0, *result.shape), dtype=result.dtype)
     parts = [_with(call, dims, lambda x, dim, i=i: x if dim is None else x.select(dim, i)) for i in range(count)]
-    return torch.stack([dispatch(part) for part in parts])
+    return torch.stack([run(part) for part in parts])
 
 
 def multiply(count: int, call: Call, dims: Call) -> tuple[Any, Any]:
     if is_grouped(call):
         return [_dense(count, *pair) for pair in zip(problems(call), problems(dims), strict=True)], [0] * len(call.a)
     return (_dense if call.offsets is None else _ragged)(count, call, dims), 0
+
+
+def multiply_gradient(count: int, call: Call, dims: Call) -> tuple[Any, Any]:
+    if call.offsets is None and all(dim is None for dim in dims[1:ARRAYS]):
+        return dispatch_gradient(call._replace(a=call.a.movedim(dims.a, 0))), 0
+    return _ragged(count, call, dims, dispatch_gradient, fake.multiply_gradient), 0
 
 
 def quantize(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> tuple[Any, Any]:

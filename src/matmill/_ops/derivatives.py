@@ -11,7 +11,7 @@ from torch import Tensor
 from matmill._call.call import ARRAYS, Call, names
 from matmill._ops.activations import ACTIVATIONS
 from matmill._ops.fake import is_one, is_transposed
-from matmill._ops.schemas import grouped
+from matmill._ops.schemas import dispatch_gradient, grouped
 from matmill._plan.operands import OPERANDS
 
 Run = Callable[[Call], Any]
@@ -38,7 +38,7 @@ _LARGEST_HALF = torch.finfo(torch.float16).max
 def check(call: Call, changing: Sequence[bool], what: str) -> None:
     """Refuses a derivative by a tensor that has none."""
     for operand, name, x, changes in zip(OPERANDS.values(), names(call), call, changing, strict=False):
-        if changes and (operand.role == "scale" or x.itemsize == 1):
+        if changes and (operand.role in ("scale", "decoding") or x.itemsize == 1):
             raise NotImplementedError(f"{name} {what}, which a quantized product does not have; detach it")
         if changes and call.out_dtype in (torch.int8, torch.int32):
             raise NotImplementedError(
@@ -115,6 +115,18 @@ def _factor_products(call: Call, gradient: Tensor, wanted: Wanted) -> dict[str, 
     return products
 
 
+def _packed_gradient(call: Call, gradient: Tensor, meta: Metadata) -> Tensor:
+    """Of a, with a packed b. It is one operator, so that no compiler can keep the dequantized weight."""
+    gradient = gradient.to(meta.dtype)
+    if len(meta.shape) == 1:
+        gradient = gradient.unsqueeze(-2)
+    is_summed = call.offsets is None and call.b.dim() > 2 and (len(meta.shape) < 3 or is_one(meta.shape[-3]))
+    result: Tensor = dispatch_gradient(call._replace(a=gradient, out_dtype=torch.float32 if is_summed else None))
+    if is_summed:
+        return result.sum(-3).view(meta.shape).to(meta.dtype)
+    return result.view(meta.shape) if len(meta.shape) == 1 else result
+
+
 def _shaped(result: Tensor, meta: Metadata) -> Tensor:
     return result.mT if meta.transposed else result.view(meta.shape) if len(meta.shape) == 1 else result
 
@@ -159,7 +171,11 @@ def _in_order(found: dict[str, Tensor], wanted: Wanted) -> list[Any]:
 def gradients(run: Run, call: Call, result: Tensor, gradient: Tensor, wanted: Wanted) -> list[Any]:
     """One for each operand, or None. The gradients of each ragged form are the other two forms."""
     gradient = _through_activation(run, call, result, gradient, gradient.dtype)
-    found = {name: _shaped(run(each), wanted[name]) for name, each in _factor_products(call, gradient, wanted).items()}
+    if call.format is None:
+        products = _factor_products(call, gradient, wanted)
+        found = {name: _shaped(run(each), wanted[name]) for name, each in products.items()}
+    else:
+        found = {"a": _packed_gradient(call, gradient, wanted["a"])} if "a" in wanted else {}
     return _in_order(found | _epilogue_gradients(run, call, gradient, wanted), wanted)
 
 
@@ -191,9 +207,8 @@ def tangent(run: Run, call: Call, result: Tensor, tangents: Sequence[Any]) -> Te
     if c is not None and call.beta != 0:
         terms.append(c.to(torch.promote_types(c.dtype, dtype)) * call.beta)
     if bias is not None and call.offsets is not None:  # a row for each group
-        terms.append(
-            run(bare._replace(a=bias.new_ones(call.a.shape[0], 1), b=bias[:, None], a_scale=None, b_scale=None))
-        )
+        ones = bias.new_ones(call.a.shape[0], 1)
+        terms.append(run(Call(ones, bias[:, None], offsets=call.offsets, out_dtype=dtype, options=call.options)))
     elif bias is not None:
         terms.append(bias)
     change = sum(terms, torch.zeros_like(result, dtype=dtype)).to(dtype)

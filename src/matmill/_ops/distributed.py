@@ -163,6 +163,8 @@ def _epilogue(total: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
 def multiply(call: Call) -> Any:
     if is_grouped(call):
         return [multiply(each) for each in problems(call)]
+    if call.format is not None:
+        raise NotImplementedError("a packed weight takes no DTensors; pack each rank's shard, and pass to_local()")
     if call.offsets is not None:
         raise NotImplementedError("ragged_matmul takes no DTensors; give each rank its own groups, by to_local()")
     _check_mesh(call)

@@ -1,15 +1,16 @@
 """Results without data, for meta and fake tensors, whose sizes may be symbols. The native runtime does the checks."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from matmill import _native
-from matmill._call import quantization
+from matmill._call import packed_gradient, quantization
 from matmill._call.arrays import TORCH_DTYPES, Tensors
-from matmill._call.call import Call, Description, names, with_arrays
+from matmill._call.call import Call, Description, is_of_packed_weight, names, with_arrays
 from matmill._ops.schemas import is_grouped, problems, tensors
 from matmill._options import UNSET
 from matmill._plan.operands import OPERANDS
@@ -38,10 +39,10 @@ def result_axes(call: Call) -> list[Axis]:
     return [*range(2 - max(call.a.dim(), call.b.dim()), 0), *matrix]
 
 
-def matrix_axes(name: str, linear: bool) -> str:
-    """An operand's last two axes, such as "mk". In `linear`, the weight and its scale are transposed."""
+def matrix_axes(name: str, call: Call) -> str:
+    """An operand's last two axes, such as "mk". A packed weight, and one of `linear` with its scale, are transposed."""
     rows, columns = OPERANDS[name].rows, OPERANDS[name].columns
-    return columns + rows if linear and rows == "k" else rows + columns
+    return columns + rows if (call.linear or call.format) and rows == "k" else rows + columns
 
 
 def axes(call: Call) -> dict[str, list[Axis]]:
@@ -55,7 +56,7 @@ def axes(call: Call) -> dict[str, list[Axis]]:
             full = result_axes(call)
         else:
             is_vector = x.dim() == (call.a if operand.rows == "m" else call.b).dim() == 1
-            full = ["k"] if is_vector else [*batch, *matrix_axes(name, call.linear)]
+            full = ["k"] if is_vector else [*batch, *matrix_axes(name, call)]
         found[name] = full[len(full) - x.dim() :]
     return found
 
@@ -69,24 +70,31 @@ def result_dtype(call: Call) -> torch.dtype:
                 "move all the tensors to one device"
             )
 
-    def hints(x: Tensor) -> tuple[Any, ...]:
-        return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape)
+    def hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
 
-    known = all(None not in hints(x) for x in tensors(call))
+    known = all(None not in hints(x.shape) for x in tensors(call))
 
-    def stand_in(name: str, x: Tensor | None) -> Any:
+    def numbers(sizes: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(map(int, hints(sizes))) if known else (1,) * len(sizes)
+
+    def stand_in(operand: str, name: str, x: Tensor | None) -> Any:
         if x is None:
             return None
-        shape = tuple(map(int, hints(x))) if known else (1,) * x.dim()
-        return Description(0, Tensors.code_of(name, x), _native.CPU, shape, shape)
+        code = Tensors.code_of(name, x, is_of_packed_weight(call, operand))
+        return Description(0, code, _native.CPU, numbers(x.shape), (1,) * x.dim())
 
-    described = with_arrays(call, map(stand_in, names(call), call))._replace(options=UNSET)
+    group_size, in_features = numbers((call.group_size, call.in_features))
+    described = with_arrays(call, map(stand_in, OPERANDS, names(call), call))
+    described = described._replace(group_size=group_size, in_features=in_features, options=UNSET)
     dtype: torch.dtype = TORCH_DTYPES[_native.result(described)[1]]
     return dtype
 
 
 def result_shape(call: Call) -> list[Any]:
     a, b = call.a.shape, call.b.shape
+    if call.format is not None:
+        b = torch.Size([*b[:-1], call.in_features] if call.linear else [*b[:-2], call.in_features, b[-2]])
     k, n = (-1, -2) if call.linear or len(b) == 1 else (-2, -1)
     torch._check_value(a[-1] == b[k], lambda: f"the operands have shapes {a} and {b}, which cannot be multiplied")
     if call.offsets is not None:
@@ -113,6 +121,10 @@ def multiply(call: Call) -> Any:
         except (TypeError, ValueError) as error:
             raise type(error)(f"problem {index}: {error}") from None
     return results
+
+
+def multiply_gradient(call: Call) -> Any:
+    return call.a.new_empty(packed_gradient.shape_of(call), dtype=call.out_dtype)
 
 
 def check_quantize(x: Tensor, dtype: Any, rows: int | None = 1, columns: int | None = None, *_: Any) -> None:

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from matmill._call import packed_gradient
+from matmill._call.call import Call
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._ops import autocast, autograd, batching, compute, fake, flops, shortcut
 from matmill._ops.routing import distributed_for
-from matmill._ops.schemas import LIBRARY, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
+from matmill._ops.schemas import LIBRARY, PACKED_GRADIENT, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
 from matmill._torch_internals import disable_autocast, next_key
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
@@ -53,6 +55,22 @@ def _register_product(operator: Any) -> None:
         LIBRARY.impl(operator, cast, key)
 
 
+def _register_gradient() -> None:
+    def call_of(arguments: Any) -> Call:
+        return from_arguments(PACKED_GRADIENT, tuple(arguments))
+
+    def differentiate(keys: Any, *arguments: Any) -> Any:
+        return autograd.in_operator(autograd.record_gradient, call_of(arguments), PACKED_GRADIENT, keys, arguments)
+
+    _register(
+        PACKED_GRADIENT,
+        lambda *arguments: packed_gradient.multiply(call_of(arguments)),
+        lambda *arguments: fake.multiply_gradient(call_of(arguments)),
+        differentiate,
+        lambda info, dims, *arguments: batching.multiply_gradient(info.batch_size, call_of(arguments), call_of(dims)),
+    )
+
+
 def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
     if next_key(keys.raw_repr()) in _DEVICE_KEYS and dispatch_level(arguments[:1]) < AUTOGRAD:
         return compute.quantize(*arguments)
@@ -64,6 +82,7 @@ def _differentiate_quantize(keys: Any, *arguments: Any) -> Any:
 def register() -> None:
     for operator in PRODUCTS:
         _register_product(operator)
+    _register_gradient()
     _register(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
     flops.register()
     shortcut.register()

@@ -42,14 +42,31 @@ GROUPED = _define(  # an empty list stands for None
 QUANTIZE = _define(
     f"quantize(Tensor x, ScalarType dtype, int? block_rows=1, int? block_columns=None, {_OPTIONS}) -> (Tensor, Tensor)"
 )
-PRODUCTS = (MATMUL, RAGGED, GROUPED)
+_PACKED_WEIGHT = (  # b is its codes
+    "Tensor b, Tensor scales, Tensor? zeros, Tensor? global_scale, str format, SymInt group_size, SymInt in_features"
+)
+PACKED = _define(  # dense, or ragged if it has offsets
+    f"packed_matmul(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, Tensor? c=None, Tensor? bias=None, "
+    "float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, bool linear=False, "
+    f"{_OPTIONS}) -> Tensor"
+)
+PACKED_GRADIENT = _define(  # a is the gradient of that product's result, and the sum runs along N
+    f"packed_gradient(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, float alpha=1.0, ScalarType? out_dtype=None, "
+    f"{_OPTIONS}) -> Tensor"
+)
+PRODUCTS = (MATMUL, RAGGED, GROUPED, PACKED)
 
 FACTORS = tuple(code for code, operand in enumerate(OPERANDS.values()) if operand.role == "factor")
 
 # An operator takes the options one by one. So its arguments are found in a Call whose last field is spread out.
 _SPREAD_FIELDS = (*Call._fields[:-1], "backend", "allow_tf32", "batch_invariant", "sm_limit")
-PLACES = {operator: {name: _SPREAD_FIELDS.index(name) for name in ARGUMENTS[operator]} for operator in PRODUCTS}
-_MATMUL_PLACES, _RAGGED_PLACES, _GROUPED_PLACES = (tuple(places.values()) for places in PLACES.values())
+PLACES = {
+    operator: {name: _SPREAD_FIELDS.index(name) for name in ARGUMENTS[operator]}
+    for operator in (*PRODUCTS, PACKED_GRADIENT)
+}
+_MATMUL_PLACES, _RAGGED_PLACES, _GROUPED_PLACES, _PACKED_PLACES, _GRADIENT_PLACES = (
+    tuple(places.values()) for places in PLACES.values()
+)
 
 
 def is_grouped(call: Call) -> bool:
@@ -81,6 +98,8 @@ def from_arguments(operator: Any, arguments: tuple[Any, ...], **keywords: Any) -
 
 
 def operator_of(call: Call) -> Any:
+    if call.format is not None:
+        return PACKED
     return GROUPED if is_grouped(call) else MATMUL if call.offsets is None else RAGGED
 
 
@@ -89,6 +108,14 @@ def dispatch(call: Call) -> Any:
     fields = (*call[:-1], *call.options)
     if is_grouped(call):
         return GROUPED(*[list(fields[place] or ()) if place < ARRAYS else fields[place] for place in _GROUPED_PLACES])
+    if call.format is not None:
+        return PACKED(*[fields[place] for place in _PACKED_PLACES])
     if call.offsets is not None:
         return RAGGED(*[fields[place] for place in _RAGGED_PLACES])
     return MATMUL(*[fields[place] for place in _MATMUL_PLACES])
+
+
+def dispatch_gradient(call: Call) -> Any:
+    """Calls the operator that sums a packed weight along N."""
+    fields = (*call[:-1], *call.options)
+    return PACKED_GRADIENT(*[fields[place] for place in _GRADIENT_PLACES])

@@ -9,11 +9,22 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from matmill._call import runtime
+from matmill._call import packed_gradient, runtime
+from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._native import call_of_operator
 from matmill._ops import autograd, compute
-from matmill._ops.schemas import ARGUMENTS, GROUPED, MATMUL, PLACES, QUANTIZE, RAGGED, from_arguments
+from matmill._ops.schemas import (
+    ARGUMENTS,
+    GROUPED,
+    MATMUL,
+    PACKED,
+    PACKED_GRADIENT,
+    PLACES,
+    QUANTIZE,
+    RAGGED,
+    from_arguments,
+)
 from matmill._torch_internals import intercept_calls, thread_adds_dispatch_keys
 
 # From the arguments and the keywords to the result, or to None if torch must see the call.
@@ -21,13 +32,14 @@ Directly = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 _QUANTIZE_ARGUMENTS = frozenset(ARGUMENTS[QUANTIZE])
 
 
-def _single_product(operator: Any) -> Directly:
-    places, is_dense = PLACES[operator], operator is MATMUL
+def _single_product(operator: Any, needed: str, multiply: Callable[[Call], Any] = runtime.multiply) -> Directly:
+    """`needed` is the field without which its Call would be that of another operator."""
+    places, place = PLACES[operator], Call._fields.index(needed)
 
     def directly(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         call = call_of_operator(places, arguments, keywords)
-        fits = isinstance(call.a, Tensor) and (is_dense or call.offsets is not None)
-        return runtime.multiply(call) if fits and not dispatch_level(call) else None
+        fits = isinstance(call.a, Tensor) and call[place] is not None
+        return multiply(call) if fits and not dispatch_level(call) else None
 
     return directly
 
@@ -57,7 +69,9 @@ def _add_shortcut(operator: Any, directly: Directly) -> None:
 
 
 def register() -> None:
-    _add_shortcut(MATMUL, _single_product(MATMUL))
-    _add_shortcut(RAGGED, _single_product(RAGGED))
+    _add_shortcut(MATMUL, _single_product(MATMUL, "b"))
+    _add_shortcut(RAGGED, _single_product(RAGGED, "offsets"))
+    _add_shortcut(PACKED, _single_product(PACKED, "format"))
+    _add_shortcut(PACKED_GRADIENT, _single_product(PACKED_GRADIENT, "format", packed_gradient.multiply))
     _add_shortcut(GROUPED, _grouped_product)
     _add_shortcut(QUANTIZE, _quantize)
