@@ -9,6 +9,7 @@ from matmill._backends.triton import UnknownConventionError
 from matmill._call import runtime
 from matmill._call.call import Call
 from matmill._call.explain import explain
+from matmill._plan.operands import with_role
 from matmill._plan.plan import Plan
 from matmill._plan.problem import problem_of
 from matmill._planner import loading, ranking, tuning_file
@@ -32,13 +33,17 @@ def _twin(x: torch.Tensor) -> torch.Tensor:
 
 
 def rehearsals(call: Call) -> list[Call]:
-    """Calls like this one that write to scratch memory, on enough copies of the factors to outlast the L2 cache."""
+    """Calls like this one that write to scratch memory, on enough copies of the factors to outlast the L2 cache.
+
+    All the tensors of a packed weight are copied.
+    """
     if call.out is not None:
         twin = call._replace(out=_twin(call.out))
         overlaps = _native.signature(twin) != _native.signature(call)  # so the result goes to new memory first
         call = call._replace(out=None, out_dtype=call.out.dtype) if overlaps else twin
-    copies = timing.rotation((_span(call.a) + _span(call.b)) * call.a.element_size(), call.a.device)
-    return [call] + [call._replace(a=_twin(call.a), b=_twin(call.b)) for _ in range(copies - 1)]
+    rotated = {name: x for name in with_role("factor", "decoding") if (x := getattr(call, name)) is not None}
+    copies = timing.rotation(sum(_span(x) * x.element_size() for x in rotated.values()), call.a.device)
+    return [call] + [call._replace(**{name: _twin(x) for name, x in rotated.items()}) for _ in range(copies - 1)]
 
 
 def measure(plans: list[Plan], calls: list[Call], rounds: int, sample_us: float) -> dict[Plan, float]:
