@@ -37,14 +37,14 @@ class Log {
     return file_ >= 0 && seen_.insert(Signature::Hash()(signature)).second;
   }
 
-  // In one write, so that processes can share the file.
-  void append(const char* function, const std::string& fields, const Options& options) {
+  // In one write, so that processes can share the file. A line has the oldest version that can describe its call.
+  void append(int version, const char* function, const std::string& fields, const Options& options) {
     const auto truth = [](bool value) { return value ? "true" : "false"; };
-    const std::string line = R"({"format": "matmill-record", "version": 1, "function": ")" + std::string(function) +
-                             '"' + fields + R"(, "backend": ")" + BACKENDS[int(options.backend)] +
-                             R"(", "allow_tf32": )" + truth(options.allow_tf32) + R"(, "batch_invariant": )" +
-                             truth(options.batch_invariant) + R"(, "sm_limit": )" + std::to_string(options.sm_limit) +
-                             "}\n";
+    const std::string line = R"({"format": "matmill-record", "version": )" + std::to_string(version) +
+                             R"(, "function": ")" + function + '"' + fields + R"(, "backend": ")" +
+                             BACKENDS[int(options.backend)] + R"(", "allow_tf32": )" + truth(options.allow_tf32) +
+                             R"(, "batch_invariant": )" + truth(options.batch_invariant) + R"(, "sm_limit": )" +
+                             std::to_string(options.sm_limit) + "}\n";
     const std::lock_guard lock(mutex_);
     if (file_ >= 0) write_whole(line);
   }
@@ -118,6 +118,23 @@ std::string array_field(const char* name, Array x, bool transposed = false) {
                          "}");
 }
 
+// Undoes view_as_codes().
+Array bytes_of_codes(const Call& call) {
+  Array x = *call[B];
+  const int per_byte = 8 / bits_of(x.dtype), last = x.rank - 1;
+  if (!call.linear) std::swap(x.shape[last], x.shape[last - 1]), std::swap(x.strides[last], x.strides[last - 1]);
+  for (int d = 0; d < last; ++d) x.strides[d] /= per_byte;
+  x.dtype = DType::uint8, x.shape[last] = ceil_div(x.shape[last], per_byte);
+  return x;
+}
+
+// The arrays of a packed weight are (..., N, ·) in any call. Those of another weight are transposed into b's place.
+std::string operand_field(const Call& call, int operand) {
+  const OperandInfo& info = OPERAND_INFO[operand];
+  if (call.format) return array_field(info.name, operand == B ? bytes_of_codes(call) : *call[operand]);
+  return array_field(info.name, *call[operand], call.linear && info.rows == Dimension::k);
+}
+
 }  // namespace
 
 void record_product(const Call& call, bool in_place, const Problem& problem) {
@@ -125,12 +142,13 @@ void record_product(const Call& call, bool in_place, const Problem& problem) {
   if (!log || !log->is_new(problem)) return;
   std::string fields;
   for (int x = 0; x < OPERANDS; ++x)
-    if (x == OUT ? in_place : call.reads(x))
-      fields += array_field(OPERAND_INFO[x].name, *call[x], call.linear && OPERAND_INFO[x].rows == Dimension::k);
+    if (x == OUT ? in_place : call.reads(x)) fields += operand_field(call, x);
+  if (call.format)
+    fields += field("weight_format", quoted(call.format->name)) + field("group_size", std::to_string(call.group_size));
   fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));
   fields += field("activation", quoted(name_of(call.activation)));
   const char* function = call[OFFSETS] ? "ragged_matmul" : problem.form == Form::list ? "grouped_matmul" : "matmul";
-  log->append(function, fields, call.options);
+  log->append(call.format ? 2 : 1, function, fields, call.options);
 }
 
 void record_quantization(const Array& x, const Array& q, const Array& scale, const Problem& problem) {
@@ -141,7 +159,7 @@ void record_quantization(const Array& x, const Array& q, const Array& scale, con
     return size == WHOLE_AXIS ? "null" : std::to_string(size);
   };
   const std::string block = field("block", "[" + extent(0) + ", " + extent(1) + "]");
-  log->append("quantize", array_field("a", x) + array_field("out", q) + array_field("a_scale", scale) + block,
+  log->append(1, "quantize", array_field("a", x) + array_field("out", q) + array_field("a_scale", scale) + block,
               problem.options);
 }
 

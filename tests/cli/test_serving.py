@@ -136,7 +136,7 @@ def test_every_command_takes_a_record(record, tmp_path, own_cache):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "line 1 .* its version is 2, and this matmill reads version 1"),
+        ('"version": 1', '"version": 3', "line 1 .* its version is 3, and this matmill reads versions 1 and 2"),
         ('"gelu"', '"tanh"', "activation is 'tanh', but must be one of"),
         ("[2, 9, 64]", "[2, 9, 65]", "the last dimension of a"),
         ("[2, 9, 64]", "[2, 9]", "a needs as many strides as sizes"),

@@ -52,7 +52,7 @@ def _planner_file() -> bytes:
 
 def _products(shape: Shape) -> Iterator[Record]:
     """A CSV file does not say whether c is added in place, as it always is through libinfiniop. So it gets both."""
-    for record in (each for each in shape.records() if each.function == "matmul"):
+    for record in (each for each in shape.records() if each.function == "matmul" and not each.weight_format):
         arrays = record.named_arrays
         if isinstance(shape, Row):
             arrays["c"] = Stored.contiguous(shape.case.out_dtype, *_native.result(record.call())[0])

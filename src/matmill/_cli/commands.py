@@ -15,7 +15,7 @@ from matmill import _cache, _native
 from matmill._cli import c_library
 from matmill._cli.bench import measure, report
 from matmill._cli.bench.case import Case
-from matmill._cli.bench.suites import SUITES, short_selection
+from matmill._cli.bench.suites import SUITES, short_selection, suite_on
 from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_status
 from matmill._cli.shapes import Record, Row, Shape, kernels_for, read_shapes
 from matmill._cli.shapes.csv_file import parse_size
@@ -55,13 +55,24 @@ def _dense_shapes(file: Path) -> list[Shape]:
     return shapes
 
 
-def _select(suites: list[str], shapes: list[str], batch: int | None, file: Path | None) -> dict[str, list[Case]]:
+def _shapes_for_c(file: Path) -> list[Shape]:
+    """Says what it leaves out."""
+    shapes = _dense_shapes(file)
+    packed = [x for x in shapes if isinstance(x, Record) and x.function == "matmul" and x.weight_format]
+    if packed:
+        typer.echo(f"Leaving out {len(packed)} calls with packed weights, which the C library lacks", err=True)
+    return shapes
+
+
+def _select(
+    device: torch.device, suites: list[str], shapes: list[str], batch: int | None, file: Path | None
+) -> dict[str, list[Case]]:
     for suite in suites:
         if suite not in SUITES:
             raise ValueError(f"there is no suite {suite!r}; choose from {', '.join(SUITES)}")
     if batch is not None and not shapes:
         raise ValueError("--batch applies to --shape; add one, or give a shapes file a batch column")
-    selection = {suite: SUITES[suite] for suite in suites}
+    selection = {suite: suite_on(device, suite) for suite in suites}
     own = [replace(_parse_shape(text), batch=batch or 1) for text in shapes]
     if own := [*own, *cases_of(_dense_shapes(file) if file else [], Row.ends_and_powers_of_two)]:
         selection["shapes"] = own
@@ -80,7 +91,8 @@ def _measure(selection: dict[str, list[Case]], results: report.Report, output: P
     with progress(work, (case for _, case in work)) as steps:
         for suite, case in steps:
             with results.failures.of(case):
-                results.results.append(measure.measure(suite, case, results.device, len(selection[suite])))
+                result = measure.measure(suite, case, results.device, len(selection[suite]), results.failures)
+                results.results.append(result)
             if output and results.results:
                 results.write_json(output / "results.json")
                 results.write_markdown(output / "report.md")
@@ -110,7 +122,8 @@ def bench(
     """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
     with short_errors() as failures:
         device, console = best_device(), new_console()
-        selection = _select(suites or [], shape or [], batch, shapes) or {"selection": short_selection(device)}
+        selection = _select(device, suites or [], shape or [], batch, shapes)
+        selection = selection or {"selection": short_selection(device)}
         if output:
             output.mkdir(parents=True, exist_ok=True)
         if device.type == "cpu" and _models(failures):
@@ -173,7 +186,7 @@ def write_c_library(
 ) -> None:
     """Write the C library, with its header and its CMake and pkg-config files."""
     with short_errors() as failures:
-        wanted, machines = (_dense_shapes(shapes), _models(failures)) if shapes else ([], [])
+        wanted, machines = (_shapes_for_c(shapes), _models(failures)) if shapes else ([], [])
         files = c_library.files(name for name, asked in (("infiniop", infiniop), ("wgmma", wgmma)) if asked)
         served = []
         for machine in machines:

@@ -1,5 +1,6 @@
 """Side-by-side timing, for the tuner and the benchmark. Candidates take turns in shuffled rounds; the median counts."""
 
+import itertools
 import random
 import statistics
 import time
@@ -78,13 +79,15 @@ def _on_gpu(
         return _median_of_rounds(samplers, rounds)
 
 
-def _cpu_sampler(function: Callable[[Inputs], object], inputs: Inputs, sample_us: float) -> Callable[[], float]:
+def _cpu_sampler(function: Callable[[Inputs], object], sets: Sequence[Inputs], sample_us: float) -> Callable[[], float]:
+    turns = itertools.cycle(sets)
+
     def sample() -> float:
         time.sleep(0.15)  # lets the last library's threads fall asleep: OpenBLAS's spin for 0.12 s
-        function(inputs)
+        function(next(turns))
         calls, start = 0, time.perf_counter()
         while (elapsed := (time.perf_counter() - start) * 1e6) < sample_us or not calls:
-            function(inputs)
+            function(next(turns))
             calls += 1
         return elapsed / calls
 
@@ -125,7 +128,7 @@ def compare(
             times = _on_gpu(candidates, sets, rounds, sample_us)
         torch.cuda.empty_cache()  # the graphs are gone, and nothing else can use their pool
         return times
-    return _median_of_rounds({name: _cpu_sampler(f, sets[0], sample_us) for name, f in candidates.items()}, rounds)
+    return _median_of_rounds({name: _cpu_sampler(f, sets, sample_us) for name, f in candidates.items()}, rounds)
 
 
 def host_times(

@@ -1,6 +1,6 @@
 """A dense product that the benchmark measures: its inputs, matmill's call, the check of its result, and its peers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,18 @@ import torch
 
 import matmill
 from matmill._cli.bench import peers
-from matmill._cli.bench.peers import Inputs, Peers
+from matmill._cli.bench.peers import Inputs, PeerMakers, Peers
 from matmill._plan.operands import SCALE_BLOCK, bytes_of
 from matmill._plan.problem import ceil_div
+from matmill._tuner import timing
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 SCALES = ("rows", "blocks")
 # A 16-bit result is rounded once. The others gather the rounding errors of their accumulators.
 TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-3, "float64": 1e-12}
 TOLERANCES |= {"int32": 0, "int8": 2**-3}
+
+_MOST_EAGER_SETS = 16  # each has hundreds of tensors
 
 Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor, float]]
 
@@ -44,6 +47,7 @@ class Case:
     batch_invariant: bool = False
     sm_limit: int | None = None
     eager = False  # whether the host's time counts; if not, the calls are timed in a graph
+    few_rounds = False  # whether it is timed as briefly as in a long suite, in any suite
 
     def __str__(self) -> str:
         alpha, beta = self.factors or (1, 0)
@@ -125,6 +129,15 @@ class Case:
             return Inputs(a, b, {"c": c, "out": c, "alpha": self.factors[0], "beta": self.factors[1]})
         return Inputs(a, b, {})
 
+    def input_sets(self, device: torch.device) -> list[Inputs]:
+        """Enough for each to have left a GPU's L2 cache before its next turn."""
+        count = timing.rotation(self.input_bytes, device)
+        return [self.make_inputs(device) for _ in range(min(count, _MOST_EAGER_SETS) if self.eager else count)]
+
+    def compilations(self, x: Inputs) -> dict[Hashable, Callable[[], object]]:
+        """Calls that compile what its check and its peers need. Cases that need the same give the same key."""
+        return {}
+
     def run(self, x: Inputs) -> Any:
         return matmill.matmul(x.a, x.b, **x.keywords)
 
@@ -147,10 +160,23 @@ class Case:
     def peers(self, sets: list[Inputs]) -> Peers:
         return peers.in_8_bits(sets) if self._has_8bit_peer(sets[0].a.device) else peers.dense(sets)
 
+    def fallible_peers(self, sets: list[Inputs]) -> PeerMakers:
+        """Further peers, without which the case is still measured. Making one may raise RuntimeError."""
+        return {}
+
     def _comparisons(self, x: Inputs) -> Comparisons:
         """Results, what they should be, and the least size of a typical element."""
         expected = peers.reference(x)  # first, as the call may overwrite c
         yield self.run(x), expected, 1 if self.fused else self.k**0.5
+
+    @property
+    def tolerance(self) -> float:
+        allowed = TOLERANCES[self.out_dtype]
+        if self.allow_tf32 or self.dtype.startswith("float8"):  # the tensor cores keep fewer bits
+            return max(allowed, TOLERANCES["tf32"])
+        if self.dtype.endswith(("float16", "float32")) or self.scales:  # the accumulators are float32
+            return max(allowed, TOLERANCES["float32"] * (1 if self.dtype == "float32" else 10))
+        return allowed
 
     def check(self, x: Inputs) -> float:
         """The largest error of any element, relative to its own size plus that of a typical one."""
@@ -158,11 +184,7 @@ class Case:
         for result, expected, least in self._comparisons(x):
             typical = expected.square().mean().sqrt().clamp_min(least)
             errors.append(((result - expected).abs_() / expected.abs_().add_(typical)).max())
-        error, allowed = float(torch.stack(errors).max()), TOLERANCES[self.out_dtype]
-        if self.allow_tf32 or self.dtype.startswith("float8"):  # the tensor cores keep fewer bits
-            allowed = max(allowed, TOLERANCES["tf32"])
-        elif self.dtype.endswith(("float16", "float32")) or self.scales:  # the accumulators are float32
-            allowed = max(allowed, TOLERANCES["float32"] * (1 if self.dtype == "float32" else 10))
+        error, allowed = float(torch.stack(errors).max()), self.tolerance
         if not error <= allowed:
             raise WrongResultError(f"{self} is wrong: its error is {error:.2g}, where {allowed:.2g} is allowed")
         return error

@@ -1,10 +1,11 @@
 """Checks and times one case."""
 
 import contextlib
+import os
 import platform
 import re
-import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import torch
 
 import matmill
 from matmill._cli.bench.case import Case
-from matmill._cli.bench.peers import on_sets
+from matmill._cli.bench.packed_case import Packed
+from matmill._cli.bench.peers import Inputs, Peers, on_sets
 from matmill._cli.bench.roofline import Roofline
+from matmill._cli.terminal import Failures
 from matmill._planner import loading
 from matmill._tuner import timing
 
@@ -21,7 +24,6 @@ LONG_SUITE = 50  # from this many cases on, their distribution matters more than
 _GPU_ROUNDS = 25  # at the power limit the clock jumps by 10% between samples
 _GPU_ROUNDS_IF_LONG = 7
 _CPU_ROUNDS = 5
-_MOST_EAGER_SETS = 16  # each has hundreds of tensors
 
 
 @dataclass(frozen=True)
@@ -82,35 +84,49 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
 
 
 def compile_ahead(cases: list[Case], best: torch.device) -> None:
-    """Compiles the kernels of the dense products in parallel, where their first calls would do it one by one.
+    """Compiles the kernels of dense and packed products and of their peers in parallel, which first calls would not.
 
     What fails here is left to the case's own call, which reports it or takes Triton's own launcher.
     """
-    plans = []
-    for case in cases:
-        if type(case) is Case and _device_for(case, best).type == "cuda":
-            with contextlib.suppress(RuntimeError), _settings(case):
-                a, b, keywords = case.make_inputs(best)
-                plans.append(matmill.explain(a, b, **keywords))
-    with contextlib.suppress(RuntimeError):
-        loading.load_kernels(plans, best.index)
+    plans, started = [], set[Hashable]()
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for case in cases:
+            if type(case) in (Case, Packed) and _device_for(case, best).type == "cuda":
+                with contextlib.suppress(RuntimeError), _settings(case):
+                    x = case.make_inputs(best)
+                    plans.append(matmill.explain(x.a, x.b, **x.keywords))
+                    for key, compile_it in case.compilations(x).items():
+                        if key not in started:
+                            started.add(key)
+                            pool.submit(compile_it)
+        with contextlib.suppress(RuntimeError):
+            loading.load_kernels(plans, best.index)
 
 
-def _rounds(device: torch.device, suite_length: int) -> int:
+def _rounds(case: Case, device: torch.device, suite_length: int) -> int:
     if device.type == "cpu":
         return _CPU_ROUNDS
-    return _GPU_ROUNDS if suite_length < LONG_SUITE else _GPU_ROUNDS_IF_LONG
+    return _GPU_ROUNDS_IF_LONG if case.few_rounds or suite_length >= LONG_SUITE else _GPU_ROUNDS
 
 
-def measure(suite: str, case: Case, best: torch.device, suite_length: int = 1) -> Result:
+def _candidates(case: Case, sets: list[Inputs], failures: Failures | None) -> Peers:
+    """matmill first. A peer that fails is added to `failures`, or raises if there are none to add to."""
+    found = {"matmill": on_sets(case.run, sets), **case.peers(sets)}
+    for name, make in case.fallible_peers(sets).items():
+        with contextlib.nullcontext() if failures is None else failures.of(f"{name}, on {case},"):
+            found[name] = make()
+    return found
+
+
+def measure(
+    suite: str, case: Case, best: torch.device, suite_length: int = 1, failures: Failures | None = None
+) -> Result:
     device = _device_for(case, best)
     torch.manual_seed(0)
-    copies = min(timing.rotation(case.input_bytes, device), _MOST_EAGER_SETS if case.eager else sys.maxsize)
-    sets = [case.make_inputs(device) for _ in range(copies)]
+    sets, rounds = case.input_sets(device), _rounds(case, device, suite_length)
     with _settings(case):
         error, errors = case.check(sets[0]), case.rms_errors(sets[0])
-        candidates = {"matmill": on_sets(case.run, sets), **case.peers(sets)}
-        times = timing.compare(candidates, range(len(sets)), device, _rounds(device, suite_length), eager=case.eager)
+        times = timing.compare(_candidates(case, sets, failures), range(len(sets)), device, rounds, eager=case.eager)
         plan, roofline = case.plan(sets[0]), Roofline.measure(case, device)
     ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
     return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)
@@ -128,7 +144,7 @@ def write_trace(cases: list[Case], best: torch.device, path: Path) -> None:
     with torch.profiler.profile(acc_events=True) as profiler:
         for case in cases:
             sets = [case.make_inputs(_device_for(case, best))]
-            for name, function in {"matmill": on_sets(case.run, sets), **case.peers(sets)}.items():
+            for name, function in _candidates(case, sets, Failures()).items():  # any failure has been named
                 with _settings(case), torch.profiler.record_function(f"{name}: {case}"):
                     for _ in range(3):
                         function(0)

@@ -14,12 +14,13 @@ from matmill._plan.operands import SCALE_BLOCK
 
 class Inputs(NamedTuple):
     a: torch.Tensor
-    b: torch.Tensor
+    b: Any  # a tensor, or a packed weight
     keywords: dict[str, Any]  # of matmill's function
 
 
 Peer = Callable[[Inputs], object]
 Peers = dict[str, Callable[[int], object]]  # each takes the number of a set of inputs
+PeerMakers = dict[str, Callable[[], Callable[[int], object]]]
 
 
 def _matmul(x: Inputs) -> object:

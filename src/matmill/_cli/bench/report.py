@@ -4,6 +4,7 @@ import datetime
 import importlib.metadata
 import json
 import statistics
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from matmill._cli.bench import packed_means, packed_peers
 from matmill._cli.bench.measure import LONG_SUITE, Result, device_name
+from matmill._cli.bench.packed_case import Packed
 from matmill._cli.terminal import Failures
 
 FORMAT, VERSION = "matmill-results", 1
@@ -20,6 +23,8 @@ _HEADINGS = ("case", "µs", "TFLOPS", "TB/s", "peer µs", "ratio", "roofline", "
 _LEVEL = 0.95  # a ratio that counts as keeping up with the peer
 _FAR = 1.1  # the share of a roofline beyond which it says little about other cases; a GPU's own noise stays below
 _LEGEND = "A ratio is the peer's time over matmill's. Under roofline is the share of it that matmill reached."
+_MEANS = "The geometric mean of the ratios to each peer, and in brackets the lowest"
+_NO_HUMMING = "Humming is not among the peers, as it is not installed: pip install humming-kernels"
 _BEATEN = (
     "A roofline that a case has beaten by far is no ceiling, so its other shares are marked with a ?. Either the "
     "device was busy while it was measured, or the data fit in a cache, or the peer is slow in that type."
@@ -38,6 +43,24 @@ def _figure(value: float) -> str:
     if not value:
         return "0"
     return f"{value:.{next((places for places in range(6) if value >= 10 ** (2 - places)), 6)}f}"
+
+
+def _peers(result: Result) -> str:
+    """Its name, or for several each one's ratio, the fastest first."""
+    ranked = sorted(result.peers, key=result.peers.__getitem__)
+    each = (f"{name} {result.peers[name] / result.microseconds:.2f}x" for name in ranked)
+    return ", ".join(each) if len(ranked) > 1 else result.peer
+
+
+def _terminal_table(title: str, columns: Iterable[Column], rows: Iterable[list[str]]) -> Table:
+    table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _markdown_table(rows: Iterable[list[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in rows]
 
 
 def _summary(results: list[Result]) -> str:
@@ -77,11 +100,16 @@ class Report:
         """Whether any case ran far faster than this one's roofline, which is then no ceiling."""
         return any(x.roofline == result.roofline and x.roofline_share > _FAR for x in self.results)
 
+    def _lacks_humming(self) -> bool:
+        on_gpu = any(isinstance(x.case, Packed) and x.case.backend != "cpu" for x in self.results)
+        return on_gpu and self.device.type == "cuda" and not packed_peers.has_humming()
+
     def _cells(self, result: Result) -> list[str]:
         figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
         name = f"{result.case} (tuned)" if result.tuned else str(result.case)
         share = f"{result.roofline_share:.0%}{'?' if self._is_beaten(result) else ''}"
-        return [name, *figures, f"{result.ratio:.2f}x", "beaten" if result.roofline_share > 1 else share, result.peer]
+        share = "beaten" if result.roofline_share > 1 else share
+        return [name, *figures, f"{result.ratio:.2f}x", share, _peers(result)]
 
     def _suites(self) -> dict[str, list[Result]]:
         return {x.suite: [y for y in self.results if y.suite == x.suite] for x in self.results}
@@ -104,6 +132,7 @@ class Report:
             *(f"{failure}." for failure in self.failures),
             f"Every result shown passed its check. Plans are the default ones{but}.",
             _LEGEND,
+            *([_NO_HUMMING] if self._lacks_humming() else []),
             *([_BEATEN] if any(map(self._is_beaten, self.results)) else []),
             *(_ceilings(device, self.results) for device in dict.fromkeys(x.device for x in self.results)),
             f"Host time of a small eager call: {host}.",
@@ -113,11 +142,10 @@ class Report:
         for suite, results in self._suites().items():
             columns = [Column(x, justify="right", no_wrap=True) for x in _HEADINGS[1:-1]]
             columns = [Column(_HEADINGS[0], overflow="fold"), *columns, Column(_HEADINGS[-1], overflow="fold")]
-            title = f"{suite}, on {results[0].device}"
-            table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-            for result in results:
-                table.add_row(*self._cells(result))
+            table = _terminal_table(f"{suite}, on {results[0].device}", columns, map(self._cells, results))
             console.print(table, _summary(results), sep="", end="\n\n")
+            if means := packed_means.table(results):
+                console.print(_terminal_table(_MEANS, (Column(x, justify="right") for x in means[0]), means[1:]), "")
         console.print("\n".join(self._notes()))
 
     def write_json(self, path: Path) -> None:
@@ -137,8 +165,9 @@ class Report:
         for suite, results in self._suites().items():
             rows = [[*_HEADINGS, "plan"], ["---", *["--:"] * 6, "---", "---"]]
             rows += ([*self._cells(x), x.plan] for x in results)
-            table = (f"| {' | '.join(row)} |" for row in rows)
-            lines += ["", f"## {suite}, on {results[0].device}", "", *table, "", _summary(results)]
+            lines += ["", f"## {suite}, on {results[0].device}", "", *_markdown_table(rows), "", _summary(results)]
+            if means := packed_means.table(results):
+                lines += ["", f"{_MEANS}:", "", *_markdown_table([means[0], ["--:"] * len(means[0]), *means[1:]])]
         path.write_text("\n".join([*lines, "", *self._notes(), ""]), encoding="utf-8")
 
     def write_plot(self, path: Path) -> None:

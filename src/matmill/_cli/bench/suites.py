@@ -1,5 +1,6 @@
 """The benchmark's named lists of cases."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,11 @@ import torch
 from matmill import _native
 from matmill._cli.bench.case import SCALES, Case
 from matmill._cli.bench.other_cases import Experts, Listed, Quantizing, SingleTile
+from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.sweep import sweep
+from matmill._plan.operands import FORMATS
+
+_WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # the (N, K) of an 8B model
 
 
 def _strided(dtype: str) -> list[Case]:
@@ -24,6 +29,22 @@ def _cpu(dtype: str) -> list[Case]:
     cubes = [Case(size, size, size, dtype, "NN") for size in (256, 1024, 2048)]
     cases = [*cubes, Case(1, 4096, 4096, dtype), Case(16, 4096, 4096, dtype), *_strided(dtype)]
     return [replace(case, backend="cpu") for case in cases]
+
+
+def _packed(format: str) -> list[Case]:
+    rows = (1, 8, 16, 64, 256, 2048) if format == "int4" else (1, 16, 2048)
+    return [Packed(m, n, k, format=format) for m in rows for n, k in _WEIGHTS]
+
+
+def _packed_on_cpu(format: str) -> list[Case]:
+    rows = (1, 16, 128, 512) if format == "int4" else (1, 128)
+    return [Packed(m, 4096, 4096, backend="cpu", format=format) for m in rows]
+
+
+def _packed_suites(cases: Callable[[str], list[Case]]) -> dict[str, list[Case]]:
+    """The whole, and a part for each format."""
+    parts = {f"packed-{format}": cases(format) for format in FORMATS}
+    return {"packed": [case for part in parts.values() for case in part], **parts}
 
 
 SUITES: dict[str, list[Case]] = {
@@ -43,11 +64,7 @@ SUITES: dict[str, list[Case]] = {
         Case(7168, 1, 16384, "float16", "NN"),
         Case(18432, 1, 7168, layout="NN"),
     ],
-    "decode": [
-        Case(m, n, k)
-        for m in (1, 4, 16, 64, 128)
-        for n, k in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-    ],
+    "decode": [Case(m, n, k) for m in (1, 4, 16, 64, 128) for n, k in _WEIGHTS],
     "odd": [Case(4095, 4095, 4095), Case(4096, 50257, 768)],
     "fused": [Case(4096, 14336, 4096, fused=True), Case(8192, 3072, 768, fused=True)],
     "strided": [*_strided("float16"), *_strided("float32")],
@@ -93,6 +110,13 @@ SUITES: dict[str, list[Case]] = {
 }
 SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["dense"] + SUITES["decode"]]
 SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
+_WITHOUT_GPU = _packed_suites(_packed_on_cpu)
+SUITES |= _packed_suites(_packed) | {"packed-cpu": _WITHOUT_GPU["packed"]}
+
+
+def suite_on(device: torch.device, name: str) -> list[Case]:
+    """Some suites have smaller cases for a machine without a GPU."""
+    return _WITHOUT_GPU.get(name, SUITES[name]) if device.type == "cpu" else SUITES[name]
 
 
 def short_selection(device: torch.device) -> list[Case]:

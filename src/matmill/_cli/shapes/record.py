@@ -11,20 +11,38 @@ from matmill import _native
 from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES
 from matmill._call.call import Call, Description, QuantizeCall
 from matmill._options import MOST_MULTIPROCESSORS
-from matmill._plan.operands import ACTIVATION_EFFORTS, OPERANDS, bytes_of
+from matmill._plan.operands import ACTIVATION_EFFORTS, DTYPES, FORMATS, OPERANDS, bytes_of, with_role
 from matmill._plan.problem import BLOCK_EXTENTS, problem_of
 
-FORMAT, VERSION = "matmill-record", 1
+FORMAT = "matmill-record"
+_PLAIN, _PACKED = 1, 2  # the versions of a line; only one with a packed weight has the second
 _FUNCTIONS = ("matmul", "ragged_matmul", "grouped_matmul", "quantize")
 MOST_ELEMENTS = 2**56  # as in the C library
 LONGEST_LINE = 1 << 20  # the recorder's stay under 30,000 characters
+PACKED_ARRAYS = ("b", *with_role("decoding"))  # those that hold a packed weight
 _OPENING = f'{{"format": "{FORMAT}"'  # of every line that the recorder writes
 
 
-def _one_of(fields: dict[str, Any], name: str, choices: Sequence[Any]) -> Any:
+def _one_of(fields: dict[str, Any], name: str, choices: Sequence[Any], subject: str = "") -> Any:
     if not any(type(fields[name]) is type(choice) and fields[name] == choice for choice in choices):
-        raise ValueError(f"{name} is {fields[name]!r}, but must be one of {', '.join(map(json.dumps, choices))}")
+        wanted = ", ".join(map(json.dumps, choices))
+        raise ValueError(f"{subject or name} is {fields[name]!r}, but must be one of {wanted}")
     return fields[name]
+
+
+def _packing(fields: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a line's packed weight, if its version has one."""
+    if fields["version"] not in (_PLAIN, _PACKED):
+        raise ValueError(f"its version is {fields['version']!r}, and this matmill reads versions 1 and 2")
+    if fields["version"] == _PLAIN:
+        for name in ("weight_format", "group_size", *with_role("decoding")):
+            if name in fields:
+                raise ValueError(f"it has {name}, which needs version {_PACKED}")
+        return {}
+    _one_of(fields, "function", ("matmul", "ragged_matmul"), "the function of a packed weight")
+    if type(size := fields["group_size"]) is not int or not 0 <= size < MOST_ELEMENTS:
+        raise ValueError(f"group_size is {size!r}, but must be a whole number below 2^56")
+    return {"weight_format": _one_of(fields, "weight_format", tuple(FORMATS)), "group_size": size}
 
 
 @dataclass(frozen=True)
@@ -41,8 +59,8 @@ class Stored:
         return cls(dtype, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     @classmethod
-    def from_json(cls, name: str, fields: dict[str, Any]) -> Self:
-        dtype = _one_of(fields, "dtype", DTYPE_NAMES)
+    def from_json(cls, name: str, fields: dict[str, Any], dtypes: Sequence[str]) -> Self:
+        dtype = _one_of(fields, "dtype", dtypes, f"the dtype of {name}")
         x = cls(dtype, tuple(fields["shape"]), tuple(fields["strides"]), fields["offset"])
         whole = len(x.shape) == len(x.strides) and all(type(each) is int for each in (*x.shape, *x.strides, x.offset))
         if not whole or min((*x.shape, x.offset)) < 0 or x.offset > 15:
@@ -59,7 +77,7 @@ class Stored:
     def described(self, number: int) -> Description:
         """On the first GPU, at a made-up address that is far from those with another number."""
         address = (number << 59) + bytes_of(self.dtype, self.offset)
-        return Description(address, DTYPE_NAMES.index(self.dtype), 0, self.shape, self.strides)
+        return Description(address, list(DTYPES).index(self.dtype), 0, self.shape, self.strides)
 
     def transposed(self) -> Self:
         shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
@@ -68,7 +86,10 @@ class Stored:
 
 @dataclass(frozen=True)
 class Record:
-    """In the record of `quantize`, x is called `a`, and its results are `out` and `a_scale`."""
+    """In the record of `quantize`, x is called `a`, and its results are `out` and `a_scale`.
+
+    With a `weight_format`, `b` is the bytes of a packed weight's codes, which are (..., N, bytes).
+    """
 
     function: str
     arrays: tuple[tuple[str, Stored], ...]  # those that it has, by name
@@ -79,6 +100,8 @@ class Record:
     allow_tf32: bool = False
     batch_invariant: bool = False
     sm_limit: int = 0
+    weight_format: str | None = None
+    group_size: int = 0
 
     @classmethod
     def of(cls, function: str, arrays: dict[str, Stored | None], **settings: Any) -> Self:
@@ -87,9 +110,7 @@ class Record:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         _one_of(fields, "format", [FORMAT])
-        if fields["version"] != VERSION:
-            raise ValueError(f"its version is {fields['version']!r}, and this matmill reads version {VERSION}")
-        function = _one_of(fields, "function", _FUNCTIONS)
+        packing, function = _packing(fields), _one_of(fields, "function", _FUNCTIONS)
         choices: dict[str, Sequence[Any]] = dict.fromkeys(("allow_tf32", "batch_invariant"), (False, True))
         choices["backend"] = _native.BACKENDS
         if function != "quantize":
@@ -98,15 +119,21 @@ class Record:
         if type(limit := fields["sm_limit"]) is not int or not 0 <= limit <= MOST_MULTIPROCESSORS:
             raise ValueError(f"sm_limit is {limit!r}, but must be a whole number below {MOST_MULTIPROCESSORS + 1}")
         needed = {"quantize": ["a", "out", "a_scale"], "ragged_matmul": ["a", "b", "offsets"]}.get(function, ["a", "b"])
+        needed += ["scales"] if packing else []
         optional = [name for name in OPERANDS if name in fields and name != "offsets" and function != "quantize"]
-        arrays: dict[str, Any] = {name: Stored.from_json(name, fields[name]) for name in needed + optional}
+        dtypes = dict.fromkeys(PACKED_ARRAYS if packing else (), (*DTYPE_NAMES, "uint8"))
+        arrays: dict[str, Any] = {
+            name: Stored.from_json(name, fields[name], dtypes.get(name, DTYPE_NAMES)) for name in needed + optional
+        }
+        if packing and (not arrays["a"].shape or len(arrays["b"].shape) not in (2, 3)):
+            raise ValueError("with a packed weight, a needs a dimension or more, and b two or three")
         if function == "quantize":
             settings["block"] = tuple(fields["block"])
             x, q, scale = arrays.values()
             fits = x.shape and x.shape == q.shape and len(scale.shape) == len(x.shape) and 0 not in x.shape
             if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
                 raise ValueError("its shapes and its block are not those of a call of quantize")
-        record = cls.of(function, arrays, sm_limit=limit, **settings)
+        record = cls.of(function, arrays, sm_limit=limit, **settings, **packing)
         record.problem()  # checks the rest
         return record
 
@@ -124,6 +151,9 @@ class Record:
             **arrays,
             out_dtype=self.out_dtype and TORCH_DTYPES[DTYPE_NAMES.index(self.out_dtype)],
             activation=None if self.activation == "none" else self.activation,
+            format=self.weight_format,
+            group_size=self.group_size,
+            in_features=arrays["a"].shape[-1] if self.weight_format else 0,
             options=(backend, self.allow_tf32, self.batch_invariant, self.sm_limit),
         )
 

@@ -7,26 +7,14 @@ from typing import Any, Self
 
 import torch
 
-from matmill import _native
+from matmill import PackedWeight, _native
 from matmill._cli.bench import peers
-from matmill._cli.bench.case import Case, Comparisons
+from matmill._cli.bench.case import TOLERANCES, Case, Comparisons
+from matmill._cli.bench.packed_case import ROUNDING_MARGIN, random_part, widened
 from matmill._cli.bench.peers import Inputs, Peers
-from matmill._cli.shapes.record import Record, Stored
+from matmill._cli.shapes.record import PACKED_ARRAYS, Record
 from matmill._cli.shapes.row import Row
 from matmill._plan.operands import OPERANDS, bytes_of
-
-
-def _random_like(name: str, x: Stored, k: int, device: torch.device) -> torch.Tensor:
-    """torch has no negative strides, so those are reversed. The product is scaled to where an activation bends."""
-    count, dtype = x.offset + x.span, getattr(torch, x.dtype)
-    if name.endswith("scale"):
-        memory = torch.rand(count, device=device).add_(1e-6)
-    elif dtype.is_floating_point:
-        memory = torch.randn(count, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=device)
-        memory = (memory.mul_(max(k, 1) ** -0.5) if name == "b" and dtype.itemsize > 1 else memory).to(dtype)
-    else:
-        memory = torch.randint(-20, 20, (count,), dtype=dtype, device=device)
-    return memory.as_strided(x.shape, tuple(map(abs, x.strides)), x.offset)
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,7 @@ class Recorded(Case):
     @classmethod
     def of(cls, record: Record) -> Self:
         arrays = record.named_arrays
-        a, b = arrays["a"], arrays["b"]
+        a, b = arrays["a"], arrays["b"].transposed() if record.weight_format else arrays["b"]
         m, n = a.shape[-2] if len(a.shape) > 1 else 1, b.shape[-1] if len(b.shape) > 1 else 1
         batch = math.prod(_native.result(record.call())[0]) // (m * n)
         if len(b.shape) <= 2:
@@ -61,10 +49,25 @@ class Recorded(Case):
 
     @property
     def input_bytes(self) -> int:
-        return sum(bytes_of(x.dtype, min(math.prod(x.shape), x.span)) for _, x in self.record.arrays[:2])
+        factors = (x for name, x in self.record.arrays if name == "a" or name in PACKED_ARRAYS)
+        return sum(bytes_of(x.dtype, min(math.prod(x.shape), x.span)) for x in factors)
+
+    def _random(self, name: str, stored: str, count: int, device: torch.device) -> torch.Tensor:
+        """Elements for an array. The product is scaled to where an activation bends."""
+        dtype = getattr(torch, stored)
+        if name.endswith("scale"):
+            return torch.rand(count, device=device).add_(1e-6)
+        if not dtype.is_floating_point:
+            return torch.randint(-20, 20, (count,), dtype=dtype, device=device)
+        memory = torch.randn(count, dtype=dtype if dtype.itemsize > 1 else torch.float16, device=device)
+        return (memory.mul_(max(self.k, 1) ** -0.5) if name == "b" and dtype.itemsize > 1 else memory).to(dtype)
 
     def make_inputs(self, device: torch.device) -> Inputs:
-        keywords: dict[str, Any] = {name: _random_like(name, x, self.k, device) for name, x in self.record.arrays}
+        """torch has no negative strides, so those are reversed."""
+        keywords: dict[str, Any] = {}
+        for name, x in self.record.arrays:
+            memory = self._random(name, x.dtype, x.offset + x.span, device)
+            keywords[name] = memory.as_strided(x.shape, tuple(map(abs, x.strides)), x.offset)
         keywords["out_dtype"] = getattr(torch, self.out_dtype)
         if self.record.activation != "none":
             keywords["activation"] = self.record.activation
@@ -82,9 +85,44 @@ class Recorded(Case):
     def rms_errors(self, x: Inputs) -> list[float]:
         return []
 
+    def _reference(self, x: Inputs) -> torch.Tensor:
+        return peers.reference(x)
+
     def _comparisons(self, x: Inputs) -> Comparisons:
-        expected = peers.reference(x)
+        expected = self._reference(x)
         yield self.run(x), expected.round_().clamp_(-128, 127) if self.out_dtype == "int8" else expected, 1
+
+
+class RecordedPacked(Recorded):
+    """Such a call with a packed weight. Its peer multiplies by the weight's values, in the type of a."""
+
+    def __str__(self) -> str:
+        record, by_groups = self.record, self.record.group_size < self.k
+        zeros = " with zeros" if "zeros" in record.named_arrays else ""
+        return f"{super().__str__()} by {record.weight_format}{f'/{record.group_size}' if by_groups else ''}{zeros}"
+
+    @property
+    def tolerance(self) -> float:
+        return max(super().tolerance, ROUNDING_MARGIN * TOLERANCES[self.dtype])
+
+    def _random(self, name: str, stored: str, count: int, device: torch.device) -> torch.Tensor:
+        if name not in PACKED_ARRAYS:
+            return super()._random(name, stored, count, device)
+        return random_part(name, stored, count, str(self.record.weight_format), self.k, device)
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        a, codes, keywords = super().make_inputs(device)
+        tensors: Any = (codes, *(keywords.pop(name, None) for name in PACKED_ARRAYS[1:]))
+        weight = PackedWeight(
+            tensors, str(self.record.weight_format), min(self.record.group_size, self.k), self.k, a.dtype
+        )
+        return Inputs(a, weight.mT, keywords)
+
+    def peers(self, sets: list[Inputs]) -> Peers:
+        return super().peers([widened(x, x.a.dtype) for x in sets])
+
+    def _reference(self, x: Inputs) -> torch.Tensor:
+        return peers.reference(widened(x))
 
 
 def cases_of(shapes: Iterable[Row | Record], rows: Callable[[Row], Iterable[int]]) -> Iterator[Case]:
@@ -94,4 +132,4 @@ def cases_of(shapes: Iterable[Row | Record], rows: Callable[[Row], Iterable[int]
             bare = not shape.bias and shape.activation == "none"
             yield from (replace(shape.case, m=m) if bare else Recorded.of(shape.record(m)) for m in rows(shape))
         elif shape.function == "matmul" and shape.problem():
-            yield Recorded.of(shape)
+            yield (RecordedPacked if shape.weight_format else Recorded).of(shape)
