@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <numeric>
+
 #include "python/reader.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
@@ -100,7 +102,7 @@ std::optional<GroupSize> read_group_size(nb::handle x) {
   return {};
 }
 
-// A quantized layer pays for this in every call. Python takes whatever is not ordinary, and words the errors.
+// Python takes whatever is not ordinary, and words the errors.
 nb::object quantize_ordinary(nb::handle source, nb::handle dtype, nb::handle block) {
   if (!PyTuple_CheckExact(block.ptr()) || nb::len(block) != 2) return nb::none();
   const auto rows = read_group_size(block[0]), columns = read_group_size(block[1]);
@@ -120,6 +122,40 @@ nb::object quantize_ordinary(nb::handle source, nb::handle dtype, nb::handle blo
   const Problem problem = quantization(x, q, scale, {*rows, *columns}, Backend::any);
   record_quantization(x, q, scale, problem);
   return run(problem, allocate, nullptr) ? nb::object(nb::make_tuple(new_q, new_scale)) : nb::none();
+}
+
+// An 8-bit layer's whole call. The quantized rows of a, and then their scales, lie in one array of a's type.
+nb::object quantize_and_multiply(nb::handle record) {
+  constexpr i64 ALIGNMENT = 512;  // that of an array of their own
+  Reader call(record);
+  if (!call.read() || !call.allocator.makes_tensors() || call.options.backend != Backend::any) return nb::none();
+  const Array& x = *call[A];
+  if (is_integer(x.dtype) || bits_of(x.dtype) < 16 || !x.rank || x.empty() || bits_of(call[B]->dtype) != 8 ||
+      !call[B_SCALE] || call[B_SCALE]->dtype != DType::float32 || call[OUT] ||
+      (call[BIAS] && call[BIAS]->dtype != x.dtype && call[BIAS]->dtype != DType::float32))
+    return nb::none();
+  Array q = x, scale = x, scratch = x, result;
+  q.dtype = call[B]->dtype, scale.dtype = DType::float32, scale.shape[x.rank - 1] = 1;
+  q.make_contiguous(), scale.make_contiguous();
+  call.arrays[A] = &q, call.arrays[A_SCALE] = &scale, call.out_dtype = x.dtype, call.options.allow_tf32 = false;
+  check(call, result);
+  if (result.empty()) return nb::none();
+
+  const i64 rows = std::accumulate(x.shape, x.shape + x.rank - 1, i64(1), std::multiplies());
+  const i64 scale_offset = ceil_div(rows * x.shape[x.rank - 1], ALIGNMENT) * ALIGNMENT;
+  scratch.rank = 1, scratch.shape[0] = ceil_div(scale_offset + bytes_of(scale.dtype, rows), bytes_of(x.dtype));
+  scratch.make_contiguous();
+  const nb::object made = call.allocator(result), owner = call.allocator(scratch);
+  q.data = scratch.data, scale.data = scratch.data + scale_offset;
+
+  const Problem steps[] = {quantization(x, q, scale, {1, WHOLE_AXIS}, Backend::any), canonical(call, result)};
+  ProgramHandle found[2];
+  for (int i = 0; x.device != CPU && i < 2; ++i)
+    if (!(found[i].program = program_for(signature_of(steps[i])))) return nb::none();
+  record_quantization(x, q, scale, steps[0]);
+  record_product(call, false, steps[1]);
+  for (int i = 0; i < 2; ++i) run(steps[i], call.allocator, &found[i]);
+  return made;
 }
 
 void make_program(ProgramHandle* self, const std::vector<i64>& words, const std::vector<std::uintptr_t>& addresses) {
@@ -263,6 +299,7 @@ void define(nb::module_& module) {
   module.def("quantize", quantize);
   module.def("dequantize", dequantize);
   module.def("quantize_ordinary", quantize_ordinary, nb::arg().none(), nb::arg().none(), nb::arg().none());
+  module.def("quantize_and_multiply", quantize_and_multiply);
   module.def("signature", [](nb::handle record) {
     const Problem problem = read_problem(record, false);
     return nb::make_tuple(to_python(signature_of(problem)), problem.empty());

@@ -1,6 +1,8 @@
-"""Pickled layers name this module."""
+"""Pickled layers, models and graphs name this module."""
 
 from matmill._call.frozen import _unpickle_float8
 from matmill.nn._layers import _unpickle
+from matmill.nn._packed import packed_linear
+from matmill.nn._quantized import _check_whole_state
 
-__all__ = ["_unpickle", "_unpickle_float8"]
+__all__ = ["_check_whole_state", "_unpickle", "_unpickle_float8", "packed_linear"]

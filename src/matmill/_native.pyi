@@ -53,6 +53,9 @@ def dequantize(call: tuple[Any, ...], /) -> bool:
 def quantize_ordinary(x: Any, dtype: Any, block: Any, /) -> tuple[Any, Any] | None:
     """A new q and scale, if `x` is an ordinary tensor and nothing is wrong with the arguments."""
 
+def quantize_and_multiply(call: tuple[Any, ...], /) -> Any:
+    """The result of a Call of _ops/quantized_linear.py, or None if anything about it is out of the ordinary."""
+
 def scale_rule(name: str, operand: tuple[Any, ...], k_is_last: bool, /) -> str:
     """Says what would do as this operand's scale."""
 

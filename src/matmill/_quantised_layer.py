@@ -1,5 +1,5 @@
 """Pickled torch.fx graphs name this module and its function, with this spelling."""
 
-from matmill.nn._no_gradient import quantized_linear as quantised_linear
+from matmill.nn._eight_bit import quantized_linear as quantised_linear
 
 __all__ = ["quantised_linear"]

@@ -41,6 +41,7 @@ has_autocast = _question("torch._C:_is_any_autocast_enabled")
 has_forward_mode = _question("torch._C:_is_fwd_grad_enabled")
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
 DeviceContext = _find("torch.utils._device:DeviceContext", None)
+is_symbolic_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing", lambda: False)
 # These two variables change, so they are read from their modules each time.
 forward_state = forward_ad if hasattr(forward_ad, "_current_level") else SimpleNamespace(_current_level=0)
 profiler_state = profiler if hasattr(profiler, "_is_profiler_enabled") else SimpleNamespace(_is_profiler_enabled=True)

@@ -7,7 +7,7 @@ That commit made the data, with PyTorch 2.13, transformers 5.27 and PEFT 0.22. N
     pretrained-int8-v1/         save_pretrained of `llama()` in int8, whose logits are in that file too
 
 pickles-v2/ has the later forms, made with PyTorch 2.11 and never to be written again either: layers whose state's
-version is a parameter, a bare pickle of float8 weights, and an exported graph with `matmill::gradient_guard`.
+version is a parameter, a bare pickle of float8 weights, and an exported graph with `matmill::quantized_linear`.
 """
 
 import functools
@@ -96,15 +96,19 @@ def test_pickled_layers_are_still_converted_ones(form):
     [
         ("model-int8.pt", functools.partial(torch.load, weights_only=False)),
         ("model-fp8.pickle", lambda path: pickle.loads(path.read_bytes())),
-        ("exported-int8.pt2", lambda path: torch.export.load(path).module()),
+        ("graph-int8.pt2", lambda path: torch.export.load(path).module()),
     ],
 )
-def test_a_quantized_model_of_version_2_gives_its_output_and_refuses_a_gradient(name, load):
+def test_a_quantized_model_of_version_2_gives_its_output_and_a_gradient(name, load):
     model, stored = load(DATA / "pickles-v2" / name), torch.load(DATA / "pickles-v2" / "outputs.pt")
     result = model(stored["input"].requires_grad_())
     assert_close(result, stored[Path(name).stem.split("-")[1]])
-    with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
-        result.sum().backward()
+    assert torch.autograd.grad(result.sum(), stored["input"])[0].norm() > 0
+
+
+def test_the_operator_of_released_backward_graphs_still_refuses():
+    with pytest.raises(NotImplementedError, match="record it again"):
+        torch.ops.matmill.refuse_gradient(torch.ones(2))
 
 
 def test_pickled_functions_are_the_public_ones():

@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from support.nn_cases import (
     ERRORS,
+    TOKENS,
     Conv1D,
     assert_same,
     error,
+    in_8_bits,
     in_each_format,
     in_each_mode,
+    llama,
     on_each_device,
     small_model,
     through_torch,
@@ -28,16 +31,6 @@ from matmill.nn import convert
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:matmill.nn.convert", "ignore:The PyTorch API of nested")
-
-
-def llama():
-    config = transformers.LlamaConfig(
-        vocab_size=32, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2
-    )
-    return transformers.LlamaForCausalLM(config).eval()
-
-
-TOKENS = torch.arange(6)[None]
 
 
 class KnowsOnlyTorch(torch.Tensor):
@@ -103,6 +96,12 @@ def swapped(model):
     return model
 
 
+def assigned(model):
+    state = model.state_dict()
+    model.to("meta").load_state_dict(state, assign=True)
+    return model
+
+
 CHANGES = {
     "none": lambda model: model,
     "deepcopy": copy.deepcopy,
@@ -110,15 +109,11 @@ CHANGES = {
     "pickle": lambda model: pickle.loads(pickle.dumps(model)),
     "moved": lambda model: model.to("meta").to_empty(device="cpu"),
     "swapped": swapped,
-    "assigned": lambda model: (model.to("meta").load_state_dict(blank_state(model), assign=True), model)[1],
+    "assigned": assigned,
 }
 
 
-def blank_state(model):
-    return {key: torch.empty_like(x, device="cpu") if x.is_meta else x for key, x in model.state_dict().items()}
-
-
-@in_each_format
+@in_8_bits
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_first_parameter_has_the_models_dtype(quantize, change):
     model = CHANGES[change](convert(nn.Sequential(nn.Linear(8, 8, bias=False)).bfloat16(), quantize=quantize))
@@ -145,9 +140,9 @@ def test_unfreezing_spares_the_quantized_weights(quantize, change):
 def test_moving_and_sharing_memory(where, quantize):
     model, x = convert(small_model(), quantize=quantize).share_memory(), torch.randn(4, 32)
     expected = model(x)
-    assert all(each.is_shared() for each in model.parameters())
+    assert all(each.is_shared() for each in (*model.parameters(), *model.buffers()))
     assert error(model.to(where).requires_grad_()(x.to(where)).cpu(), expected) < ERRORS[quantize]
-    assert {each.device.type for each in model.parameters()} == {where}
+    assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {where}
 
 
 def test_the_state_holds_ordinary_tensors_and_misses_each_key_once():
@@ -202,9 +197,10 @@ def test_a_copy_of_the_weight_may_be_written(mode):
         lambda layer: setattr(layer, "weight", None),
     ],
 )
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_a_quantized_weight_cannot_be_computed(change):
-    layer, x = convert(nn.Linear(4, 4), quantize="int8"), torch.randn(3, 4)
+def test_a_quantized_weight_cannot_be_computed(change, quantize):
+    layer, x = convert(nn.Linear(4, 4), quantize=quantize), torch.randn(3, 4)
     expected, state = layer(x), copy.deepcopy(layer.state_dict())
     with pytest.raises((TypeError, RuntimeError), match=r"quantized layer cannot be .*`skip`"):
         change(layer)
@@ -236,15 +232,8 @@ def test_a_wide_weight_can_be_computed(make, change, undo):
 def test_functional_call_with_the_models_own_names(quantize):
     model, other = (convert(small_model(), quantize=quantize) for _ in range(2))
     x = torch.randn(4, 32)
-    for tensors in (dict(other.named_parameters()), other.state_dict()):
+    for tensors in (dict((*other.named_parameters(), *other.named_buffers())), other.state_dict()):
         assert_same(torch.func.functional_call(model, tensors, x, strict=True), other(x))
-
-
-def test_a_quantized_layer_refuses_every_derivative():
-    layer, x = convert(nn.Linear(8, 8), quantize="int8"), torch.randn(8)
-    for derivative in (torch.func.jacrev, torch.func.jacfwd):
-        with pytest.raises(NotImplementedError, match="a quantized layer has no gradient"):
-            derivative(layer)(x)
 
 
 @on_each_device
@@ -253,33 +242,33 @@ def test_a_quantized_layer_refuses_every_derivative():
     "how", ["export", "strict export", "export without gradients", "decomposed", "trace", "make_fx"]
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_graph_of_a_quantized_model_runs_with_gradients_on(where, quantize, how):
+def test_a_graph_of_a_quantized_model_passes_gradients(where, quantize, how):
     model = convert(nn.Sequential(nn.LayerNorm(32), *small_model()).to(where), quantize=quantize)
     x, file = torch.randn(4, 32, device=where), io.BytesIO()
     if how == "trace":
         graph = torch.jit.trace(model, x)
     elif how == "make_fx":
         graph = make_fx(model)(x)
-        assert not model.requires_grad_()[1].weight_scale.requires_grad
+        assert not any(each.requires_grad for each in model.requires_grad_()[4].parameters())
     else:
         with torch.set_grad_enabled(how != "export without gradients"):
             program = torch.export.export(model, (x,), strict=how == "strict export")
         torch.export.save(program.run_decompositions() if how == "decomposed" else program, file)
         graph = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert error(graph(x), model(x)) < (1e-3 if how == "decomposed" else 1e-7)
-    with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
-        graph(x).sum().backward()
-    with pytest.raises(RuntimeError, match="a quantized layer has no gradient"):
-        torch.func.jvp(graph, (x,), (x,))
+    x.requires_grad_()
+    assert error(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (graph, model))) < 1e-3
+    assert error(*(torch.func.jvp(each, (x,), (x.flip(1),))[1] for each in (graph, model))) < 1e-3
 
 
+@in_each_format
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_tracing_a_parent_that_reads_the_weight():
+def test_tracing_a_parent_that_reads_the_weight(quantize):
     class Parent(nn.Sequential):
         def forward(self, x):
             return super().forward(x) @ self[0].weight
 
-    model, x = convert(Parent(nn.Linear(8, 4)), quantize="int8"), torch.randn(3, 8)
+    model, x = convert(Parent(nn.Linear(8, 4)), quantize=quantize), torch.randn(3, 8)
     for graph in (torch.fx.symbolic_trace(model), torch.jit.trace(model, x), torch.export.export(model, (x,)).module()):
         assert_same(graph(x), model(x))
 
@@ -371,10 +360,9 @@ def test_resizing_the_vocabulary(quantize):
 def test_backward_hooks_and_an_output_changed_in_place(quantize):
     layer, x, seen = convert(nn.Linear(8, 8), quantize=quantize), torch.randn(3, 8, requires_grad=True), []
     assert_same(layer(x).relu_(), F.relu(layer(x)))
-    if quantize is None:
-        layer.register_full_backward_hook(lambda module, of_input, of_output: seen.append(of_input[0]))
-        layer(x).sum().backward()
-        assert_close(seen, [layer.weight.sum(0).expand(3, 8)])
+    layer.register_full_backward_hook(lambda module, of_input, of_output: seen.append(of_input[0]))
+    layer(x).sum().backward()
+    assert_close(seen, [layer.weight.sum(0).expand(3, 8)])
 
 
 def test_torch_ao_may_quantize_the_other_modules():
@@ -388,20 +376,22 @@ def test_torch_ao_may_quantize_the_other_modules():
         quantize_dynamic(convert(small_model()), {"0"})
 
 
+@in_each_format
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_parent_that_reads_the_weight_under_functional_call_and_make_fx(dtype):
+def test_a_parent_that_reads_the_weight_under_functional_call_and_make_fx(quantize, dtype):
     class Parent(nn.Sequential):
         def forward(self, x):
             return F.linear(x, self[0].weight) + x @ self[1].weight
 
-    model = convert(Parent(nn.Linear(8, 4), Conv1D(4, 8)), quantize="int8").to(dtype)
+    model = convert(Parent(nn.Linear(8, 4), Conv1D(4, 8)), quantize=quantize).to(dtype)
     x = torch.randn(3, 8, dtype=dtype)
     assert_same(torch.func.functional_call(model, model.state_dict(), (x,)), model(x))
     assert_same(make_fx(model)(x)(x), model(x))
 
 
+@pytest.mark.parametrize(("quantize", "operator"), [("int8", "quantized_linear"), ("int4", "packed_matmul")])
 @torch.no_grad()
-def test_a_compiled_quantized_layer_is_two_operators():
+def test_a_compiled_quantized_layer_is_one_operator(quantize, operator):
     targets = []
 
     def backend(graph, _):
@@ -409,5 +399,5 @@ def test_a_compiled_quantized_layer_is_two_operators():
         return graph
 
     torch.compiler.reset()
-    torch.compile(convert(nn.Linear(8, 8), quantize="int8"), backend=backend, fullgraph=True)(torch.ones(1, 8))
-    assert targets == ["matmill.quantize.default", "matmill.matmul.default"]
+    torch.compile(convert(nn.Linear(8, 8), quantize=quantize), backend=backend, fullgraph=True)(torch.ones(1, 8))
+    assert targets == [f"matmill.{operator}.default"]

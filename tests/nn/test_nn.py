@@ -177,7 +177,11 @@ def test_skip(skip, rest):
 @pytest.mark.parametrize(
     ("keywords", "kind", "message"),
     [
-        ({"quantize": "int4"}, ValueError, "quantize is 'int4', but must be None or one of 'int8', 'fp8'"),
+        ({"quantize": "int3"}, ValueError, "quantize is 'int3', but must be None or one of 'int8', 'fp8', 'int4', "),
+        ({"quantize": "int8", "group_size": 32}, ValueError, "quantize='int8' has no groups; .* 'int8-weights'"),
+        ({"group_size": 32}, ValueError, "quantize=None has no groups"),
+        ({"quantize": "int4", "group_size": "32"}, TypeError, "group_size is '32'"),
+        ({"quantize": "int4", "group_size": 0}, ValueError, "group_size is 0"),
         ({"quantize": torch.int8}, TypeError, "quantize is torch.int8"),
         ({"quantize": False}, TypeError, "quantize is False"),
         ({"skip": None}, TypeError, "skip has a NoneType"),
@@ -198,7 +202,7 @@ def test_only_a_module_is_taken():
         convert(small_model().state_dict())
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Lazy", "ignore:Complex")
 def test_one_warning_names_all_that_is_left_alone(quantize):
     class Special(torch.Tensor):

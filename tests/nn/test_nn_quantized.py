@@ -1,4 +1,4 @@
-"""Quantized layers: their results, memory and gradients, and the parents that read their weight."""
+"""Quantized layers: their results and memory, the layers that stay wide, and the parents that read their weight."""
 
 import copy
 import weakref
@@ -12,6 +12,7 @@ from support.nn_cases import (
     Conv1D,
     assert_same,
     error,
+    in_8_bits,
     in_each_format,
     in_each_mode,
     on_each_device,
@@ -21,16 +22,19 @@ from support.nn_cases import (
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import matmill
-from matmill.nn import Linear, _quantized, convert
+from matmill import _native
+from matmill._call.call import Call
+from matmill.nn import Linear, _eight_bit, convert
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error:matmill.nn.convert")
 
 
 @on_each_device
-@in_each_format
+@in_8_bits
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_a_quantized_layer_multiplies_the_quantized_values(where, quantize, dtype):
@@ -58,7 +62,7 @@ def test_any_leading_dimensions(quantize, shape):
     assert_close(convert(model, quantize=quantize)(x), expected, rtol=0, atol=ERRORS[quantize])
 
 
-@in_each_format
+@in_8_bits
 @pytest.mark.parametrize("cast", [nn.Module.half, lambda m: m.to("cpu", torch.bfloat16), lambda m: m.type(torch.half)])
 @torch.no_grad()
 def test_casting_the_model_spares_weights_and_scales(quantize, cast):
@@ -79,7 +83,7 @@ def test_autocast(quantize, dtype):
     with torch.autocast("cpu", torch.bfloat16):
         expected = model(x)
         y = convert(model, quantize=quantize)(x)
-    assert y.dtype == (x.dtype if quantize else torch.bfloat16)
+    assert y.dtype == (x.dtype if quantize in DTYPES else torch.bfloat16)
     assert error(y, expected) < ERRORS[quantize] + 0.01
 
 
@@ -93,14 +97,14 @@ def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         alive.append(sum(storage() is not None for storage in storages))
         return matmill.quantize(*arguments)
 
-    monkeypatch.setattr(_quantized, "quantize", counting)
+    monkeypatch.setattr(_eight_bit, "quantize", counting)
     convert(model, quantize="int8")
     assert alive == [3, 2, 1]
     assert storages[-1]() is None
 
 
 @pytest.mark.gpu
-@in_each_mode
+@pytest.mark.parametrize("quantize", [None, *DTYPES])
 def test_peak_memory_is_one_quantized_layer_more(quantize):
     model = nn.Sequential(*(nn.Linear(2048, 2048, False, "cuda", torch.bfloat16) for _ in range(4)))
     before, one = torch.cuda.memory_allocated(), 2048 * (2048 + 4) if quantize else 0
@@ -119,40 +123,79 @@ def test_tied_layers_share_one_quantized_weight(tie):
     assert model[0].weight_scale is model[1].weight_scale
 
 
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("other", [nn.Embedding, Conv1D, nn.Linear])
-def test_a_weight_that_is_needed_whole_is_not_quantized(other):
+def test_a_weight_that_is_needed_whole_is_not_quantized(quantize, other):
     model = nn.ModuleDict({"other": other(8, 8), "head": nn.Linear(8, 8), "free": nn.Linear(8, 8)})
     weight = model.head.weight = model.other.weight
     with pytest.warns(UserWarning, match="converted but not quantized .*head$"):
-        convert(model, quantize="int8", skip="other" if other is nn.Linear else ())
+        convert(model, quantize=quantize, skip="other" if other is nn.Linear else ())
     assert isinstance(model.head, Linear)
     assert model.head.weight is model.other.weight is weight
-    assert model.free.qweight.dtype == torch.int8
+    assert "free.weight" not in model.state_dict()
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_routers_stay_wide(quantize):
+    def block(*names, **others):
+        return nn.ModuleDict({name: nn.Linear(8, 8) for name in names} | others)
+
+    model = block(
+        "head",
+        gated=block("gate", "up"),
+        mixture=block("gate", "shared_expert_gate", experts=nn.ModuleList([block("gate", "gate_proj")])),
+        routed=block("input", router=block("layer")),
+    )
+    wide = [key for key in convert(model, quantize=quantize).state_dict() if key.endswith(".weight")]
+    assert wide == ["mixture.gate.weight", "mixture.shared_expert_gate.weight", "routed.router.layer.weight"]
+    assert isinstance(model.mixture.gate, Linear)
+    assert "weight" not in convert(model.mixture.gate, quantize=quantize).state_dict()
+
+
+@on_each_device
+@in_8_bits
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[0, 0], lambda x: x.transpose(0, 1)[::2, :, :]])
+@torch.no_grad()
+def test_the_single_native_call_gives_the_bits_of_the_two_functions(where, quantize, view):
+    layer = convert(nn.Linear(160, 48).to(where, torch.bfloat16), quantize=quantize)
+    x = view(torch.randn(2, 9, 160, dtype=torch.bfloat16, device=where))
+    q, scale = matmill.quantize(x, DTYPES[quantize])
+    expected = matmill.linear(q, layer.qweight, layer.bias, x_scale=scale, weight_scale=layer.weight_scale)
+    call = Call(x, layer.qweight, bias=layer.bias, b_scale=layer.weight_scale, linear=True)
+    assert_same([layer(x), _native.quantize_and_multiply(call)], [expected, expected])
 
 
 @in_each_format
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_quantized_layer_runs_with_gradients_on_but_refuses_to_give_one(quantize, compiled):
+@torch.no_grad()
+def test_a_wrong_input_is_refused(quantize):
+    layer = convert(nn.Linear(8, 4), quantize=quantize)
+    with pytest.raises(ValueError, match=r"x has shape \(3, 7\) and weight has shape \(4, 8\)"):
+        layer(torch.ones(3, 7))
+    with pytest.raises(TypeError, match=r"input has dtype torch\.int64"):
+        layer(torch.ones(3, 8, dtype=torch.int64))
+
+
+def test_cast_scales_are_refused():
+    layer = convert(nn.Linear(8, 4, bias=False), quantize="int8")
+    with pytest.raises(TypeError, match=r"weight_scale has been cast to torch\.float16"):
+        torch.func.functional_call(layer, {"weight_scale": layer.weight_scale.half()}, torch.ones(8))
+
+
+@in_each_format
+@torch.no_grad()
+def test_profilers_and_counters_see_one_product(quantize):
     layer, x = convert(nn.Linear(32, 8), quantize=quantize), torch.randn(4, 32)
-    with torch.no_grad():
-        expected = layer(x)
-    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
-    for bias_needs_one in (True, False):
-        layer.bias.requires_grad_(bias_needs_one)
-        y = run(x.requires_grad_(not bias_needs_one))
-        assert_same(y, expected)
-        with pytest.raises(NotImplementedError, match="a quantized layer has no gradient"):
-            y.sum().backward()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        layer(x)
+    assert sum(event.name.startswith("matmill::") for event in profile.events()) == 1
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    assert counter.get_total_flops() == 2 * 4 * 32 * 8
 
 
-def test_a_head_trains_on_a_frozen_quantized_body():
-    body, head, x = convert(small_model(), quantize="int8").requires_grad_(False), Linear(16, 1), torch.randn(4, 32)
-    head(body(x)).sum().backward()
-    assert_close(head.weight.grad, body(x).sum(0, keepdim=True))
-
-
-def test_a_quantized_layer_takes_tensors_that_stand_in_for_its_parameters():
-    layer, x = convert(nn.Linear(32, 16), quantize="int8"), torch.randn(3, 32)
+@in_each_format
+def test_a_quantized_layer_takes_tensors_that_stand_in_for_its_parameters(quantize):
+    layer, x = convert(nn.Linear(32, 16), quantize=quantize), torch.randn(3, 32)
     wanted, replica = layer(x), layer._replicate_for_data_parallel()
     for name, parameter in layer.named_parameters():  # as DataParallel does
         setattr(replica, name, parameter.detach())

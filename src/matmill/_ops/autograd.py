@@ -36,24 +36,24 @@ def _one_at_a_time(call: Call) -> Any:
     return [dispatch(each) for each in problems(call)] if is_grouped(call) else dispatch(call)
 
 
-def _runner(ctx: Any, gradients: Sequence[Any]) -> derivatives.Run:
+def runner(ctx: Any, gradients: Sequence[Any]) -> derivatives.Run:
     """Some tensors of a backward pass have a plain type but no memory: those that a finished transform saved, lazy
     zeros, and those of `is_grads_batched`, whose vmap takes no lists."""
-    runner = run if ctx.eager else dispatch
+    chosen = run if ctx.eager else dispatch
     for x in gradients:
         if x is not None and internals.is_legacy_batched(x):
             return _one_at_a_time
         if x is not None and (not internals.has_storage(x) or x._is_zerotensor()):
-            runner = dispatch
-    return runner
+            chosen = dispatch
+    return chosen
 
 
-def _primals(saved: Sequence[Any]) -> list[Any]:
+def primals_of(saved: Sequence[Any]) -> list[Any]:
     return [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in saved]
 
 
 @contextlib.contextmanager
-def _forward_mode() -> Iterator[None]:
+def forward_mode() -> Iterator[None]:
     """torch turns it off for `jvp`, which would hide the tangent's products from any outer `torch.func.jvp`."""
     with internals.set_forward_mode(True), internals.disable_autocast():
         yield
@@ -92,13 +92,13 @@ class Matmul(Node):
         *kept, result = ctx.saved_tensors
         call = Call(*kept, *ctx.settings)
         with internals.disable_autocast():
-            found = derivatives.gradients(_runner(ctx, gradients), call, result, gradients[0], ctx.wanted)
+            found = derivatives.gradients(runner(ctx, gradients), call, result, gradients[0], ctx.wanted)
         return *found, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with _forward_mode():
-            *primals, result = _primals(ctx.saved_tensors)
+        with forward_mode():
+            *primals, result = primals_of(ctx.saved_tensors)
             return derivatives.tangent(dispatch, Call(*primals, *ctx.settings), result, tangents[:ARRAYS])
 
 
@@ -126,7 +126,7 @@ class GroupedMatmul(Node):
             if gradients[index] is not None and ctx.wanted[index]
         }
         with internals.disable_autocast():
-            each = derivatives.grouped_gradients(_runner(ctx, gradients), list(items.values())) if items else []
+            each = derivatives.grouped_gradients(runner(ctx, gradients), list(items.values())) if items else []
         found = [None] * (len(gradients) * ARRAYS + 2)
         for index, of_problem in zip(items, each, strict=True):
             found[index * ARRAYS : (index + 1) * ARRAYS] = of_problem
@@ -134,8 +134,8 @@ class GroupedMatmul(Node):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with _forward_mode():
-            pairs = zip(_pieces(_primals(ctx.saved_tensors), ARRAYS + 1), _pieces(tangents, ARRAYS), strict=False)
+        with forward_mode():
+            pairs = zip(_pieces(primals_of(ctx.saved_tensors), ARRAYS + 1), _pieces(tangents, ARRAYS), strict=False)
             return tuple(
                 derivatives.tangent(dispatch, Call(*primals, *ctx.settings), result, its)
                 for (*primals, result), its in pairs
@@ -163,8 +163,8 @@ class PackedGradient(Node):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with _forward_mode():
-            return dispatch_gradient(Call(tangents[0], *_primals(ctx.saved_tensors), *ctx.settings))
+        with forward_mode():
+            return dispatch_gradient(Call(tangents[0], *primals_of(ctx.saved_tensors), *ctx.settings))
 
 
 class Quantize(Node):

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from matmill._ops.schemas import GROUPED, MATMUL, PACKED, PACKED_GRADIENT, RAGGED
+from matmill._ops.schemas import GROUPED, MATMUL, PACKED, PACKED_GRADIENT, QUANTIZED_LINEAR, RAGGED
 
 _MODULE = "torch.utils.flop_counter"
 
@@ -26,7 +26,8 @@ def _grouped(a: Any, b: Any, *_: Any, **__: Any) -> Any:
 
 
 def _add_formulas(module: ModuleType) -> None:
-    formulas = {MATMUL: _dense, RAGGED: _ragged, GROUPED: _grouped, PACKED: _dense, PACKED_GRADIENT: _dense}
+    formulas: dict[Any, Any] = dict.fromkeys((MATMUL, PACKED, PACKED_GRADIENT, QUANTIZED_LINEAR), _dense)
+    formulas |= {RAGGED: _ragged, GROUPED: _grouped}
     for operator, formula in formulas.items():
         module.register_flop_formula(operator.overloadpacket)(formula)
 

@@ -7,9 +7,18 @@ import torch
 from matmill._call import packed_gradient
 from matmill._call.call import Call
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
-from matmill._ops import autocast, autograd, batching, compute, fake, flops, shortcut
+from matmill._ops import autocast, autograd, batching, compute, fake, flops, quantized_linear, shortcut
 from matmill._ops.routing import distributed_for
-from matmill._ops.schemas import LIBRARY, PACKED_GRADIENT, PRODUCTS, QUANTIZE, dispatch, from_arguments, tensors
+from matmill._ops.schemas import (
+    LIBRARY,
+    PACKED_GRADIENT,
+    PRODUCTS,
+    QUANTIZE,
+    QUANTIZED_LINEAR,
+    dispatch,
+    from_arguments,
+    tensors,
+)
 from matmill._torch_internals import disable_autocast, next_key
 
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
@@ -84,5 +93,6 @@ def register() -> None:
         _register_product(operator)
     _register_gradient()
     _register(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
+    _register(QUANTIZED_LINEAR, *quantized_linear.KERNELS)
     flops.register()
     shortcut.register()

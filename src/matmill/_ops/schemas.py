@@ -42,6 +42,9 @@ GROUPED = _define(  # an empty list stands for None
 QUANTIZE = _define(
     f"quantize(Tensor x, ScalarType dtype, int? block_rows=1, int? block_columns=None, {_OPTIONS}) -> (Tensor, Tensor)"
 )
+QUANTIZED_LINEAR = _define(
+    f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {_OPTIONS}) -> Tensor"
+)
 _PACKED_WEIGHT = (  # b is its codes
     "Tensor b, Tensor scales, Tensor? zeros, Tensor? global_scale, str format, SymInt group_size, SymInt in_features"
 )

@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from matmill._call import packed_gradient, runtime
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
-from matmill._native import call_of_operator
-from matmill._ops import autograd, compute
+from matmill._native import call_of_operator, quantize_and_multiply
+from matmill._ops import autograd, compute, quantized_linear
 from matmill._ops.schemas import (
     ARGUMENTS,
     GROUPED,
@@ -22,6 +22,7 @@ from matmill._ops.schemas import (
     PACKED_GRADIENT,
     PLACES,
     QUANTIZE,
+    QUANTIZED_LINEAR,
     RAGGED,
     from_arguments,
 )
@@ -55,6 +56,11 @@ def _quantize(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return compute.quantize(*arguments, **keywords) if fits else None
 
 
+def _quantized_linear(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    call = quantized_linear.call_of(*arguments, **keywords)
+    return None if dispatch_level(call) else quantize_and_multiply(call)
+
+
 def _add_shortcut(operator: Any, directly: Directly) -> None:
     def call(dispatcher: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
@@ -75,3 +81,4 @@ def register() -> None:
     _add_shortcut(PACKED_GRADIENT, _single_product(PACKED_GRADIENT, "format", packed_gradient.multiply))
     _add_shortcut(GROUPED, _grouped_product)
     _add_shortcut(QUANTIZE, _quantize)
+    _add_shortcut(QUANTIZED_LINEAR, _quantized_linear)

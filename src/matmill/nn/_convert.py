@@ -11,12 +11,28 @@ import torch
 from torch import nn
 
 from matmill._call.arrays import ORDINARY_TENSORS
+from matmill.nn._eight_bit import DTYPES, eight_bit_weight
 from matmill.nn._inputs import FLOATS
-from matmill.nn._layers import Linear, change_class, has_own_forward, is_conv1d, loaded_class
-from matmill.nn._quantized import DTYPES, Quantized, quantized_parameters
+from matmill.nn._kept_wide import kept_wide
+from matmill.nn._layers import (
+    EIGHT_BIT,
+    PACKED,
+    WIDE,
+    Linear,
+    change_class,
+    has_own_forward,
+    is_conv1d,
+    loaded_class,
+    quantize_layer,
+)
+from matmill.nn._packed import PACKED_FORMATS, Packed, group_size_for, packed_weight
+from matmill.nn._quantized import Quantized, check_states_first
 
+Scheme = Literal["int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4", "int8-weights", "fp8-weights"]
 _Model = TypeVar("_Model", bound=nn.Module)
 _Names = dict[nn.Module, list[str]]  # every module, and all the names that it has
+_TIED = "the weight is tied to a module that needs it whole"
+_SHARDED = "a DTensor cannot be packed, but takes 'int8' and 'fp8'"
 
 
 def _skipped(names: _Names, skip: Any) -> set[nn.Module]:
@@ -41,7 +57,17 @@ def _never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
     return {child for each in modules if type(each).forward in forwards for child in each.children()}
 
 
-def _obstacle(layer: nn.Module, dtype: torch.dtype | None) -> str | None:
+def _difference(layer: Quantized, quantize: str | None, group_size: int | None) -> str | None:
+    """What the layer is quantized to, if that is not what is asked for."""
+    is_alike = quantize in (None, layer._scheme())
+    if not isinstance(layer, Packed):
+        return None if is_alike else str(layer.qweight.dtype)
+    format, own_size, k = layer._packing
+    is_alike = is_alike and (group_size is None or group_size_for(format, group_size, k) == own_size)
+    return None if is_alike else f"{layer._scheme()!r} in groups of {own_size}"
+
+
+def _obstacle(layer: nn.Module, quantize: str | None, group_size: int | None) -> str | None:
     """Why matmill cannot stand in for this layer's forward."""
     if isinstance(layer, loaded_class("torch.ao.nn.quantized", "Linear")):
         return "already quantized by torch.ao"
@@ -50,7 +76,10 @@ def _obstacle(layer: nn.Module, dtype: torch.dtype | None) -> str | None:
     if has_own_forward(type(layer)):
         return "a subclass with its own forward"
     if isinstance(layer, Quantized):
-        return None if dtype in (None, layer.qweight.dtype) else f"already quantized to {layer.qweight.dtype}"
+        difference = _difference(layer, quantize, group_size)
+        return difference and f"already quantized to {difference}"
+    if quantize in PACKED_FORMATS and (taken := [name for name in Packed._TENSORS if hasattr(layer, name)]):
+        return f"it has an attribute {taken[0]!r}, which a packed layer needs"
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return "lazy, and not yet called"
     if layer._parameters.get("weight") is None or "bias" not in layer._parameters:
@@ -97,45 +126,87 @@ def _ties(names: _Names, layers: set[nn.Module]) -> list[list[nn.Module]]:
     return [[layer for layer, _ in group] for group in alike]
 
 
-def _quantize(tied: list[Any], dtype: torch.dtype) -> None:
-    """The old weight is freed on return, before the next is touched."""
-    weight = tied[0].weight
-    parameters = quantized_parameters(weight, dtype, is_conv1d(type(tied[0])))
-    for layer in tied:
-        change_class(layer, quantized=True)
-        layer.store(*parameters, weight.dtype)
+def _matrix(layer: Any) -> torch.Tensor:
+    """Its weight as (N, K)."""
+    return layer.weight.mT if is_conv1d(type(layer)) else layer.weight  # type: ignore[no-any-return]
+
+
+def _quantize(ties: list[list[Any]], dtype: torch.dtype) -> None:
+    """Each wide weight is freed before the next is touched."""
+    for tied in ties:
+        weight = eight_bit_weight(_matrix(tied[0]), dtype)
+        for layer in tied:
+            quantize_layer(layer, EIGHT_BIT, weight)
+
+
+def _pack(names: _Names, ties: list[list[Any]], format: str, group_size: int | None) -> None:
+    """No layer changes until every weight is packed. They wait on the CPU, so that a GPU needs room for only one."""
+    waiting = []
+    for first, *_ in ties:
+        try:
+            waiting.append(packed_weight(_matrix(first), format, group_size).to(_waiting_place(first.weight)))
+        except ValueError as error:
+            raise ValueError(f"{_name(names, first)} cannot be quantized: {error}, or name it in `skip`") from None
+    for tied in ties:
+        with torch.inference_mode(False):  # a backward pass could not save an inference tensor
+            weight = waiting.pop(0).to(tied[0].weight.device)
+        for layer in tied:
+            quantize_layer(layer, PACKED, weight)
+
+
+def _waiting_place(weight: torch.Tensor) -> str:
+    return "meta" if weight.is_meta else "cpu"
+
+
+def _name(names: _Names, module: nn.Module) -> str:
+    return names[module][0] or "the model itself"
 
 
 def _warn(names: _Names, notes: dict[nn.Module, str]) -> None:
     by_note = defaultdict(list)
     for layer, note in notes.items():
-        by_note[note].append(names[layer][0] or "the model itself")
+        by_note[note].append(_name(names, layer))
     lines = (f"\n  {note}: {', '.join(layers)}" for note, layers in by_note.items())
     warnings.warn(f"matmill.nn.convert could not do all that was asked:{''.join(lines)}", stacklevel=3)
 
 
-def convert(model: _Model, *, quantize: Literal["int8", "fp8"] | None = None, skip: str | Iterable[str] = ()) -> _Model:
+def _check_arguments(model: Any, quantize: Any, group_size: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    schemes = (*DTYPES, *PACKED_FORMATS)
+    if quantize is not None and not (isinstance(quantize, str) and quantize in schemes):
+        error = ValueError if isinstance(quantize, str) else TypeError
+        raise error(f"quantize is {quantize!r}, but must be None or one of {', '.join(map(repr, schemes))}")
+    if group_size is not None and quantize not in PACKED_FORMATS:
+        raise ValueError(
+            f"group_size is {group_size!r}, but quantize={quantize!r} has no groups; leave it out, or choose one of "
+            f"{', '.join(map(repr, PACKED_FORMATS))}"
+        )
+
+
+def convert(
+    model: _Model, *, quantize: Scheme | None = None, skip: str | Iterable[str] = (), group_size: int | None = None
+) -> _Model:
     """Makes a model's `nn.Linear` layers, and the `Conv1D` layers of transformers, run on matmill. Returns the model.
 
     Each layer stays the same object, with its hooks. Unquantized, it also keeps its parameters and `state_dict` keys.
     Layers that cannot be converted safely are left alone, and one warning names them all.
 
     Args:
-        quantize: "int8" or "fp8" replaces each weight by an 8-bit one, and quantizes activations as they come. Such
-            a layer has no gradient. A weight that is tied to a module that needs it whole is not quantized.
+        quantize: "int8" or "fp8" replaces each weight by an 8-bit one, and quantizes activations as they come. "int4",
+            "nf4", "mxfp4", "nvfp4", "int8-weights" and "fp8-weights" pack the weights alone. A quantized weight is
+            frozen, but gradients pass through it. Routers, PEFT's adapters and a weight that is tied to a module that
+            needs it whole are not quantized.
         skip: names from `model.named_modules()`, or `fnmatch` patterns. These modules and all within them stay as
             they are.
+        group_size: how many elements of a packed weight's row share a scale, as for `matmill.pack`. By default "int4"
+            takes the first of 128, 64 and 32 that divides the row.
 
     Raises:
-        TypeError, ValueError: for a wrong argument, such as a pattern that matches nothing. Nothing has changed.
+        TypeError, ValueError: for a wrong argument, such as a pattern that matches nothing, and for a weight that
+            cannot be packed. Nothing has changed.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    if quantize is not None and not (isinstance(quantize, str) and quantize in DTYPES):
-        error = ValueError if isinstance(quantize, str) else TypeError
-        raise error(f"quantize is {quantize!r}, but must be None or one of {', '.join(map(repr, DTYPES))}")
-    dtype = None if quantize is None else DTYPES[quantize]
-
+    _check_arguments(model, quantize, group_size)
     names: _Names = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
@@ -143,28 +214,42 @@ def convert(model: _Model, *, quantize: Literal["int8", "fp8"] | None = None, sk
     linears = (nn.Linear, loaded_class("torch.ao.nn.quantized", "Linear"))
     layers, notes = [], {}
     for module in names:
-        is_done = dtype is None and isinstance(module, Linear) and not has_own_forward(type(module))
+        is_done = quantize is None and isinstance(module, Linear) and not has_own_forward(type(module))
         if (isinstance(module, linears) or is_conv1d(type(module))) and not is_done and module not in skipped:
-            if obstacle := "its parent never calls it" if module in never_called else _obstacle(module, dtype):
+            obstacle = (
+                "its parent never calls it" if module in never_called else _obstacle(module, quantize, group_size)
+            )
+            if obstacle:
                 notes[module] = f"left alone ({obstacle})"
             elif not isinstance(module, Quantized):
                 layers.append(module)
 
-    ties = []
-    if dtype is not None:
-        _refuse_wrapped(names, set(layers))
-        ties = _ties(names, set(layers))
+    ties, spared = [], set()
+    if quantize is not None:
+        spared = kept_wide(names) & set(layers)
+        wanted = [layer for layer in layers if layer not in spared]
+        _refuse_wrapped(names, set(wanted))
+        sharded = {each for each in wanted if quantize in PACKED_FORMATS and type(each.weight) not in ORDINARY_TENSORS}
+        ties = _ties(names, set(wanted) - sharded)
         grouped = set(chain(*ties))
-        tied_note = "converted but not quantized (the weight is tied to a module that needs it whole)"
-        notes |= {layer: tied_note for layer in layers if layer not in grouped}
+        for layer in wanted:
+            if layer not in grouped:
+                reason = _SHARDED if layer in sharded else _TIED
+                notes[layer] = f"converted but not quantized ({reason})"
     if notes:
         _warn(names, notes)  # before any change, as a filter may make it an error
 
+    if quantize in PACKED_FORMATS:
+        _pack(names, ties, PACKED_FORMATS[quantize], group_size)
+    elif quantize is not None:
+        _quantize(ties, DTYPES[quantize])
+        for layer in spared:
+            vars(layer)["_spared_dtype"] = DTYPES[quantize]
     for layer in layers:
-        change_class(layer, quantized=False)
-    if dtype is not None:
-        for tied in ties:
-            _quantize(tied, dtype)
+        if not isinstance(layer, Quantized):
+            change_class(layer, WIDE)
+    if ties:
+        check_states_first(model)
     return model
 
 

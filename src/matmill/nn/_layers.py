@@ -11,8 +11,14 @@ import torch.fx
 from torch import Tensor, nn
 
 from matmill._api import linear, matmul
+from matmill.nn._eight_bit import EightBit, eight_bit_weight
 from matmill.nn._inputs import can_multiply
-from matmill.nn._quantized import Quantized
+from matmill.nn._packed import Packed
+
+# The kinds of converted layer, as pickles name them.
+Form = bool | str
+WIDE, EIGHT_BIT, PACKED = False, True, "packed"
+_QUANTIZED: dict[Form, tuple[str, type[nn.Module]]] = {EIGHT_BIT: ("Quantized", EightBit), PACKED: ("Packed", Packed)}
 
 torch.fx.wrap("linear")
 torch.fx.wrap("matmul")
@@ -57,6 +63,13 @@ class Linear(nn.Linear, metaclass=ABCMeta):
             return linear(input, weight, bias)
         return nn.functional.linear(input, weight, bias)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """The first release quantized routers and adapters too. Given such a state, one becomes what it was then."""
+        if prefix + "qweight" not in state_dict or "_spared_dtype" not in vars(self):
+            return super()._load_from_state_dict(state_dict, prefix, *rest)
+        quantize_layer(self, EIGHT_BIT, eight_bit_weight(self.weight, vars(self).pop("_spared_dtype")))
+        return self._load_from_state_dict(state_dict, prefix, *rest)
+
 
 @Linear.register
 class _Conv1D(nn.Module):
@@ -83,26 +96,27 @@ def is_conv1d(cls: type) -> bool:
 def has_own_forward(cls: type[nn.Module]) -> bool:
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     is_conv1d_itself = is_conv1d(owner) and not any(map(is_conv1d, owner.__bases__))
-    return not is_conv1d_itself and owner not in (nn.Linear, Linear, _Conv1D, Quantized)
+    return not is_conv1d_itself and owner not in (nn.Linear, Linear, _Conv1D, EightBit, Packed)
 
 
-def _unpickle(original: type, quantized: bool) -> nn.Module:
+def _unpickle(original: type, form: Form) -> nn.Module:
     """Pickles call this function, so it keeps its arguments, and the name that they store."""
-    return object.__new__(_converted_class(original, quantized))
+    return object.__new__(_converted_class(original, form))
 
 
 _unpickle.__module__ = "matmill._layers"
 
 
 @functools.cache
-def _converted_class(original: Any, quantized: bool) -> type[nn.Module]:
+def _converted_class(original: Any, form: Form) -> type[nn.Module]:
     """A subclass of `original` that runs on matmill."""
     if "_original" in vars(original):  # it is one of these already
-        return _converted_class(vars(original)["_original"], quantized)
-    transposed = is_conv1d(original)
+        return _converted_class(vars(original)["_original"], form)
+    name, transposed = original.__name__, is_conv1d(original)
     bases: tuple[type[nn.Module], ...]
-    if quantized:
-        bases = (Quantized, _converted_class(original, False))
+    if form != WIDE:
+        prefix, kind = _QUANTIZED[form]
+        name, bases = prefix + name, (kind, _converted_class(original, WIDE))
     elif issubclass(original, Linear):
         return original  # type: ignore[no-any-return]
     elif original is nn.Linear:
@@ -111,11 +125,19 @@ def _converted_class(original: Any, quantized: bool) -> type[nn.Module]:
         bases = (_Conv1D, original) if transposed else (original, Linear)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _unpickle, (original, quantized), self.__getstate__()
+        return _unpickle, (original, form), self.__getstate__()
 
     members = {"__module__": "matmill.nn", "__reduce_ex__": reduce, "_original": original, "_transposed": transposed}
-    return type(f"Quantized{original.__name__}" if quantized else original.__name__, bases, members)
+    return type(name, bases, members)
 
 
-def change_class(layer: Any, quantized: bool) -> None:
-    layer.__class__ = _converted_class(layer.__class__, quantized)
+def change_class(layer: Any, form: Form) -> None:
+    layer.__class__ = _converted_class(layer.__class__, form)
+
+
+def quantize_layer(layer: Any, form: Form, weight: Any) -> None:
+    """Puts `weight`, which is quantized, in place of the layer's own."""
+    wide_dtype = layer.weight.dtype
+    change_class(layer, form)
+    vars(layer).pop("_spared_dtype", None)
+    layer.store(weight, wide_dtype)

@@ -1,30 +1,31 @@
-"""A linear layer with an 8-bit weight, and its stored state."""
+"""What all quantized layers share: the read-only `weight`, moving without casting, and the checks on a state."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Protocol, Self
 
 import torch
-import torch.fx
 from torch import Tensor, nn
 
-from matmill._api import quantize
-from matmill._call.frozen import FrozenParameter, thawed
-from matmill.nn._inputs import FLOATS, can_multiply, is_making_graph, is_tracing
-from matmill.nn._no_gradient import quantized_linear
+from matmill._call.frozen import thawed
+from matmill._torch_internals import is_symbolic_tracing
+from matmill.nn._inputs import FLOATS, is_making_graph, is_tracing
 from matmill.nn._read_only import ReadOnlyWeight
 
-DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-STATE_VERSION = 1
-_FROZEN = ("_extra_state", "weight_scale", "qweight")  # the parameters that follow the bias, in their order
+# The key by which the state of each kind of layer is known, and what to tell a layer of another kind.
+_SAME_QUANTIZE = "convert with the `quantize` that the state was saved with"
+_KINDS = {
+    "weight": "is not quantized, but its layer is; load this state first, and then convert",
+    "qweight": f"is of an 'int8' or 'fp8' layer, but its layer is packed; {_SAME_QUANTIZE}",
+    "codes": f"is of a packed layer, but its layer is 'int8' or 'fp8'; {_SAME_QUANTIZE}",
+}
 
-torch.fx.wrap("quantized_linear")
 
+class Weight(Protocol):
+    """A quantized weight of (N, K)."""
 
-def quantized_parameters(weight: Tensor, dtype: torch.dtype, transposed: bool) -> tuple[nn.Parameter, nn.Parameter]:
-    """`qweight` and `weight_scale`. One scale to a row is the fastest, and costs distilgpt2 no perplexity in int8."""
-    with torch.inference_mode(False), torch.no_grad():
-        q, scale = quantize(weight.mT if transposed else weight, dtype)
-        return nn.Parameter(q, requires_grad=False), nn.Parameter(scale, requires_grad=False)
+    @property
+    def shape(self) -> torch.Size: ...
+    def dequantize(self, dtype: torch.dtype) -> Tensor: ...
 
 
 def _refuse_change(change: str) -> NoReturn:
@@ -34,91 +35,92 @@ def _refuse_change(change: str) -> NoReturn:
     )
 
 
+def check_version(key: str, found: Any, version: int) -> None:
+    if found != [version]:
+        raise RuntimeError(
+            f"{key} is {found}, but this matmill reads only version {version} of a quantized layer's state; "
+            "upgrade matmill"
+        )
+
+
 class Quantized(nn.Module):
-    """Goes before a converted class among the bases. It has `qweight` and `weight_scale` in place of `weight`.
+    """A subclass goes before a converted class among the bases, and has other tensors in place of `weight`.
 
     `weight` stays among the parameters as None, so that torch's parametrizations get far enough for us to refuse them.
     """
 
-    qweight: Tensor  # (N, K)
-    weight_scale: Tensor  # (N, 1)
-    bias: Tensor | None
-    # The version of the state. As a parameter it has the dtype that the weight would have now, and it comes before the
-    # other two, because a model's dtype is commonly read from its first parameter.
-    _extra_state: Tensor
-    _last_dtype: torch.dtype  # for while torch.func.functional_call has put the stored integer in its place
+    _TENSORS: ClassVar[tuple[str, ...]]  # those that keep their bits; the first has the codes
     _transposed: bool  # whether the weight would be (K, N)
+    bias: Tensor | None
 
-    def forward(self, input: Tensor) -> Any:
-        own: Any = self._parameters  # quicker than Module.__getattr__
-        if own.get("weight") is not None:
-            self._check_weight()
-        if "qweight" in own and "bias" in own:
-            qweight, scale, bias = own["qweight"], own["weight_scale"], own["bias"]
-        else:  # as in a replica of DataParallel, or with a pruned bias
-            qweight, scale, bias = self.qweight, self.weight_scale, self.bias
-        if can_multiply(input):
-            return quantized_linear(input, qweight, scale, bias)
+    # What a subclass provides.
+
+    def _scheme(self) -> str:
+        """The `quantize` that makes such a layer."""
+        raise NotImplementedError
+
+    def _settings_text(self) -> str:
+        raise NotImplementedError
+
+    def _held(self) -> Weight:
+        raise NotImplementedError
+
+    def _wide_dtype(self) -> torch.dtype:
+        """What the weight would have now, had it not been quantized."""
+        raise NotImplementedError
+
+    def _quantized_alike(self, wide: Tensor) -> Weight:
+        raise NotImplementedError
+
+    def _check_version(self, state: Mapping[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def store(self, weight: Any, wide_dtype: torch.dtype) -> None:
+        """Takes the very tensors of the weight, so that layers can share them."""
+        raise NotImplementedError
+
+    # The weight
+
+    def _by_pytorch(self, input: Any) -> Tensor:
+        """The forward pass for an input that matmill cannot multiply."""
         if not isinstance(input, Tensor) or input.dtype not in FLOATS:
             what = f"has dtype {input.dtype}" if isinstance(input, Tensor) else f"is a {type(input).__name__}"
             raise TypeError(f"input {what}, but a quantized layer takes a tensor of {', '.join(map(str, FLOATS))}")
-        weight = (qweight.float() * scale).to(input.dtype)
-        return nn.functional.linear(input, weight, bias if bias is None else bias.to(input.dtype))
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        return nn.functional.linear(input, self._held().dequantize(input.dtype), bias)
+
+    @property
+    def weight(self) -> Any:
+        """Some parents ask for its dtype or multiply by it themselves, and bare codes would mislead them."""
+        held, dtype, transposed = self._held(), self._wide_dtype(), self._transposed
+
+        def dequantized() -> Tensor:
+            wide = held.dequantize(dtype)
+            return wide.mT if transposed else wide
+
+        if torch.compiler.is_compiling() or is_tracing():
+            return dequantized()
+        tensors = [getattr(self, name) for name in self._TENSORS]
+        if is_making_graph() or is_symbolic_tracing():
+            with thawed(*tensors):
+                return dequantized()
+        n, k = held.shape
+        shape, strides = ((k, n), (1, k)) if transposed else ((n, k), (k, 1))
+        weight = ReadOnlyWeight(shape, strides, dtype, tensors[0].device, dequantized)
+        weight.held, weight.codes, weight.form = held, tensors[0], (self._scheme(), transposed)  # for a tied layer
+        weight._is_param = True  # isinstance() then takes it for a Parameter
+        return weight
 
     def _can_share(self, weight: Any) -> bool:
         """Whether it is the `weight` of a layer that is quantized and oriented like this one."""
-        return getattr(weight, "form", None) == (self.qweight.dtype, self._transposed)
+        return getattr(weight, "form", None) == (self._scheme(), self._transposed)
 
     def _check_weight(self) -> None:
         """torch.func.functional_call writes straight into `_parameters`, and afterwards puts back what it had read."""
         written: Any = self._parameters.get("weight")
-        if written is not None and not (self._can_share(written) and written.parts[0] is self.qweight):
+        if written is not None and not (self._can_share(written) and written.codes is getattr(self, self._TENSORS[0])):
             _refuse_change("swapped for another tensor")
         self._parameters["weight"] = None
-
-    def store(self, qweight: nn.Parameter, weight_scale: nn.Parameter, weight_dtype: torch.dtype) -> None:
-        with torch.inference_mode(False):
-            version = torch.full((1,), STATE_VERSION, dtype=weight_dtype, device=qweight.device)
-        self._parameters["weight"] = None
-        for name, parameter in zip(_FROZEN, (nn.Parameter(version, False), weight_scale, qweight), strict=True):
-            self._parameters.pop(name, None)
-            self._parameters[name] = parameter
-        self._freeze()
-
-    def _freeze(self) -> None:
-        """torch makes ordinary Parameters when it moves, loads or unpickles them. Changing the class keeps ties."""
-        for parameter in map(self._parameters.get, _FROZEN):
-            if type(parameter) is nn.Parameter:
-                parameter.requires_grad_(False).__class__ = FrozenParameter
-        if (version := self._parameters.get("_extra_state")) is not None and version.is_floating_point():
-            self._last_dtype = version.dtype
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_weight_dtype" in state:  # a pickle of the first release
-            self.store(self.qweight, self.weight_scale, vars(self).pop("_weight_dtype"))  # type: ignore[arg-type]
-        self._freeze()
-
-    @property
-    def weight(self) -> Any:
-        """Some parents ask for its dtype or multiply by it themselves, and bare 8-bit values would mislead them."""
-        q, scale, dtype, transposed = self.qweight, self.weight_scale, self._extra_state.dtype, self._transposed
-        if dtype is torch.int32:
-            dtype = self._last_dtype
-
-        def dequantized() -> Tensor:
-            wide = (q.float() * scale).to(dtype)
-            return wide.mT if transposed else wide
-
-        if torch.compiler.is_compiling() or is_tracing() or isinstance(q, torch.fx.Proxy):
-            return dequantized()
-        if is_making_graph():
-            with thawed(q, scale):
-                return dequantized()
-        weight = ReadOnlyWeight(q.mT if transposed else q, dtype, dequantized)
-        weight.parts, weight.form = (q, scale, dtype), (q.dtype, transposed)  # for a layer that is tied to it
-        weight._is_param = True  # isinstance() then takes it for a Parameter
-        return weight
 
     def __delattr__(self, name: str) -> None:
         if name == "weight":
@@ -131,76 +133,86 @@ class Quantized(nn.Module):
             _refuse_change("pruned, normalized or removed")
         if name != "weight":
             super().register_parameter(name, param)
-            self._freeze()
         elif self._can_share(param):
-            self.store(*param.parts)
+            self.store(param.held, param.dtype)
         else:
-            wide = param.clone() if isinstance(param, ReadOnlyWeight) else param
-            self.store(*quantized_parameters(wide, self.qweight.dtype, self._transposed), param.dtype)
+            wide = (param.clone() if isinstance(param, ReadOnlyWeight) else param).detach()
+            self.store(self._quantized_alike(wide.mT if self._transposed else wide), param.dtype)
+
+    def _moved(self, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+        return fn(tensor) if effect.dtype == tensor.dtype else tensor.to(effect.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Lets `.to()` and its kin move the weight and the scales, but not cast them."""
+        """Lets `.to()` and its kin move the codes and the scales, but not cast them."""
 
         def without_casting(tensor: Tensor) -> Tensor:
-            if tensor is self.qweight or tensor is self.weight_scale:
-                effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-                if effect.dtype != tensor.dtype:
-                    return tensor.to(effect.device)
-            return fn(tensor)
+            is_own = any(tensor is getattr(self, name) for name in self._TENSORS)
+            return self._moved(fn, tensor) if is_own else fn(tensor)
 
         self._check_weight()
-        super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call]
-        self._freeze()
-        return self
+        return super()._apply(without_casting, recurse)  # type: ignore[no-untyped-call, no-any-return]
 
     def __repr__(self) -> str:
-        n, k = self.qweight.shape
+        n, k = self._held().shape
         sizes = f"in_features={k}, out_features={n}, bias={self.bias is not None}"
-        return f"{type(self).__name__}({sizes}, dtype={self.qweight.dtype})"
+        return f"{type(self).__name__}({sizes}, {self._settings_text()})"
 
-    def get_extra_state(self) -> Tensor:
-        """The version is a tensor, as safetensors stores nothing else."""
-        return torch.tensor([STATE_VERSION], dtype=torch.int32, device="cpu")
+    # The state
 
-    def set_extra_state(self, state: Any) -> None:
-        """`_fault_in` has read it, before anything was copied."""
+    def _dtypes_for(self, name: str) -> tuple[torch.dtype, ...]:
+        """Those that a state may have for one of the tensors."""
+        return (getattr(self, name).dtype,)
 
-    def _fault_in(self, state: Mapping[str, Any], prefix: str) -> str | None:
-        """Loading would cast a tensor of another dtype silently, and with strict=False pass over a wide weight."""
-        version = state.get(prefix + "_extra_state")
-        if version is not None and not version.is_meta and version.tolist() != [STATE_VERSION]:
-            return (
-                f"{prefix}_extra_state is {version.tolist()}, but this matmill reads only version {STATE_VERSION} "
-                "of a quantized layer's state; upgrade matmill"
-            )
-        if prefix + "weight" in state:
-            return f"{prefix}weight is not quantized, but its layer is; load this state first, and then convert"
-        for name in ("qweight", "weight_scale"):
-            stored, wanted = state.get(prefix + name), getattr(self, name).dtype
-            if stored is not None and stored.dtype != wanted:
-                return (
-                    f"{prefix}{name} has dtype {stored.dtype}, but its layer has {wanted}; convert with the "
-                    "`quantize` that the state was saved with, and do not cast the state"
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Loading would cast a tensor of another dtype silently, and with strict=False pass over another kind."""
+        for name, fault in _KINDS.items():
+            if prefix + name in state and name not in self._TENSORS:
+                raise RuntimeError(f"{prefix}{name} {fault}")
+        self._check_version(state, prefix)
+        for name in self._TENSORS:
+            stored, own = state.get(prefix + name), getattr(self, name)
+            if not isinstance(stored, Tensor) or own is None:
+                continue
+            if stored.dtype not in self._dtypes_for(name):
+                raise RuntimeError(
+                    f"{prefix}{name} has dtype {stored.dtype}, but its layer has {own.dtype}; {_SAME_QUANTIZE}, and do "
+                    "not cast the state"
                 )
-        return None
+            if stored.shape != own.shape:
+                raise RuntimeError(
+                    f"size mismatch for {prefix}{name}: the state has {tuple(stored.shape)}, but its layer has "
+                    f"{tuple(own.shape)}; build the model with the sizes that the state was saved with"
+                )
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._check_weight()
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "_extra_state"] = destination.pop(prefix + "_extra_state")  # it is the layer's last key
-        for name in () if keep_vars else ("weight_scale", "qweight"):
-            destination[prefix + name] = Tensor.detach(getattr(self, name))  # an ordinary tensor, not a Parameter
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        if fault := self._fault_in(state_dict, prefix):
-            raise RuntimeError(fault)
+        self.check_state(state_dict, prefix)
         self._check_weight()
-        if prefix + "_extra_state" in state_dict:  # the stored one is an integer on the CPU, so it is not loaded
-            state_dict = state_dict | {prefix + "_extra_state": self._extra_state}
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        missing = rest[1]
-        if missing.count(prefix + "_extra_state") > 1:  # as a parameter, and as extra state
-            missing.remove(prefix + "_extra_state")
-        if metadata.get("assign_to_params_buffers"):  # the version follows to the new device and dtype
-            wide = self._extra_state if self.bias is None else self.bias
-            self.store(self.qweight, self.weight_scale, wide.dtype)  # type: ignore[arg-type]
+        super()._load_from_state_dict(self._to_load(state_dict, prefix), prefix, metadata, *rest)
+        if metadata.get("assign_to_params_buffers"):  # the layer follows to the new device and dtype
+            self.store(self._held(), self._wide_dtype() if self.bias is None else self.bias.dtype)
+
+    def _to_load(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        """Prepares for a state that has been checked, and returns what torch is to load."""
+        raise NotImplementedError
+
+
+def _check_whole_state(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Pickles store this function's name."""
+    for name, layer in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        if isinstance(layer, Quantized) and layer is not model:
+            layer.check_state(state, f"{name}.")
+
+
+_check_whole_state.__module__ = "matmill._layers"
+
+
+def check_states_first(model: nn.Module) -> None:
+    """From now on, a state that one of the model's layers would refuse is refused before anything is loaded."""
+    hooks = (getattr(each, "hook", None) for each in model._load_state_dict_pre_hooks.values())
+    if not isinstance(model, Quantized) and _check_whole_state not in hooks:
+        model.register_load_state_dict_pre_hook(_check_whole_state)

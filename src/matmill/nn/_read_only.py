@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from matmill._torch_internals import disable_function_subclasses, tree_leaves, tree_map_only
@@ -27,8 +26,8 @@ class ReadOnlyWeight(Tensor):
     _compute: Callable[[], Tensor]
 
     @staticmethod
-    def __new__(cls: Any, like: Tensor, dtype: torch.dtype, compute: Callable[[], Tensor]) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+    def __new__(cls: Any, shape: Any, strides: Any, dtype: Any, device: Any, compute: Callable[[], Tensor]) -> Any:
+        self = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
         self._compute = compute
         return self
 
@@ -61,8 +60,10 @@ class ReadOnlyWeight(Tensor):
         if not func.is_view:
             return result
 
-        def protected(view: Tensor) -> Tensor:
+        def protected(view: Tensor) -> Any:
             """A write to a view would be lost just the same. But `to` and `reshape` may have made a copy."""
-            return cls(view, view.dtype, lambda: view) if view.untyped_storage() is args[0].untyped_storage() else view
+            if view.untyped_storage() is not args[0].untyped_storage():
+                return view
+            return cls(view.shape, view.stride(), view.dtype, view.device, lambda: view)
 
         return tree_map_only(Tensor, protected, result)

@@ -99,10 +99,36 @@ def check_quantized_under_tensor_parallelism():
         assert_close(model(x), expected, rtol=1e-4, atol=1e-4)
 
 
+def check_gradients_pass_through_quantized_layers_under_tensor_parallelism():
+    mesh = _mesh()
+    for quantize in FORMATS:
+        model, x = _model_and_batch()
+        both = (
+            convert(copy.deepcopy(model), quantize=quantize),
+            convert(_tensor_parallel(model, mesh), quantize=quantize),
+        )
+        x.requires_grad_()
+        expected, found = (
+            torch.autograd.grad(each(x).square().sum(), (x, each[0].bias, each[2].bias)) for each in both
+        )
+        found = [each.full_tensor() if isinstance(each, DTensor) else each for each in found]
+        assert_close(found, list(expected), rtol=1e-3, atol=1e-3)
+
+
+def check_packed_layers_are_not_sharded():
+    mesh, (model, x) = _mesh(), _model_and_batch()
+    with pytest.warns(UserWarning, match="a DTensor cannot be packed"):
+        assert_close(convert(_tensor_parallel(copy.deepcopy(model), mesh), quantize="int4")(x), model(x))
+    with pytest.raises(TypeError, match="DTensor"):
+        _tensor_parallel(convert(model, quantize="int4"), mesh)
+
+
 def check_a_head_trains_on_a_quantized_body():
     mesh = _mesh()
     cases = [
         ("int8", DistributedDataParallel),
+        ("int4", DistributedDataParallel),
+        ("int4", lambda model: _fully_sharded(model, mesh)),
         ("fp8", lambda model: DistributedDataParallel(model, init_sync=False)),  # gloo cannot send float8
         ("fp8", lambda model: _fully_sharded(model, mesh)),
     ]
