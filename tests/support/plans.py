@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 
-from matmill import _native
+from matmill import PackedWeight, _native
 from matmill._call import quantization, runtime
 from matmill._call.arrays import TORCH_DTYPES
 from matmill._call.call import ARRAYS, Call, Description, with_arrays
@@ -21,7 +21,7 @@ H100 = Machine("NVIDIA H100 80GB HBM3", 90, 132, 232448, 50 * 2**20, 3.352e12)
 
 def call_of(a, b, **keywords):
     """For the arguments of `matmul` or `ragged_matmul`, under this thread's options."""
-    return Call(a, b, **keywords, options=passed())
+    return b._product(False, a, **keywords) if type(b) is PackedWeight else Call(a, b, **keywords, options=passed())
 
 
 def problem_of_call(call):
