@@ -82,7 +82,11 @@ def test_a_chain_of_calls_reads_nothing_stale(m, backend):
 def test_two_streams_and_two_graphs_share_no_scratch(m, backend):
     """The sum is long and the result small, so that it is split."""
     codes = exact_codes((64, 16384), device="cuda")
-    weight, xs, streams = weight_of(codes), [inputs(m, 16384) for _ in range(2)], [torch.cuda.Stream() for _ in range(2)]
+    weight, xs, streams = (
+        weight_of(codes),
+        [inputs(m, 16384) for _ in range(2)],
+        [torch.cuda.Stream() for _ in range(2)],
+    )
     graphs, replayed = [torch.cuda.CUDAGraph() for _ in xs], []
     for x, graph in zip(xs, graphs, strict=True):
         with torch.cuda.graph(graph):

@@ -48,8 +48,9 @@ def exported():
     return torch.export.export(Everything(), inputs(), dynamic_shapes=({0: Dim("rows", min=3)}, None, None, None))
 
 
-def test_the_schemas_that_exported_graphs_store_only_grow():
-    for stored in (STORED_FILES / "operators-v1.txt").read_text().splitlines():
+@pytest.mark.parametrize("file", ["operators-v1.txt", "packed-operators-v1.txt"])
+def test_the_schemas_that_exported_graphs_store_only_grow(file):
+    for stored in (STORED_FILES / file).read_text().splitlines():
         arguments, result = stored.split(") -> ")
         now = str(getattr(OPERATORS, stored.split("(")[0].removeprefix("matmill::")).default._schema)
         assert now.startswith(arguments) and now.endswith(result)

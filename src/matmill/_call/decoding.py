@@ -85,6 +85,8 @@ def dequantize(weight: Call, dtype: torch.dtype) -> Tensor:
     codes = weight.b
     if dispatch_level((codes, weight.scales)) == OPERATOR:
         return _values(weight, dtype).to(dtype).contiguous()
+    if codes.dim() > 3 and len(codes):  # from vmap
+        return torch.stack([dequantize(_rows(weight, index), dtype) for index in range(len(codes))])
     target: Tensor = codes.new_empty((*codes.shape[:-1], weight.in_features), dtype=dtype)
     has_kernel = codes.is_cuda and IS_NVIDIA and dtype in WIDE_FLOATS
     if target.numel() and not (has_kernel and _native.dequantize(weight._replace(a=target))):

@@ -120,11 +120,10 @@ def _packed_gradient(call: Call, gradient: Tensor, meta: Metadata) -> Tensor:
     gradient = gradient.to(meta.dtype)
     if len(meta.shape) == 1:
         gradient = gradient.unsqueeze(-2)
-    is_summed = call.offsets is None and call.b.dim() > 2 and (len(meta.shape) < 3 or is_one(meta.shape[-3]))
-    result: Tensor = dispatch_gradient(call._replace(a=gradient, out_dtype=torch.float32 if is_summed else None))
-    if is_summed:
-        return result.sum(-3).view(meta.shape).to(meta.dtype)
-    return result.view(meta.shape) if len(meta.shape) == 1 else result
+    batch = [1] * (gradient.dim() - max(len(meta.shape), 2)) + list(meta.shape[:-2])
+    summed = [d for d, size in enumerate(batch) if is_one(size) and not is_one(gradient.shape[d])]
+    result: Tensor = dispatch_gradient(call._replace(a=gradient, out_dtype=torch.float32 if summed else None))
+    return (result.sum(summed).to(meta.dtype) if summed else result).view(meta.shape)
 
 
 def _shaped(result: Tensor, meta: Metadata) -> Tensor:

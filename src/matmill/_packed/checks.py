@@ -92,8 +92,6 @@ def check_parts(
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}, but a weight of {shape} in groups of {group_size} needs {groups}"
             )
-    if zeros is not None:
-        _check_range("zeros", zeros, format)
 
 
 def check_codes(codes: Any, scales: Any, zeros: Any, global_scale: Any, format: Any, group_size: Any) -> int:
@@ -103,6 +101,8 @@ def check_codes(codes: Any, scales: Any, zeros: Any, global_scale: Any, format: 
     size = group_size_of(format, group_size, codes.shape[-1])
     check_parts(codes, scales, zeros, global_scale, format, size, codes.shape[-1])
     _check_range("codes", codes, format)
+    if zeros is not None:
+        _check_range("zeros", zeros, format)
     return size
 
 

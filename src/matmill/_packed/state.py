@@ -46,7 +46,7 @@ def _settings(fields: dict[str, Any]) -> Settings:
 
 def _compact(x: Tensor) -> Tensor:
     """torch would store all that a view is a part of, and bare pickle cannot load float8."""
-    x = x.detach().view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x.detach()
+    x = x.data.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x.data
     is_compact = x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes
     return x if is_compact else x.clone(memory_format=torch.contiguous_format)
 

@@ -183,5 +183,9 @@ def check_lists_out_and_refusals():
         matmill.matmul(rows, spread(b, R, R, mesh=mesh_of(2, 1)))
     with pytest.raises(ValueError, match=r"a has shape \(3, 5\) and b has shape \(3, 5\)"):
         matmill.matmul(rows, rows)
+    with pytest.raises(NotImplementedError, match="a packed weight takes no DTensors"):
+        matmill.linear(rows, matmill.pack(b.mT))
+    with pytest.raises(TypeError, match="weight is a DTensor"):
+        matmill.pack(rows)
     with pytest.raises(NotImplementedError, match="ragged_matmul takes no DTensors"):
         matmill.ragged_matmul(rows, whole, torch.ones(1, dtype=torch.int32))
