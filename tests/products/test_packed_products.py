@@ -192,7 +192,7 @@ def test_rows_and_experts_of_a_weight(format, device):
 @pytest.mark.parametrize("shape", [(), (1,), (3, 1, 1), (N, 1)], ids=str)
 def test_a_global_scale_broadcasts(shape, device):
     codes = exact_codes((3, N, K), "nvfp4", device=device)
-    codes.global_scale = 2.0 ** torch.randint(1, 4, shape, device=device)
+    codes.global_scale = torch.randint(1, 4, shape, device=device).exp2()
     x = whole_numbers((3, K), HALF, device)
     check(x, codes, weight_of(codes))
     check(x, replace(codes, global_scale=None))

@@ -53,7 +53,7 @@ class Codes:
         else:
             table = torch.tensor(NF4 if self.format == "nf4" else E2M1, dtype=torch.float64, device=self.codes.device)
             values = table[self.codes.long()]
-        values = values * (2 ** (spread(self.scales) - 127) if self.format == "mxfp4" else spread(self.scales))
+        values = values * ((spread(self.scales) - 127).exp2() if self.format == "mxfp4" else spread(self.scales))
         return values if self.global_scale is None else values / self.global_scale.double()
 
     def stored_codes(self):

@@ -24,9 +24,9 @@ def exact_codes(shape, format="int4", group_size=0, *, device="cpu", scale_dtype
     exponents = torch.randint(-2, 1, codes.scales.shape, device=device)
     if format == "mxfp4":
         return replace(codes, scales=(exponents + 127).to(U8))
-    scales = 2.0**exponents
+    scales = exponents.exp2()
     if format == "nvfp4":
-        global_scale = 2.0 ** torch.randint(0, 2, codes.global_scale.shape, device=device)
+        global_scale = torch.randint(0, 2, codes.global_scale.shape, device=device).exp2()
         return replace(codes, scales=scales.to(torch.float8_e4m3fn), global_scale=global_scale)
     if format == "fp8":
         codes.codes = torch.randint(-15, 16, shape, device=device).div(2).to(torch.float8_e4m3fn).view(U8)

@@ -44,7 +44,8 @@ def unstored(codes: Tensor, format: str, k: int) -> Tensor:
 def in_groups(x: Tensor, size: int) -> Tensor:
     """(..., K) as (..., groups, size), with zeros to fill the last group."""
     groups = (x.shape[-1] + size - 1) // size
-    return (pad(x, (0, groups * size - x.shape[-1])) if x.shape[-1] % size else x).unflatten(-1, (groups, size))
+    whole = pad(x, (0, groups * size - x.shape[-1])) if x.shape[-1] % size else x
+    return torch.unflatten(whole, -1, (groups, size))
 
 
 def scale_values(scales: Tensor) -> Tensor:

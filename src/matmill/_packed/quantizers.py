@@ -3,6 +3,7 @@
 Codes are chosen against the scales as they are stored, and no value that they stand for overflows the weight's type.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,9 +41,9 @@ def _rounded(scales: Tensor, reach: Tensor | float, dtype: torch.dtype) -> Tenso
     return scales.clamp_max_(info.max * (1 - info.eps) / reach).to(dtype)
 
 
-def _levels(groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+def _levels(groups: Tensor, scales: Tensor, zeros: Tensor, out: Tensor) -> Tensor:
     """Each int4 code, less its zero point."""
-    return (groups / scales).round_().clamp_min_(-zeros).clamp_max_(15 - zeros)
+    return torch.div(groups, scales, out=out).round_().clamp_min_(-zeros).clamp_max_(15 - zeros)
 
 
 def _int4(source: Source) -> Quantized:
@@ -53,18 +54,18 @@ def _int4(source: Source) -> Quantized:
     widest = (torch.maximum(low / -8, high / 7) if source.symmetric else (high - low) / 15).clamp_min_(2**-30)
     steps = torch.stack([widest * shrink for shrink in _SHRINKS])
     zeros = torch.full_like(steps, 8) if source.symmetric else (7.5 - (low + high) / 2 / steps).round_().clamp_(0, 15)
-    sums = []
+    sums, levels = [], torch.empty_like(unit)
     for step, zero in zip(steps, zeros, strict=True):
-        levels = _levels(unit, step, zero)
-        sums.append(((levels * unit).sum(-1, keepdim=True), levels.mul_(levels).sum(-1, keepdim=True)))
-    products, squares = map(torch.stack, zip(*sums, strict=True))
-    fitted = products / squares.clamp_min_(1)
+        norm = torch.linalg.vector_norm(_levels(unit, step, zero, levels), dim=-1, keepdim=True)
+        sums.append((norm, levels.mul_(unit).sum(-1, keepdim=True)))
+    norms, products = map(torch.stack, zip(*sums, strict=True))
+    fitted = products / norms.square_().round_().clamp_min_(1)
     best = (fitted * products).max(0, keepdim=True).indices  # this much of the group's energy is explained
     step, zero = fitted.gather(0, best)[0].clamp_min_(2**-30), zeros.gather(0, best)[0]
     # The largest level in use, with a margin for the rounding of the scale.
     reach = torch.maximum((0.6 - low / step).floor_().minimum(zero), (0.6 + high / step).floor_().minimum(15 - zero))
     scales = _rounded(step * peaks, reach.clamp_min_(1), source.dtype)
-    codes = _levels(source.groups, scales.float(), zero).add_(zero)
+    codes = _levels(source.groups, scales.float(), zero, levels).add_(zero)
     return codes.to(torch.uint8), scales, None if source.symmetric else zero.to(torch.uint8)
 
 
@@ -86,8 +87,10 @@ def _fp8(source: Source) -> Quantized:
 
 def _nf4(source: Source) -> Quantized:
     values, scales = _over_peak(source, 1)
-    table = values.new_tensor(CODE_VALUES["nf4"])
-    return torch.bucketize(values, (table[:-1] + table[1:]) / 2, out_int32=True).to(torch.uint8), scales, None
+    codes, is_above = torch.zeros_like(values), torch.empty_like(values)
+    for low, high in itertools.pairwise(CODE_VALUES["nf4"]):  # on the CPU, far quicker than torch.bucketize
+        codes += torch.gt(values, (low + high) / 2, out=is_above)
+    return codes.to(torch.uint8), scales, None
 
 
 def _e2m1(values: Tensor) -> Tensor:
