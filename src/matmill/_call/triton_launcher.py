@@ -16,7 +16,7 @@ import torch
 from matmill import _native
 from matmill._backends.triton import compiler
 from matmill._call import arguments
-from matmill._call.arrays import TORCH_DTYPES, Tensors
+from matmill._call.arrays import STORED_CODES, TORCH_DTYPES, Tensors
 from matmill._call.call import Call, Description, QuantizeCall, names, with_arrays
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, with_role
@@ -45,7 +45,7 @@ def _check_device(tensors: dict[str, Any]) -> torch.device:
     for name, x in tensors.items():
         if x.device != device:
             remedy = "move all the tensors to one device"
-            if operand := name.endswith("_scale") and name.removesuffix("_scale"):
+            if operand := name.endswith("_scale") and name != "global_scale" and name.removesuffix("_scale"):
                 remedy = arguments.scale_rule(operand, tensors[operand], k_is_last=operand != "b")
             raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
         Tensors.check_dense(name, x)
@@ -75,7 +75,7 @@ def _vetted(call: Call) -> tuple[Call, torch.device]:
 
 
 def _description(x: torch.Tensor) -> Description:
-    return Description(x.data_ptr(), TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride())
+    return Description(x.data_ptr(), STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
 
 
 def _described(call: Call) -> Call:

@@ -6,22 +6,10 @@ Importing this imports Triton, so the planner does not.
 import triton
 import triton.language as tl
 
+from matmill._backends.triton.decoding_kernel import _decoded
+from matmill._backends.triton.packed_kernel import _multiply_packed
+from matmill._backends.triton.split_kernel import _is_unsafe, _magnitude, _split_dot
 from matmill._backends.triton.tiles_kernel import _at, _bounds_of_group, _group_of_strip, _multiple, _operand, _place
-
-# A float32 value smaller than this has parts that fall below bfloat16's normal range when it is split in three.
-SMALLEST_SPLIT_EXPONENT = tl.constexpr(127 - 100)
-
-
-@triton.jit
-def _decoded(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """float8 comes as bytes and becomes float16, which every GPU multiplies into true float32 accumulators."""
-    if TYPE == "float8_e5m2":
-        x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
-    if TYPE == "float8_e4m3fn":  # a float16 with these fields is 256 times too small, subnormal or not
-        bits = x.to(tl.uint16)
-        bits = tl.where((bits & 0x7F) == 0x7F, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7))
-        x = bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256
-    return x
 
 
 @triton.jit
@@ -40,36 +28,6 @@ def _int32_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     third = tl.dot(a0, b2) + tl.dot(a1, b1) + tl.dot(a2, b0)
     fourth = tl.dot(a0, b3) + tl.dot(a1, b2) + tl.dot(a2, b1) + tl.dot(a3, b0)
     return low + (third << 16) + (fourth << 24)
-
-
-@triton.jit
-def _top_half(bits: tl.tensor) -> tl.tensor:
-    return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
-def _thirds(x: tl.tensor) -> tl.tuple:
-    """Three bfloat16 values that add up to x exactly. Masks are several times cheaper here than conversions."""
-    high = (x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000
-    rest = x - high.to(tl.float32, bitcast=True)
-    middle = rest.to(tl.int32, bitcast=True) & -0x10000
-    low = (rest - middle.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
-    return _top_half(high), _top_half(middle), _top_half(low)
-
-
-@triton.jit
-def _split_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """bf16x6: the six products that matter, smallest first, as the tensor cores cut off where they could round."""
-    a0, a1, a2 = _thirds(a)
-    b0, b1, b2 = _thirds(b)
-    small = tl.dot(a1, b1, tl.dot(a0, b2, tl.dot(a2, b0)))
-    return tl.dot(a0, b0, tl.dot(a0, b1, tl.dot(a1, b0, small)))
-
-
-@triton.jit
-def _magnitude(x: tl.tensor) -> tl.tensor:
-    """Orders float32 values by size, but with zero last."""
-    return (x.to(tl.uint32, bitcast=True) << 1) - 1
 
 
 @triton.jit
@@ -151,10 +109,32 @@ def _multiply(
         state = _step(_decoded(x_last, A_TYPE), _decoded(y_last, B_TYPE), last_factors, state, PRECISION)
     accumulators, least_a, least_b = state
     unsafe = False
-    if PRECISION == "bf16x6":  # a value that is not finite, or that rounds to infinity, shows in the accumulators
-        tiny = tl.minimum(tl.min(least_a), tl.min(least_b)) < (SMALLEST_SPLIT_EXPONENT << 24)
-        unsafe = tiny | (tl.min((tl.abs(accumulators) < 1e38).to(tl.int32)) == 0)
+    if PRECISION == "bf16x6":
+        unsafe = _is_unsafe(tl.minimum(tl.min(least_a), tl.min(least_b)), accumulators)
     return accumulators, unsafe
+
+
+@triton.jit
+def _accumulate(
+    factors: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sizes: tl.tuple,
+    TILE_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+    A_TYPE: tl.constexpr,
+    B_TYPE: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
+    GROUP_SIZES: tl.constexpr,
+    PACKING: tl.constexpr,
+) -> tl.tuple:
+    a, b, scales = factors
+    if PACKING is None:
+        return _multiply(
+            a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, ACCUMULATOR, PRECISION, GROUP_SIZES
+        )
+    else:
+        return _multiply_packed(a, b, scales, rows, columns, sizes, TILE_K, PRECISION, PACKING)
 
 
 @triton.jit
@@ -240,6 +220,9 @@ def product(
     A_SCALE: tl.constexpr,
     B_SCALE: tl.constexpr,
     OFFSETS: tl.constexpr,
+    SCALES: tl.constexpr,
+    ZEROS: tl.constexpr,
+    GLOBAL_SCALE: tl.constexpr,
     TABLE: tl.constexpr,
     MULTIPLES: tl.constexpr,  # what m, n and k are multiples of
     TILE_M: tl.constexpr,
@@ -253,6 +236,7 @@ def product(
     # The rows of a and the columns of b that share a scale, or 0 without one: for block scales, and then for scales of
     # the whole sum. Last, the terms that share a block scale.
     GROUP_SIZES: tl.constexpr,
+    PACKING: tl.constexpr,  # a `Packing` if b is packed, and then its strides count bytes
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     ENTRY_WORDS: tl.constexpr,  # of a list's table
@@ -303,19 +287,25 @@ def product(
             blank = (matrix == count) | (m == 0) if FORM == "ragged_rows" else k == 0
 
         sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
-        results = (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL))
+        if SCALES.present:
+            scales = (
+                _operand(data, strides, place, SCALES, IS_LISTED),
+                _operand(data, strides, place, ZEROS, IS_LISTED),
+                _operand(data, strides, place, GLOBAL_SCALE, IS_LISTED),
+            )
+        factors, results = (a, b, scales), (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL))
         if blank:
             tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
         else:
-            accumulators, unsafe = _multiply(
-                a, b, scales, rows, columns, sizes, TILE_K, A_TYPE, B_TYPE, ACCUMULATOR, PRECISION, GROUP_SIZES
+            accumulators, unsafe = _accumulate(
+                factors, rows, columns, sizes, TILE_K, PRECISION, A_TYPE, B_TYPE, ACCUMULATOR, GROUP_SIZES, PACKING
             )
             if PRECISION == "bf16x6" and unsafe:
                 # This rare path multiplies again in float32 itself, a few rows at a time to spare registers.
                 for part in range(TILE_M // 16):
                     few = row + part * 16 + tl.arange(0, 16)
-                    again = _multiply(
-                        a, b, scales, few, columns, sizes, 16, A_TYPE, B_TYPE, ACCUMULATOR, "ieee", GROUP_SIZES
+                    again = _accumulate(
+                        factors, few, columns, sizes, 16, "ieee", A_TYPE, B_TYPE, ACCUMULATOR, GROUP_SIZES, PACKING
                     )[0]
                     _finish(again, results, few, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES)
             else:

@@ -8,6 +8,7 @@ from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.costs import reduce_us
 from matmill._backends.cuda.family import Configuration, needs_no_decoding
 from matmill._backends.triton import compiler, steps
+from matmill._backends.triton.packing import packing_of, summed_terms
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, with_role
 from matmill._plan.plan import Step
@@ -33,6 +34,15 @@ _TILINGS = {
     "bf16x6": [(128, 128, 32, 8, 3, 1), (64, 64, 32, 4, 3, 1)],
     "tf32": [(256, 128, 32, 8, 3, 1), (32, 64, 32, 4, 3, 1)],
     "float64": [(64, 64, 16, 2, 3, 4), (64, 32, 16, 2, 3, 2), (16, 32, 32, 4, 3, 1)],
+    "packed-16bit": [
+        (64, 128, 128, 4, 3, 2),
+        (64, 128, 64, 4, 3, 2),
+        (64, 64, 128, 4, 3, 1),
+        (32, 64, 128, 4, 4, 1),
+        (16, 64, 128, 4, 4, 1),
+    ],
+    "packed-bf16x6": [(64, 128, 64, 8, 3, 1), (16, 64, 64, 4, 3, 1)],
+    "packed-float32": [(64, 64, 16, 4, 3, 1), (16, 64, 32, 4, 3, 1)],
 }
 
 
@@ -53,6 +63,11 @@ class Tiling(Configuration):
     def _name(self) -> str:
         together = f"-by{self.together}" if self.together > 1 else ""
         return f"{self.method}-{self.tile_m}x{self.tile_n}x{self.tile_k}{together}"
+
+    @property
+    def _precision(self) -> str:
+        method = self.method.removeprefix("packed-")
+        return method if method in ("tf32", "bf16x6") else "ieee"
 
     def __str__(self) -> str:
         return f"triton-{self._name}-split{self.slices}" if self.slices > 1 else f"triton-{self._name}"
@@ -84,13 +99,17 @@ class Tiling(Configuration):
         """The kernel sees a batch of products without an epilogue."""
         problem, a, b, dtype = builder.problem, builder.a.address, builder.b.address, builder.problem.accumulator_dtype
         bare = replace(problem, operands=(None,) * len(OPERANDS), activation="none", epilogue_dtype=dtype)
-        bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(dtype, "row_major"))
-        terms, partials = count_of(K, self.tile_k * self.slices) * self.tile_k, builder.reserve_partials(self.slices)
+        decoding = {name: x for name, x in problem.present.items() if name in with_role("decoding")}
+        bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(dtype, "row_major"), **decoding)
+        unit = max([self.tile_k, *(x.rows or 1 for x in decoding.values())])  # a slice begins with a group
+        terms, partials = count_of(K, unit * self.slices) * unit, builder.reserve_partials(self.slices)
         addresses = {
             "a": a._replace(outer=a.column * terms),
             "b": b._replace(outer=b.row * terms),
             "out": Address(partials, INNER * M * N, M * N, N, 1),
         }
+        for name, x in decoding.items():
+            addresses[name] = ADDRESSES[name]._replace(outer=ADDRESSES[name].row * (terms // x.rows) if x.rows else 0)
         builder.steps.append(self._step(bare, builder.machine, addresses, tiles, _ONE[dtype], terms))
         builder.reduce(partials, self.slices)
 
@@ -101,9 +120,11 @@ class Tiling(Configuration):
         layouts = {name: x if isinstance(x, Layout) else Layout(x.dtype, "strided") for name, x in present}
         layouts["table"] = Layout("int64", "strided")
         matrices = {name: (layouts[name], address) for name, address in addresses.items()}
-        precision = self.method if self.method in ("tf32", "bf16x6") else "ieee"
+        if packing := packing_of(problem, machine.capability, self._precision):  # the kernel addresses its bytes
+            data, *strides = addresses["b"]
+            matrices["b"] = replace(problem.b, dtype="uint8"), Address(data, *(x // packing.per_byte for x in strides))
         constants = {
-            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table") if name not in with_role("decoding")},
+            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table")},
             **steps.accesses(matrices, problem.entry_positions),
             "MULTIPLES": _known_sizes(problem),
             "TILE_M": self.tile_m,
@@ -113,8 +134,9 @@ class Tiling(Configuration):
             "B_TYPE": problem.b.dtype,
             "ACCUMULATOR": problem.accumulator_dtype,
             "REAL": problem.epilogue_dtype,
-            "PRECISION": "scaled blocks" if problem.has_block_scales else precision,
+            "PRECISION": "scaled blocks" if problem.has_block_scales else self._precision,
             "GROUP_SIZES": _group_sizes(problem, self.tile_k),
+            "PACKING": packing,
             "ACTIVATION": problem.activation,
             "FORM": problem.form,
             "ENTRY_WORDS": problem.entry_words,
@@ -158,6 +180,10 @@ def takes(machine: Machine) -> bool:
 
 
 def _methods(problem: Problem, machine: Machine) -> list[str]:
+    if problem.scales:
+        if problem.a.bits == 16 and not 0 < machine.capability < 80:  # Triton leaves older tensor cores unused
+            return ["packed-16bit"]
+        return ["packed-bf16x6" if machine.capability >= 80 and not problem.batch_invariant else "packed-float32"]
     if not needs_no_decoding(problem) or len(set(problem.k_group_sizes) - {None}) > 1:
         return []
     if problem.multiply_dtype != "float32":
@@ -170,6 +196,14 @@ def _methods(problem: Problem, machine: Machine) -> list[str]:
         return ["float32", "tf32"]
     # Six bfloat16 products beat one in float32 only on the data-centre GPUs, whose tensor cores are 15 times faster.
     return ["float32", "bf16x6"] if machine.capability in (80, 90, 100) else ["float32"]
+
+
+def _has_registers(problem: Problem, results: int, tile_k: int) -> bool:
+    """For so many results to a warp. A packed product holds two sums of each, so its widest tiles can spare none."""
+    if not problem.scales or results <= 1024:
+        return True
+    is_aligned = problem.a.aligned and problem.b.aligned and not problem.batch_invariant  # some of its rows may not be
+    return is_aligned and not problem.sm_limit and (summed_terms(problem) or tile_k) >= tile_k
 
 
 def _tile_count(tiling: Tiling, problem: Problem) -> int:
@@ -197,6 +231,7 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
             fitting = machine.shared_bytes // stage_bytes - (2 if method in ("8bit", "bf16x6", "int32") else 0)
             fits = fitting >= 2 and m * n * problem.out.bits // 8 <= machine.shared_bytes
             in_groups = all(size % k == 0 for size in problem.k_group_sizes if size)  # a step has one scale
+            fits = fits and _has_registers(problem, m * n // warps, k)
             if in_groups and (fits or (m, n) == _TILINGS[method][-1][:2]):
                 found.append(Tiling(method, m, n, k, warps, max(1, min(stages, fitting)), together))
     if found and problem.batch_invariant:  # tilings may differ in their instructions, so every size gets a middling one
