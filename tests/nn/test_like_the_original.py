@@ -256,6 +256,8 @@ def test_a_graph_of_a_quantized_model_passes_gradients(where, quantize, how):
         torch.export.save(program.run_decompositions() if how == "decomposed" else program, file)
         graph = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert error(graph(x), model(x)) < (1e-3 if how == "decomposed" else 1e-7)
+    if where == "cuda":  # where test_gradients.py needs fewer kernels
+        return
     x.requires_grad_()
     assert error(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (graph, model))) < 1e-3
     assert error(*(torch.func.jvp(each, (x,), (x.flip(1),))[1] for each in (graph, model))) < 1e-3

@@ -175,6 +175,12 @@ def test_a_wrong_input_is_refused(quantize):
         layer(torch.ones(3, 8, dtype=torch.int64))
 
 
+@in_each_format
+def test_the_input_need_not_have_the_models_dtype(quantize):
+    layer, x = convert(nn.Linear(32, 4).bfloat16(), quantize=quantize), torch.randn(3, 32)
+    assert_same(layer(x), copy.deepcopy(layer).float()(x))
+
+
 def test_cast_scales_are_refused():
     layer = convert(nn.Linear(8, 4, bias=False), quantize="int8")
     with pytest.raises(TypeError, match=r"weight_scale has been cast to torch\.float16"):

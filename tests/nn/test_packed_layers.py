@@ -162,6 +162,9 @@ def test_a_model_packed_in_inference_mode_passes_gradients_outside_it():
     with torch.inference_mode():
         convert(model, quantize="int4")
     assert_same(*(torch.autograd.grad(each(x).sum(), x) for each in (model, reference)))
+    with torch.inference_mode():
+        twin = copy.deepcopy(model[3])
+    assert twin.half().weight.dtype == torch.float16
 
 
 @pytest.mark.gpu

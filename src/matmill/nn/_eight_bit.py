@@ -11,9 +11,10 @@ from matmill._api import quantize
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.frozen import FrozenParameter, thawed
+from matmill._native import quantize_and_multiply
 from matmill._ops.quantized_linear import dequantize, directly, multiply
 from matmill._options import passed
-from matmill.nn._inputs import can_multiply, is_making_graph
+from matmill.nn._inputs import is_making_graph
 from matmill.nn._quantized import Quantized, check_version
 
 DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -68,13 +69,19 @@ class EightBit(Quantized):
 
     def forward(self, input: Tensor) -> Any:
         own: Any = self._parameters  # quicker than Module.__getattr__
-        if own.get("weight") is not None:
-            self._check_weight()
-        if not can_multiply(input):
-            return self._by_pytorch(input)
-        if "qweight" in own and "bias" in own:
-            return quantized_linear(input, own["qweight"], own["weight_scale"], own["bias"])
-        return quantized_linear(input, self.qweight, self.weight_scale, self.bias)  # in a replica, or after pruning
+        if type(input) is Tensor and "qweight" in own and "bias" in own and own.get("weight") is None:
+            call = Call(
+                input, own["qweight"], bias=own["bias"], b_scale=own["weight_scale"], linear=True, options=passed()
+            )
+            try:
+                if not dispatch_level(call) and (result := quantize_and_multiply(call)) is not None:
+                    return result
+            except TypeError:
+                pass
+        return self._any_forward(input)
+
+    def _product(self, x: Tensor) -> Any:
+        return quantized_linear(x, self.qweight, self.weight_scale, self.bias)
 
     def _scheme(self) -> str:
         return "int8" if self.qweight.dtype is torch.int8 else "fp8"

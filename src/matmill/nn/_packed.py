@@ -8,12 +8,15 @@ import torch.fx
 from torch import Tensor
 
 from matmill._api import linear
+from matmill._call.call import Call
+from matmill._call.dispatch import dispatch_level
+from matmill._call.runtime import multiply
+from matmill._options import passed
 from matmill._packed import checks
 from matmill._packed.packing import pack
 from matmill._packed.weight import PackedWeight
 from matmill._plan.operands import FORMATS
 from matmill.nn._eight_bit import DTYPES
-from matmill.nn._inputs import can_multiply
 from matmill.nn._quantized import Quantized, check_version
 
 # By the `quantize` that asks for each. A state stores a format's place among them, so a new one goes last.
@@ -37,6 +40,8 @@ def packed_weight(wide: Tensor, format: str, group_size: int | None) -> PackedWe
 def packed_linear(x: Tensor, tensors: Any, bias: Tensor | None, format: str, group_size: int, in_features: int) -> Any:
     """Pickled graphs call this function, so it keeps its arguments, and the name that they store."""
     weight = PackedWeight(tensors, format, group_size, in_features, dtype := x.dtype)
+    if bias is not None and bias.dtype is not dtype:
+        bias = bias.float()
     return linear(x, weight.dequantize(dtype) if dtype is torch.float64 else weight, bias)
 
 
@@ -61,15 +66,26 @@ class Packed(Quantized):
 
     def forward(self, input: Tensor) -> Any:
         own: Any = self._parameters  # quicker than Module.__getattr__
-        if own.get("weight") is not None:
-            self._check_weight()
-        if not can_multiply(input):
-            return self._by_pytorch(input)
-        buffers, (format, group_size, k) = self._buffers, self._packing
-        tensors = buffers["codes"], buffers["scales"], buffers["zeros"], buffers["global_scale"]
-        if "bias" in own:
-            return packed_linear(input, tensors, own["bias"], format, group_size, k)
-        return packed_linear(input, tensors, self.bias, format, group_size, k)  # in a replica, or after pruning
+        if type(input) is Tensor and "bias" in own and own.get("weight") is None:
+            buffers, (format, group_size, k) = self._buffers, self._packing
+            call = Call(
+                input, buffers["codes"], bias=own["bias"], scales=buffers["scales"], zeros=buffers["zeros"],
+                global_scale=buffers["global_scale"], linear=True, format=format, group_size=group_size, in_features=k,
+                options=passed(),
+            )  # fmt: skip
+            try:
+                if not dispatch_level(call):
+                    return multiply(call)
+            except TypeError:
+                pass
+        return self._any_forward(input)
+
+    def _product(self, x: Tensor) -> Any:
+        return packed_linear(x, self._tensors(), self.bias, *self._packing)
+
+    def _tensors(self) -> Any:
+        buffers = self._buffers
+        return buffers["codes"], buffers["scales"], buffers["zeros"], buffers["global_scale"]
 
     def _scheme(self) -> str:
         return _SCHEMES[self._packing[0]]
@@ -78,8 +94,7 @@ class Packed(Quantized):
         return f"quantize={self._scheme()!r}, group_size={self._packing[1]}"
 
     def _held(self) -> PackedWeight:
-        tensors = self.codes, self.scales, self.zeros, self.global_scale
-        return PackedWeight(tensors, *self._packing, self._weight_dtype)
+        return PackedWeight(self._tensors(), *self._packing, self._weight_dtype)
 
     def _wide_dtype(self) -> torch.dtype:
         return self._weight_dtype
@@ -105,18 +120,20 @@ class Packed(Quantized):
 
     def _moved(self, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         """torch moves a parameter in place, but would give each layer that shares a buffer a copy of its own."""
-        if tensor is self.version:  # `to_empty` would lose it
-            self._renew_version()
-            return super()._moved(fn, tensor).copy_(self.version)
         moved = super()._moved(fn, tensor)
-        if {tensor.device.type, moved.device.type} != {"cpu", "cuda"}:
+        is_plain = not (tensor is self.version or tensor.is_inference() or moved.is_inference())
+        if not is_plain or {tensor.device.type, moved.device.type} != {"cpu", "cuda"}:
             return moved
         tensor.data = moved
         return tensor
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._weight_dtype = fn(torch.empty(0, dtype=self._weight_dtype, device=self.codes.device)).dtype
-        return super()._apply(fn, recurse)
+        version = self.version
+        super()._apply(fn, recurse)
+        if self.version is not version:  # `to_empty` has lost it
+            self._renew_version()
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         """Bare pickle cannot load a float8 tensor."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from matmill._call.frozen import thawed
 from matmill._torch_internals import is_symbolic_tracing
-from matmill.nn._inputs import FLOATS, is_making_graph, is_tracing
+from matmill.nn._inputs import FLOATS, can_multiply, is_making_graph, is_tracing
 from matmill.nn._read_only import ReadOnlyWeight
 
 # The key by which the state of each kind of layer is known, and what to tell a layer of another kind.
@@ -79,15 +79,23 @@ class Quantized(nn.Module):
         """Takes the very tensors of the weight, so that layers can share them."""
         raise NotImplementedError
 
-    # The weight
+    def _product(self, x: Tensor) -> Any:
+        raise NotImplementedError
 
-    def _by_pytorch(self, input: Any) -> Tensor:
-        """The forward pass for an input that matmill cannot multiply."""
+    def _any_forward(self, input: Any) -> Any:
+        """Right for any input. The host's time decides the speed of a small call, so `forward` first tries to go
+        straight to the runtime. It comes here if torch must see the call, or if the runtime does not take it."""
+        if self._parameters.get("weight") is not None:
+            self._check_weight()
+        if can_multiply(input):
+            return self._product(input)
         if not isinstance(input, Tensor) or input.dtype not in FLOATS:
             what = f"has dtype {input.dtype}" if isinstance(input, Tensor) else f"is a {type(input).__name__}"
             raise TypeError(f"input {what}, but a quantized layer takes a tensor of {', '.join(map(str, FLOATS))}")
         bias = None if self.bias is None else self.bias.to(input.dtype)
         return nn.functional.linear(input, self._held().dequantize(input.dtype), bias)
+
+    # The weight
 
     @property
     def weight(self) -> Any:
