@@ -8,6 +8,9 @@ On a GPU, a Llama with the 8B model's sizes, eight layers and random bfloat16 we
     train     a step of AdamW on 2 sequences of 2048 tokens
     graphs    decoding under CUDA graphs at batch 1 and 16
     profile   the kernels of those graphs; not run by default
+On a GPU, an eighth of that model, with four layers and a vocabulary of 16,032; not run by default:
+    formats   a token at batch 1, with the head quantized too: every format in eager mode, and int4 under a CUDA
+              graph, both uncompiled and with both sides compiled. Its variants compile side by side.
 On the CPU:
     cpu       distilgpt2 on a prompt of 128 tokens: converted bfloat16 against unconverted float32
 
@@ -18,10 +21,13 @@ import argparse
 import copy
 import functools
 import gc
+import multiprocessing
+import os
 import sys
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -34,34 +40,36 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PEER = "unconverted"
 BATCHES = (1, 16)
 PROMPT, STEPS = 128, 32  # tokens in the cache, and those decoded in one sample
-# Of the logits, relative to the peer's. Random weights amplify rounding far more than trained ones.
-TOLERANCES = {"converted": 0.1, "fp8": 0.5, "int8": 0.5}
+FORMATS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4", "int8-weights", "fp8-weights")
+# Of the logits. Random weights amplify rounding far more than trained ones, and two formats round activations too.
+TOLERANCE, TOLERANCES = 0.1, {"fp8": 0.5, "int8": 0.5}
 
 failures: list[str] = []
 
 
-def llama(tiny: bool) -> Any:
+def llama(tiny: bool, layers: int = 8, vocabulary: int = 128256) -> Any:
     shrink = 32 if tiny else 1
     config = LlamaConfig(
         hidden_size=4096 // shrink,
         intermediate_size=14336 // shrink,
-        vocab_size=128256 // shrink,
+        vocab_size=vocabulary // shrink,
         num_attention_heads=32,
         num_key_value_heads=8,
-        num_hidden_layers=1 if tiny else 8,
+        num_hidden_layers=1 if tiny else layers,
     )
     torch.manual_seed(0)
     with DEVICE:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def twin(model: Any) -> Any:
+    """A copy that reads the very same weights."""
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def variants(model: Any, fp8: bool = True) -> dict[str, Any]:
-    """The model and its converted twins, which read the very same weights unless they quantize them."""
-
-    def twin() -> Any:
-        return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-
-    return {PEER: model, "converted": convert(twin())} | ({"fp8": convert(twin(), quantize="fp8")} if fp8 else {})
+    made = {PEER: model, "converted": convert(twin(model))}
+    return made | ({"fp8": convert(twin(model), quantize="fp8")} if fp8 else {})
 
 
 def milliseconds(function: Callable[[], object], calls: int = 1) -> float:
@@ -74,14 +82,20 @@ def milliseconds(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) * 1e3 / calls
 
 
-def report(title: str, times: dict[str, float], results: dict[str, torch.Tensor]) -> None:
-    expected = results[PEER].float()
-    errors = {name: float((result.float() - expected).norm() / expected.norm()) for name, result in results.items()}
+def difference(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.float() - expected.float()).norm() / expected.float().norm())
+
+
+def show(title: str, times: dict[str, float], errors: dict[str, float]) -> None:
     print(title)
     for name, ms in times.items():
-        print(f"  {name:12} {ms:9.3f} ms {times[PEER] / ms:6.3f}x   differs by {errors[name]:.2%}")
-        if name != PEER and not errors[name] <= TOLERANCES[name]:
+        print(f"  {name:12} {ms:9.3f} ms {times[PEER] / ms:6.3f}x   differs by {errors[name]:.2%}", flush=True)
+        if not errors[name] <= TOLERANCES.get(name, TOLERANCE):
             failures.append(f"{title}: the result of {name} is too far from the peer's")
+
+
+def report(title: str, times: dict[str, float], results: dict[str, torch.Tensor]) -> None:
+    show(title, times, {name: difference(result, results[PEER]) for name, result in results.items()})
 
 
 class Decoder:
@@ -113,7 +127,8 @@ class Decoder:
             layer.cumulative_length.fill_(PROMPT)
 
     def capture(self) -> None:
-        self.first_logits()  # compiles
+        for _ in range(2):  # torch.compile may compile again for the second
+            self.first_logits()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             self.step()
@@ -146,6 +161,85 @@ def decode(tiny: bool, graphs: bool) -> None:
         samplers = {name: functools.partial(each.sample, STEPS if graphs else 6) for name, each in made.items()}
         title = f"A token at batch {batch}, {'under CUDA graphs' if graphs else 'in eager mode'}"
         report(title, timing._median_of_rounds(samplers, 9 if graphs else 15), logits)
+
+
+class Variant:
+    """An eighth of the Llama in one format. It is checked against PyTorch's model with the dequantized weights."""
+
+    def __init__(self, peer: Any, name: str) -> None:
+        self.peer, self.model = peer, peer if name == PEER else convert(twin(peer), quantize=name)  # type: ignore[arg-type]
+
+    def start(self, graph: bool, compiled: bool = False) -> float:
+        """Compiles and captures. Returns the error of the logits."""
+        reference = twin(self.peer)
+        for layer, source in zip(reference.modules(), self.model.modules(), strict=True):
+            if isinstance(layer, torch.nn.Linear):
+                layer.weight = torch.nn.Parameter(source.weight.clone())
+        expected = Decoder(reference, self.peer, 1).first_logits()
+        self.decoder = Decoder(torch.compile(self.model, dynamic=False) if compiled else self.model, self.peer, 1)
+        if graph and DEVICE.type == "cuda":
+            self.decoder.capture()
+        return difference(self.decoder.first_logits(), expected)
+
+    def sample(self, steps: int) -> float:
+        return self.decoder.sample(steps)
+
+
+def eighth_of_llama(tiny: bool, layers: int = 4) -> Any:
+    return llama(tiny, layers, vocabulary=16032)
+
+
+in_this_worker: list[Variant] = []
+
+
+@torch.no_grad()
+def fill_cache(tiny: bool, name: str) -> None:
+    Variant(eighth_of_llama(tiny, layers=1), name).start(graph=False)
+
+
+@torch.no_grad()
+def compile_in_worker(tiny: bool, name: str) -> float:
+    in_this_worker.append(Variant(eighth_of_llama(tiny), name))
+    return in_this_worker[0].start(graph=True, compiled=True)
+
+
+@torch.no_grad()
+def sample_in_worker() -> float:
+    return in_this_worker[0].sample(STEPS)
+
+
+def sample_through(worker: ProcessPoolExecutor) -> float:
+    return worker.submit(sample_in_worker).result()
+
+
+@torch.no_grad()
+def formats(tiny: bool) -> None:
+    """Each compiled variant has a process of its own. The others are timed in this one, as two processes differ in
+    their host's time; more workers compile their kernels into the cache first."""
+    pool = functools.partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
+    start, pair = time.perf_counter(), (PEER, "int4")
+    with pool(1) as wide_worker, pool(1) as int4_worker:
+        workers = dict(zip(pair, (wide_worker, int4_worker), strict=True))
+        compiled = {name: worker.submit(compile_in_worker, tiny, name) for name, worker in workers.items()}
+        with pool(min(len(FORMATS), (os.cpu_count() or 1) // 2 or 1)) as helpers:
+            for name in FORMATS:
+                helpers.submit(fill_cache, tiny, name)  # this process will meet any error itself
+            peer = eighth_of_llama(tiny)
+            made = {name: Variant(peer, name) for name in (PEER, *FORMATS)}
+        errors = {name: each.start(graph=False) for name, each in made.items()}
+        print(f"(the formats were ready after {time.perf_counter() - start:.0f} s)", flush=True)
+        wait(compiled.values())  # as compiling would disturb the host's times
+        print(f"(the compiled models were ready after {time.perf_counter() - start:.0f} s)")
+
+        samplers = {name: functools.partial(each.sample, 4) for name, each in made.items()}
+        show("A token at batch 1, in eager mode", timing._median_of_rounds(samplers, 5 if tiny else 35), errors)
+        title = f"A token at batch 1, {'under a CUDA graph' if DEVICE.type == 'cuda' else 'without a graph'}"
+        errors = {name: made[name].start(graph=True) for name in pair}
+        samplers = {name: functools.partial(made[name].sample, STEPS) for name in pair}
+        show(f"{title}, both uncompiled", timing._median_of_rounds(samplers, 15), errors)
+        errors = {name: future.result() for name, future in compiled.items()}
+        samplers = {name: functools.partial(sample_through, worker) for name, worker in workers.items()}
+        show(f"{title}, both compiled", timing._median_of_rounds(samplers, 15), errors)
 
 
 @torch.no_grad()
@@ -214,6 +308,7 @@ PARTS: dict[str, Callable[[bool], None]] = {
     "eager": functools.partial(decode, graphs=False),
     "train": train,
     "graphs": functools.partial(decode, graphs=True),
+    "formats": formats,
     "profile": profile,
 }
 
@@ -226,7 +321,8 @@ def main() -> None:
     if unknown := set(arguments.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
     on_gpu = DEVICE.type == "cuda"
-    if not on_gpu and (lacking := set(arguments.parts) - ({"cpu", "eager", "train"} if arguments.tiny else {"cpu"})):
+    on_cpu = {"cpu", "eager", "train", "formats"} if arguments.tiny else {"cpu"}
+    if not on_gpu and (lacking := set(arguments.parts) - on_cpu):
         parser.error(f"{min(lacking)} needs a GPU")
     chosen = arguments.parts or (["memory", "eager", "train", "graphs"] if on_gpu else ["cpu"])
 

@@ -1,9 +1,11 @@
 """Times what a small call costs the host, and a forked worker beside a spawned one. It needs no GPU."""
 
+import copy
+import functools
 import multiprocessing
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Any
 
 import torch
 
@@ -34,12 +36,17 @@ def in_worker(method: str) -> float:
         return pool.apply(large_product)
 
 
-def eager_and_compiled(quantize: Literal["int8"] | None) -> list[float]:
-    model, x = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(LAYERS))), torch.randn(1, 64)
-    matmill.nn.convert(model, quantize=quantize)
-    compiled = torch.compile(model, fullgraph=True)
+def layer_times(device: str) -> dict[str, float]:
+    """Of small layers on one row, which no device takes as long to compute as the host takes to call."""
+    wide = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(LAYERS))).to(device, torch.bfloat16)
+    models: dict[str, Any] = {"torch.nn.Linear": wide}
+    for quantize in (None, "int8", "int4"):
+        name, model = quantize or "converted", matmill.nn.convert(copy.deepcopy(wide), quantize=quantize)
+        models |= {name: model, f"{name}, compiled": torch.compile(model, fullgraph=True)}
+    x = torch.randn(1, 1, 64).to(device, torch.bfloat16)
     with torch.no_grad():
-        return [each / LAYERS for each in least_microseconds([lambda: model(x), lambda: compiled(x)], calls=10)]
+        times = least_microseconds([functools.partial(model, x) for model in models.values()], calls=10)
+    return {name: each / LAYERS for name, each in zip(models, times, strict=True)}
 
 
 def main() -> None:
@@ -50,9 +57,10 @@ def main() -> None:
     array = tensor.numpy()
     times = least_microseconds([lambda: matmill.matmul(tensor, tensor), lambda: matmill.matmul(array, array)], 200)
     print("8x8x8: {:.1f} µs with tensors, {:.1f} µs with NumPy arrays".format(*times))
-    for quantize in (None, "int8"):
-        eager, compiled = eager_and_compiled(quantize)
-        print(f"Each of {LAYERS} {quantize or 'float32'} layers: {eager:.1f} µs eager, {compiled:.1f} µs compiled")
+    for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
+        print(f"Each of {LAYERS} bfloat16 layers on {device}:")
+        for name, each in layer_times(device).items():
+            print(f"  {name:20} {each:5.1f} µs")
 
 
 if __name__ == "__main__":
