@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,11 +17,12 @@ import matmill
 from matmill import _cli
 from matmill._cli import c_library
 from matmill._cli.bench.case import WrongResultError
-from matmill._cli.shapes import Row, read_shapes
+from matmill._cli.shapes import Row, kernels_for, read_shapes
 from matmill._cli.shapes.record import parse_records
 from matmill._cli.shapes.recorded import cases_of
 
 STORED = (STORED_FILES / "record-v2.jsonl").read_text()
+A100 = replace(H100, name="NVIDIA A100", capability=80, multiprocessors=108, shared_bytes=166912)
 RUN = """
     import torch, matmill
     x, weight = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(2, 9, 256), (2, 48, 256)])
@@ -92,6 +94,10 @@ def test_every_command_takes_packed_calls(record, tmp_path, own_cache):
     assert c_library.plans(read_shapes(record), H100) == {}
 
 
+def test_warm_finds_a_kernel_for_each_packed_call(record):
+    assert all(kernels_for([each], A100) for each in read_shapes(record))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -120,7 +126,7 @@ def test_a_damaged_packed_call_is_refused(record, old, new, message):
 
 @settings(max_examples=200)
 @given(st.data())
-def test_fuzzed_packed_calls_are_refused_or_read(data):
+def test_fuzzed_packed_calls_are_refused_or_planned(data):
     fields = part = json.loads(data.draw(st.sampled_from(STORED.splitlines())))
     while True:
         key = data.draw(st.sampled_from(list(part) if isinstance(part, dict) else range(len(part))))
@@ -133,4 +139,4 @@ def test_fuzzed_packed_calls_are_refused_or_read(data):
     except ValueError as error:
         assert str(error).startswith("line 1 is not a recorded call")
     else:
-        assert records[0].weight_format == fields.get("weight_format")
+        assert bool(kernels_for(records, A100)) == bool(records[0].problem())
