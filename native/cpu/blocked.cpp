@@ -3,13 +3,15 @@
 //   a task         a block of the result, whose accumulators stay in its thread's scratch memory for all of K
 //    along K       a slice of a is packed, for the L3 cache
 //     along N      panels of b are packed, for the L2 cache
-//      along M     a strip of TILE_M rows, for the L1 cache
+//      along M     a strip of rows, for the L1 cache
 //       along N    a register tile, in the micro-kernel
 //
 // Tasks share nothing, so no thread waits for another. Only the depth of a slice decides the order of a sum, and that
 // is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
 //
 // With block scales, the panels of a slice are packed block by block, and a strip takes one block after another.
+#include <numeric>
+
 #include "cpu/decode.h"
 #include "cpu/paths.h"
 
@@ -17,57 +19,60 @@ namespace matmill::cpu {
 namespace {
 
 // A task packs each of its rows and columns once, so larger blocks pack less. These bound its scratch memory.
-constexpr i64 BLOCK_ROWS = 1026, BLOCK_ROW_BYTES = 2048;
+constexpr i64 BLOCK_ROWS = 1024, BLOCK_ROW_BYTES = 2048;
 
-// Where the rows of a are not contiguous, this many are packed together: whole strips, and whole vectors.
-constexpr int TRANSPOSED_ROWS = 48;
+// Where the rows of a are not contiguous, whole strips that have a multiple of this many rows are packed together.
+constexpr int TRANSPOSED_ROWS = 16;
 
 struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
-  int slice_k, panels_n;
+  int slice_k, panels_n, transposed_rows;
   bool keeps_a, keeps_acc;  // whether they are used again after their strip
   bool carries;
   i64 a_pitch, acc_pitch, a_offset, acc_offset, totals_offset, block_offset, scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
-  const Kernels& kernels = job.kernels(A);
-  const int word = kernels.word_bytes;
+  const MicroKernel& micro = job.micro();
+  const int word = micro.word_bytes;
   Blocking x;
-  i64 parts_m = ceil_div(job.m, BLOCK_ROWS), parts_n = ceil_div(job.n * word, BLOCK_ROW_BYTES);
+  i64 parts_m = ceil_div(job.m, round_up(BLOCK_ROWS, micro.tile_m)), parts_n = ceil_div(job.n * word, BLOCK_ROW_BYTES);
   for (;;) {  // split the longer side, until the threads have even shares or many tasks each
-    x.block_m = round_up(ceil_div(job.m, parts_m), TILE_M);
-    x.block_n = round_up(ceil_div(job.n, parts_n), kernels.tile_n);
+    x.block_m = round_up(ceil_div(job.m, parts_m), micro.tile_m);
+    x.block_n = round_up(ceil_div(job.n, parts_n), micro.tile_n);
     const i64 tasks = job.batches() * parts_m * parts_n;
     if (tasks % job.team.workers == 0 || tasks >= 6 * job.team.workers) break;
-    ++(x.block_m > x.block_n || x.block_n == kernels.tile_n ? parts_m : parts_n);
+    ++(x.block_m > x.block_n || x.block_n == micro.tile_n ? parts_m : parts_n);
   }
   x.blocks_m = ceil_div(job.m, x.block_m);
   x.blocks_n = ceil_div(job.n, x.block_n);
-  x.slice_k = job.isa->depth_bytes / word * kernels.per_word;
-  const i64 depth_bytes = ceil_div(std::clamp<i64>(job.k, 1, x.slice_k), kernels.per_word) * word;
-  x.panels_n = std::min(x.block_n, job.isa->panel_bytes / depth_bytes / kernels.tile_n * kernels.tile_n);
+  x.slice_k = micro.depth_bytes / word * micro.per_word;
+  const i64 depth_bytes = micro.words(std::clamp<i64>(job.k, 1, x.slice_k)) * word;
+  x.panels_n = std::min(x.block_n, micro.panel_bytes / depth_bytes / micro.tile_n * micro.tile_n);
+  x.transposed_rows = std::lcm(micro.tile_m, TRANSPOSED_ROWS);
   x.keeps_a = x.block_n > x.panels_n;
   x.keeps_acc = job.k > x.slice_k;
   x.carries = job.carries(SECTION_K);
   x.a_pitch = pitch_for(depth_bytes);
   x.acc_pitch = round_up(x.panels_n * word, CACHE_LINE);
   x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
-  x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : TRANSPOSED_ROWS) * x.a_pitch;
-  const i64 acc_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : TILE_M) * x.acc_pitch;
+  x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : x.transposed_rows) * x.a_pitch;
+  const i64 acc_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : micro.tile_m) * x.acc_pitch;
   x.totals_offset = x.acc_offset + acc_bytes;
   x.block_offset = x.totals_offset + (x.carries ? acc_bytes : 0);
-  x.scratch_bytes = x.block_offset + (job.has_block_scales() ? TILE_M * x.acc_pitch : 0);
+  x.scratch_bytes = x.block_offset + (job.has_block_scales() ? micro.tile_m * x.acc_pitch : 0);
   return x;
 }
 
 // multiply_panels() with block scales. Each row of `panels` holds those of one block.
-void multiply_scaled(const Kernels& kernels, int rows, int columns, int words, Words a, Words panels,
-                     BlockScales scales, Accumulators block_acc, Accumulators acc, bool add, Ahead ahead) {
-  const int block_words = SCALE_BLOCK / kernels.per_word, block_bytes = block_words * kernels.word_bytes;
+void multiply_scaled(const Job& job, int rows, int columns, int words, Words a, Words panels, BlockScales scales,
+                     Accumulators block_acc, Accumulators acc, bool add, Ahead ahead) {
+  const MicroKernel& micro = job.micro();
+  const SumKernels& sums = job.kernels().sums[micro.accumulator];
+  const int block_words = SCALE_BLOCK / micro.per_word, block_bytes = block_words * micro.word_bytes;
   for (; words > 0; words -= block_words, add = true) {
-    kernels.multiply_panels(rows, columns, std::min(words, block_words), a, panels.data, block_acc, false, ahead);
-    kernels.add_block(rows, columns, block_acc, scales, acc, add);
+    micro.multiply_panels(rows, columns, std::min(words, block_words), a, panels.data, block_acc, false, ahead);
+    sums.add_block(rows, columns, block_acc, scales, acc, add);
     a.data += block_bytes;
     ahead.rows.data += block_bytes / CACHE_LINE * ahead.step;
     panels = panels.from(1);
@@ -76,45 +81,46 @@ void multiply_scaled(const Kernels& kernels, int rows, int columns, int words, W
 }
 
 void multiply_block(const Job& job, const Blocking& x, const Product& product, i64 row, i64 column, char* scratch) {
-  const Kernels& kernels = job.kernels(A);
+  const MicroKernel& micro = job.micro();
+  const Packer &a_packer = job.packer(A, micro.packed), &b_packer = job.packer(B, micro.packed);
   Finish* const finish = job.finish();
   const int rows = std::min(x.block_m, job.m - row), columns = std::min(x.block_n, job.n - column);
-  const bool contiguous = product.matrices[A].column == 1, in_place = job.a_is_words() && !x.keeps_a;
-  const int rows_per_pack = contiguous ? TILE_M : TRANSPOSED_ROWS;
-  const int source_step = CACHE_LINE / kernels.word_bytes * kernels.per_word * bytes_of(product.matrices[A].dtype);
+  const bool contiguous = product.matrices[A].column == 1, in_place = job.a_is_words(micro) && !x.keeps_a;
+  const int rows_per_pack = contiguous ? micro.tile_m : x.transposed_rows;
+  const int source_step = CACHE_LINE / micro.word_bytes * micro.per_word * bytes_of(product.matrices[A].dtype);
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
   const auto acc_at = [&](i64 offset) { return Accumulators{scratch + offset, x.acc_pitch}; };
   const bool scaled = job.has_block_scales();
   const int run = scaled ? SCALE_BLOCK : x.slice_k;  // the depth of a panel
 
   for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
-    const int depth = std::min<i64>(x.slice_k, job.k - k), words = ceil_div(depth, kernels.per_word);
+    const int depth = std::min<i64>(x.slice_k, job.k - k), words = micro.words(depth);
     const bool last = k + depth == job.k, carries = x.carries && (last || (k + depth) % SECTION_K == 0);
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
-      const i64 run_pitch = round_up(width, kernels.tile_n) * (run / kernels.per_word) * kernels.word_bytes;
+      const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
       if (is_packed(product.matrices))
-        decode_panels(product.matrices, column + j, k, width, depth, kernels.tile_n, scratch);
+        decode_panels(product.matrices, column + j, k, width, depth, micro.tile_n, scratch);
       for (int done = 0; done < depth && !is_packed(product.matrices); done += run)
-        job.kernels(B).pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
-                                   scratch + done / run * run_pitch);
-      for (int i = 0; i < rows; i += TILE_M) {
-        const int height = std::min(TILE_M, rows - i);
+        b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
+                             scratch + done / run * run_pitch);
+      for (int i = 0; i < rows; i += micro.tile_m) {
+        const int height = std::min(micro.tile_m, rows - i);
         const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
         const Slice source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
         const Words source_rows = {source.data, source.stride};
-        if (j == 0 && !in_place && i % rows_per_pack == 0) kernels.pack_rows(source, strip);
-        const Ahead ahead = j > 0 ? Ahead{strip.from(TILE_M), CACHE_LINE}
-                                  : Ahead{source_rows.from(TILE_M), contiguous ? source_step : 0};
+        if (j == 0 && !in_place && i % rows_per_pack == 0) a_packer.pack_rows(source, strip);
+        const Ahead ahead = j > 0 ? Ahead{strip.from(micro.tile_m), CACHE_LINE}
+                                  : Ahead{source_rows.from(micro.tile_m), contiguous ? source_step : 0};
         const i64 acc_row = x.keeps_acc ? j / x.panels_n * x.block_m + i : 0;
         const Accumulators acc = acc_at(x.acc_offset).from(acc_row), totals = acc_at(x.totals_offset).from(acc_row);
         if (scaled) {
-          multiply_scaled(kernels, height, width, words, strip, {scratch, run_pitch},
+          multiply_scaled(job, height, width, words, strip, {scratch, run_pitch},
                           block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
         } else {
-          kernels.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
+          micro.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
         }
-        if (carries) job.acc_kernels().carry(height, width, acc, totals, k >= SECTION_K);
+        if (carries) job.sums().carry(height, width, acc, totals, k >= SECTION_K);
         if (last) finish(product, row + i, column + j, height, width, carries ? totals : acc);
       }
     }
@@ -124,12 +130,15 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
 }  // namespace
 
 void multiply_blocked(const Job& job) {
+  const MicroKernel& micro = job.micro();
   const Blocking x = blocking_of(job);
   const i64 blocks = x.blocks_m * x.blocks_n;
   run_tasks(job.batches() * blocks, job.team, x.scratch_bytes, [&](i64 task, char* scratch) {
     const i64 block = task % blocks;
+    if (micro.begin) micro.begin();
     multiply_block(job, x, job.product(task / blocks), block % x.blocks_m * x.block_m, block / x.blocks_m * x.block_n,
                    scratch);
+    if (micro.end) micro.end();
   });
 }
 

@@ -3,8 +3,6 @@
 namespace matmill::cpu {
 namespace {
 
-constexpr int KIB = 1024;
-
 std::vector<Isa> detect() {
   std::vector<Isa> isas;
 #if defined(__x86_64__)
@@ -17,12 +15,12 @@ std::vector<Isa> detect() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512vnni");
 #endif
-  if (avx512) isas.push_back({"avx512", &AVX512, 2 * KIB, 512 * KIB});
-  if (avx2) isas.push_back({"avx2", &AVX2, 2 * KIB, 256 * KIB});
+  if (avx512) isas.push_back({"avx512", &AVX512});
+  if (avx2) isas.push_back({"avx2", &AVX2});
 #elif defined(__aarch64__)
-  isas.push_back({"neon", &NEON, 2 * KIB, 256 * KIB});
+  isas.push_back({"neon", &NEON});
 #endif
-  isas.push_back({"portable", &PORTABLE, 2 * KIB, 128 * KIB});
+  isas.push_back({"portable", &PORTABLE});
   return isas;
 }
 

@@ -1,8 +1,8 @@
 // The contract between the paths, which are compiled once, and the kernels of each instruction set.
 //
-// Kernels work on words. A word has the size of an accumulator, and holds one element converted to its type, or two
-// int8 elements that follow each other along K, as int16.
-// All strides here are in bytes, and no pointer needs any alignment. No kernel allocates or throws.
+// Kernels work on words. A word has the size of an accumulator, and holds one element, or several that follow each
+// other along K. Packers turn the stored types into words, and a micro-kernel multiplies one type of word. All strides
+// here are in bytes, and no pointer needs any alignment. No kernel allocates or throws.
 #pragma once
 
 #include <algorithm>
@@ -16,8 +16,6 @@
 
 namespace matmill::cpu {
 
-constexpr int TILE_M = 6;  // rows of the register tile
-constexpr int DOT_M = 3;   // rows that share one pass of the dot kernel
 constexpr int CACHE_LINE = 64;
 
 // `count` rows of a or columns of b, `stride` apart, with `depth` elements each, in the operand's own type.
@@ -39,7 +37,7 @@ struct Rows {
 using Words = Rows<const char>;
 using Accumulators = Rows<char>;
 
-// TILE_M rows that are needed next, and how many bytes of each go with a cache line of words. Only ever prefetched.
+// The rows of the next strip, and how many bytes of each go with a cache line of words. Only ever prefetched.
 struct Ahead {
   Words rows;
   int step;
@@ -92,56 +90,95 @@ struct BlockScales {
 // bias, the scales and out that it is asked for. A result does not depend on its place in the block.
 using Finish = void(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc);
 
-// What one instruction set does with operands of one type.
-//
-// The three products set `acc` to a @ b, or with `add`, add a @ b to them: they sum from zero and add once.
-struct Kernels {
-  int word_bytes;
-  int per_word;  // elements in a word
-  int lanes;     // words in a vector
-  int tile_n;    // columns of the register tile, and so of a panel
+// The types that operands are packed into.
+enum class Word { float32, float64, int16_pair, int32 };
+constexpr int WORD_TYPES = int(Word::int32) + 1;
 
+// How an instruction set multiplies one type. The five loops know nothing else about it.
+//
+// This and the other products set `acc` to a @ b, or with `add`, add a @ b to them: they sum from zero and add once.
+struct MicroKernel {
+  Word packed;
+  DType accumulator;
+  int word_bytes;
+  int per_word;        // elements in a word
+  int k_group;         // elements that it takes at a time: whole words, and a divisor of SCALE_BLOCK
+  int lanes;           // words in a vector
+  int tile_m, tile_n;  // rows of a strip, and columns of a panel
+  int depth_bytes;     // of a packed row of a: a strip of them stays in the L1 cache. It holds whole blocks of scales.
+  int panel_bytes;     // of a packed block of b, which stays in the L2 cache
+
+  // 1 to `tile_m` rows, `depth` words deep, times packed panels. It writes whole vectors.
+  // Each sum is one chain of multiply-adds in the order of K, wherever it lies in the tile.
+  void (*multiply_panels)(int rows, int columns, int depth, Words a, const char* panels, Accumulators acc, bool add,
+                          const Ahead& ahead);
+
+  // Where they are not null, a thread calls these before and after each task, to set up registers and to release them.
+  void (*begin)(), (*end)();
+
+  i64 words(i64 depth) const { return round_up(depth, k_group) / per_word; }
+};
+
+// Turns one stored type into one type of word. Zeros fill the last `k_group` of the micro-kernel that takes those.
+struct Packer {
   // Writes each row as words, and fills its last vector with zeros.
   void (*pack_rows)(const Slice& slice, Rows<char> words);
 
   // Writes panels of `tile_n` columns, one after the other. A panel has `tile_n` words for each step along K.
   // Zeros fill the last vector of columns.
   void (*pack_panels)(const Slice& slice, char* panels);
+};
 
-  // The micro-kernel: 1 to TILE_M rows, `depth` words deep, times packed panels. It writes whole vectors.
-  // Each sum is one chain of multiply-adds in the order of K, wherever it lies in the tile.
-  void (*multiply_panels)(int rows, int columns, int depth, Words a, const char* panels, Accumulators acc, bool add,
-                          const Ahead& ahead);
+// Products that read one stored type of b where it lies, and take a as the words of `micro`.
+struct InPlaceKernels {
+  MicroKernel micro;  // on vectors, without `begin` and `end`
 
-  // The same for b where it lies. Its columns must be adjacent, and fill whole vectors.
+  // 1 to `tile_m` rows. The columns of b must be adjacent, and fill whole vectors.
   void (*multiply_across)(int rows, Words a, const Slice& b, Accumulators acc, bool add);
 
-  // Any number of rows from pack_rows(), times b where it lies. Its columns must each be contiguous.
+  // Any number of rows from pack_rows(). The columns of b must each be contiguous.
   void (*multiply_along)(int rows, Words a, const Slice& b, Accumulators acc, bool add);
-
-  // For 8-bit types: scales 1 to TILE_M rows of a block's sums, in whole vectors, and sets or adds to float32 `acc`.
-  void (*add_block)(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add);
 
   // multiply_along() and add_block() for each block in turn, without breaking off the run along a column.
   void (*multiply_along_blocks)(int rows, Words a, const Slice& b, const BlockScales& scales, Accumulators acc,
                                 bool add);
+};
+
+// What becomes of one type of accumulator.
+struct SumKernels {
+  // Scales a block's sums, in whole vectors, and sets or adds to float32 `acc`.
+  void (*add_block)(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add);
 
   // For floating accumulators: sets `totals` to them, or adds them, and leaves in `acc` only what that addition rounded
   // away. So the error of a sum does not grow with the number of carries. It reads and writes whole vectors.
   void (*carry)(int rows, int columns, Accumulators acc, Accumulators totals, bool add);
 
-  Finish *finish_float32, *finish_float64, *finish_int32;  // for its type of accumulator, by epilogue_dtype()
+  Finish *finish_float32, *finish_float64, *finish_int32;  // by epilogue_dtype()
+};
 
-  // For the types that can be quantized: pack_rows(), with float32 words.
-  void (*pack_float32)(const Slice& slice, Rows<char> words);
-
-  // For the types that they become. Both read whole vectors of such words, and take one number for all of x, or whole
-  // vectors of one for each column. measure() raises it to the largest magnitude, or NaN. encode() divides by it.
+// Both read whole vectors of float32 words, and take one number for all of x, or whole vectors of one for each column.
+// measure() raises it to the largest magnitude, or NaN. encode() divides by it.
+struct Quantizer {
   void (*measure)(int rows, int columns, Words x, bool each_column, float* largest);
   void (*encode)(int rows, int columns, Words x, bool each_column, const float* scales, Rows<char> q);
 };
 
-using KernelTable = std::array<Kernels, ARRAY_DTYPES>;  // by DType
+template <class Entry, class Key = DType, int COUNT = std::size(DTYPES)>
+struct Indexed {
+  Entry entries[COUNT];
+
+  constexpr Entry& operator[](Key key) { return entries[int(key)]; }
+  constexpr const Entry& operator[](Key key) const { return entries[int(key)]; }
+};
+
+// All that one instruction set does. What no product needs is null.
+struct KernelTable {
+  Indexed<MicroKernel> micro;                          // by multiply_dtype()
+  Indexed<Indexed<Packer, Word, WORD_TYPES>> packers;  // by the stored type, and then the packed one
+  Indexed<InPlaceKernels> in_place;                    // by the type of b
+  Indexed<SumKernels> sums;                            // by the type of the accumulators
+  Indexed<Quantizer> quantizers;                       // by the type that they write
+};
 
 extern const KernelTable PORTABLE, AVX2, AVX512, NEON;
 

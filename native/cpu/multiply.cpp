@@ -15,7 +15,7 @@ constexpr Path ALONG = {"skinny-along", multiply_along}, ACROSS = {"skinny-acros
 
 constexpr int SMALL_SIDE = 64, SMALL_K = 128;
 static_assert(SMALL_K <= SCALE_BLOCK, "the small path relies on scales that do not change along K");
-constexpr int ALONG_ROWS = 2 * DOT_M, ACROSS_ROWS = 2 * TILE_M;
+constexpr int ALONG_ROWS = 6, ACROSS_ROWS = 12;  // two passes of their kernels
 constexpr int SWAPPED_ROWS = 64;
 
 // A shorter sum does not pay for adding up the lanes of a dot product, or for writing its result out of order.

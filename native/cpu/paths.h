@@ -16,21 +16,28 @@ struct Job : Product {
   Team team;
 
   i64 batches() const { return batch[0] * batch[1]; }
-  const Kernels& kernels(Operand operand) const { return (*isa->kernels)[int(matrices[operand].dtype)]; }
+  const KernelTable& kernels() const { return *isa->kernels; }
+  const MicroKernel& micro() const { return kernels().micro[multiply_dtype(matrices[A].dtype, matrices[B].dtype)]; }
+  const InPlaceKernels& in_place() const { return kernels().in_place[matrices[B].dtype]; }
+  const Packer& packer(Operand operand, Word packed) const {
+    return kernels().packers[matrices[operand].dtype][packed];
+  }
 
-  // Whether the micro-kernel can read the rows of a where they lie.
-  bool a_is_words() const { return matrices[A].column == 1 && bits_of(matrices[A].dtype) >= 32; }
+  // Whether `micro` can read the rows of a where they lie.
+  bool a_is_words(const MicroKernel& micro) const {
+    return matrices[A].column == 1 && bytes_of(matrices[A].dtype) == micro.word_bytes && micro.k_group == 1;
+  }
 
   bool has_block_scales() const { return scales_blocks(matrices, A_SCALE) || scales_blocks(matrices, B_SCALE); }
 
-  const Kernels& acc_kernels() const { return has_block_scales() ? (*isa->kernels)[int(DType::float32)] : kernels(A); }
+  const SumKernels& sums() const { return kernels().sums[has_block_scales() ? DType::float32 : micro().accumulator]; }
 
   // Whether the accumulators are carried into totals after each `section` of K.
-  bool carries(i64 section) const { return k > section && acc_kernels().carry; }
+  bool carries(i64 section) const { return k > section && sums().carry; }
 
   Finish* finish() const {
     const DType real = epilogue_dtype(matrices);
-    const Kernels& own = acc_kernels();
+    const SumKernels& own = sums();
     return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
   }
 

@@ -78,15 +78,14 @@ class Share {
   // Raises `largest` to the magnitudes in this share.
   void measure(float* largest) {
     for_each_block([&](i64, i64, int rows, int columns, Words values, i64 index) {
-      job.kernels(QUANTIZED).measure(rows, columns, values, x.each_column, largest + index);
+      quantizer().measure(rows, columns, values, x.each_column, largest + index);
     });
   }
 
   void encode(const float* scales) {
     const Matrix& q = matrix.matrices[QUANTIZED];
     for_each_block([&](i64 i, i64 j, int rows, int columns, Words values, i64 index) {
-      job.kernels(QUANTIZED).encode(rows, columns, values, x.each_column, scales + index,
-                                    {q.data + i * q.row + j, q.row});
+      quantizer().encode(rows, columns, values, x.each_column, scales + index, {q.data + i * q.row + j, q.row});
     });
   }
 
@@ -108,11 +107,14 @@ class Share {
   Extent size;
   i64 row, column, tiles_n, first_tile, end_tile, packed_tile = -1;
 
+  const Quantizer& quantizer() const { return job.kernels().quantizers[job.matrices[QUANTIZED].dtype]; }
+
   Words values_of(i64 tile, const Slice& slice) {
     const Matrix& source = matrix.matrices[SOURCE];
-    if (source.dtype == DType::float32 && source.column == 1 && slice.depth % job.kernels(SOURCE).lanes == 0)
+    if (source.dtype == DType::float32 && source.column == 1 &&
+        slice.depth % job.kernels().in_place[source.dtype].micro.lanes == 0)
       return {slice.data, slice.stride};
-    if (std::exchange(packed_tile, tile) != tile) job.kernels(SOURCE).pack_float32(slice, packed);
+    if (std::exchange(packed_tile, tile) != tile) job.packer(SOURCE, Word::float32).pack_rows(slice, packed);
     return packed;
   }
 

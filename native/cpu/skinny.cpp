@@ -15,15 +15,14 @@ constexpr int SWEEP_SECTION_K = 128 * SWEEP_K;  // each sweep is an addition to 
 template <class Multiply>
 void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i64 spare_bytes,
                     const Multiply& multiply) {
-  const Kernels& kernels = job.kernels(A);
-  const int word = kernels.word_bytes;
+  const MicroKernel& micro = job.in_place().micro;
+  const int word = micro.word_bytes;
   const bool carries = job.carries(section_k);
   i64 parts = ceil_div(job.m * job.n * word, ACC_BYTES);
   if (job.batches() < 4 * job.team.workers) parts = round_up(parts, job.team.workers);
   const i64 width = round_up(ceil_div(job.n, parts), COLUMN_MULTIPLE);
   parts = ceil_div(job.n, width);
-  const i64 a_pitch = pitch_for(ceil_div(std::min<i64>(job.k, slice_k), kernels.per_word) * word),
-            acc_pitch = pitch_for(width * word);
+  const i64 a_pitch = pitch_for(micro.words(std::min<i64>(job.k, slice_k)) * word), acc_pitch = pitch_for(width * word);
   const i64 own_bytes = job.m * (a_pitch + 3 * acc_pitch);
   run_tasks(job.batches() * parts, job.team, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
     const Product product = job.product(task / parts);
@@ -35,16 +34,14 @@ void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i
     for (i64 k = 0; k < job.k; k += slice_k) {
       const int depth = std::min<i64>(slice_k, job.k - k);
       const Slice source = rows_of_a(product, 0, k, job.m, depth);
-      const bool in_place = job.m == 1 && job.a_is_words() && depth % kernels.lanes == 0;
-      if (!in_place) kernels.pack_rows(source, a);
+      const bool in_place = job.m == 1 && job.a_is_words(micro) && depth % micro.lanes == 0;
+      if (!in_place) job.packer(A, micro.packed).pack_rows(source, a);
       const BlockScales scales = job.has_block_scales() ? block_scales(product, 0, column, k) : BlockScales{};
       multiply(in_place ? Words{source.data, 0} : a, columns_of_b(product, column, k, columns, depth), scales,
                slice_acc, k > 0 && !by_block, scratch + own_bytes);
-      for (int i = 0; by_block && i < job.m; i += TILE_M)
-        kernels.add_block(std::min<i64>(TILE_M, job.m - i), columns, slice_acc.from(i), scales.from(i), acc.from(i),
-                          k > 0);
+      if (by_block) job.kernels().sums[micro.accumulator].add_block(job.m, columns, slice_acc, scales, acc, k > 0);
       if (carries && (k + depth == job.k || (k + depth) % section_k == 0))
-        job.acc_kernels().carry(job.m, columns, acc, totals, k >= section_k);
+        job.sums().carry(job.m, columns, acc, totals, k >= section_k);
     }
     job.finish()(product, 0, column, job.m, columns, carries ? totals : acc);
   });
@@ -53,31 +50,34 @@ void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i
 }  // namespace
 
 void multiply_along(const Job& job) {
-  const Kernels& kernels = job.kernels(B);
+  const InPlaceKernels& kernels = job.in_place();
+  const MicroKernel& micro = kernels.micro;
   const auto dots = [&](Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add, char*) {
     if (job.has_block_scales()) return kernels.multiply_along_blocks(job.m, a, b, scales, acc, add);
     kernels.multiply_along(job.m, a, b, acc, add);
   };
-  for_each_slice(job, ALONG_BYTES / kernels.word_bytes * kernels.per_word, SECTION_K, false, 0, dots);
+  for_each_slice(job, ALONG_BYTES / micro.word_bytes * micro.per_word, SECTION_K, false, 0, dots);
 }
 
 void multiply_across(const Job& job) {
-  const Kernels& kernels = job.kernels(B);
-  const int word = kernels.word_bytes, m = job.m;
-  const i64 panel_bytes = SWEEP_K * kernels.tile_n * word;
+  const InPlaceKernels& kernels = job.in_place();
+  const MicroKernel& micro = kernels.micro;
+  const int word = micro.word_bytes, m = job.m;
+  const i64 panel_bytes = SWEEP_K * micro.tile_n * word;
   const auto sweep = [&](Words a, const Slice& b, const BlockScales&, Accumulators acc, bool add, char* panel) {
-    const int whole = b.count / kernels.lanes * kernels.lanes;
-    for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / kernels.per_word * word) {
+    const int whole = b.count / micro.lanes * micro.lanes;
+    for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / micro.per_word * word) {
       const int depth = std::min(SWEEP_K, b.depth - k);
       const Slice run = {b.data + k * b.k_stride, b.stride, b.k_stride, whole, depth};
-      for (int i = 0; i < m; i += TILE_M)
-        kernels.multiply_across(std::min(TILE_M, m - i), a.from(i), run, acc.from(i), add);
+      for (int i = 0; i < m; i += micro.tile_m)
+        kernels.multiply_across(std::min(micro.tile_m, m - i), a.from(i), run, acc.from(i), add);
       if (whole == b.count) continue;
       // A vector would reach past the last columns, so those are packed.
-      kernels.pack_panels({run.data + whole * b.stride, b.stride, b.k_stride, b.count - whole, depth}, panel);
-      for (int i = 0; i < m; i += TILE_M)
-        kernels.multiply_panels(std::min(TILE_M, m - i), b.count - whole, ceil_div(depth, kernels.per_word), a.from(i),
-                                panel, {acc.from(i).data + whole * word, acc.pitch}, add, {});
+      job.packer(B, micro.packed)
+          .pack_panels({run.data + whole * b.stride, b.stride, b.k_stride, b.count - whole, depth}, panel);
+      for (int i = 0; i < m; i += micro.tile_m)
+        micro.multiply_panels(std::min(micro.tile_m, m - i), b.count - whole, micro.words(depth), a.from(i), panel,
+                              {acc.from(i).data + whole * word, acc.pitch}, add, {});
     }
   };
   if (job.has_block_scales()) return for_each_slice(job, SCALE_BLOCK, SECTION_K, true, panel_bytes, sweep);

@@ -4,15 +4,18 @@
 namespace matmill::cpu {
 
 void multiply_small(const Job& job) {
-  const Kernels &a_kernels = job.kernels(A), &b_kernels = job.kernels(B);
+  const InPlaceKernels& kernels = job.in_place();
+  const MicroKernel& micro = kernels.micro;
+  const Packer &a_packer = job.packer(A, micro.packed), &b_packer = job.packer(B, micro.packed);
   Finish* const finish = job.finish();
-  const int m = job.m, n = job.n, k = job.k, word = a_kernels.word_bytes, words = ceil_div(k, a_kernels.per_word);
+  const int m = job.m, n = job.n, k = job.k, word = micro.word_bytes, words = micro.words(k);
+  const bool a_in_place = job.a_is_words(micro);
   const Matrix& all_b = job.matrices[B];
   // With more than one strip, a narrow b is better converted once.
   const bool b_in_place =
-      all_b.column == 1 && n % b_kernels.lanes == 0 && k > 0 && (m <= TILE_M || bytes_of(all_b.dtype) == word);
+      all_b.column == 1 && n % micro.lanes == 0 && k > 0 && (m <= micro.tile_m || bytes_of(all_b.dtype) == word);
   const i64 a_pitch = pitch_for(words * word), acc_pitch = round_up(n * word, CACHE_LINE);
-  const i64 panel_bytes = round_up(n, b_kernels.tile_n) * words * word;
+  const i64 panel_bytes = round_up(n, micro.tile_n) * words * word;
   const i64 per_task = job.team.workers == 1 ? job.batches() : ceil_div(job.batches(), 4 * job.team.workers);
 
   const auto task = [&](i64 number, char* scratch) {
@@ -23,15 +26,15 @@ void multiply_small(const Job& job) {
     for (i64 index = number * per_task, end = std::min(index + per_task, job.batches()); index < end; ++index) {
       job.select(index, product);
       const Slice a = rows_of_a(product, 0, 0, m, k), b = columns_of_b(product, 0, 0, n, k);
-      if (!job.a_is_words()) a_kernels.pack_rows(a, packed_a);
-      if (!b_in_place) b_kernels.pack_panels(b, panels);
-      const Words rows = job.a_is_words() ? Words{a.data, a.stride} : packed_a;
-      for (int i = 0; i < m; i += TILE_M) {
-        const int height = std::min(TILE_M, m - i);
+      if (!a_in_place) a_packer.pack_rows(a, packed_a);
+      if (!b_in_place) b_packer.pack_panels(b, panels);
+      const Words rows = a_in_place ? Words{a.data, a.stride} : packed_a;
+      for (int i = 0; i < m; i += micro.tile_m) {
+        const int height = std::min(micro.tile_m, m - i);
         if (b_in_place) {
-          b_kernels.multiply_across(height, rows.from(i), b, acc.from(i), false);
+          kernels.multiply_across(height, rows.from(i), b, acc.from(i), false);
         } else {
-          b_kernels.multiply_panels(height, n, words, rows.from(i), panels, acc.from(i), false, {});
+          micro.multiply_panels(height, n, words, rows.from(i), panels, acc.from(i), false, {});
         }
       }
       finish(product, 0, 0, m, n, acc);

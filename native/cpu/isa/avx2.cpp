@@ -6,7 +6,8 @@
 
 MATMILL_BEGIN_TARGET("avx2,fma,f16c")
 
-constexpr int VECTOR_BYTES = 32, TILE_VECTORS = 2;
+constexpr int VECTOR_BYTES = 32, TILE_ROWS = 6, TILE_VECTORS = 2;
+constexpr int DEPTH_BYTES = 2 << 10, PANEL_BYTES = 256 << 10;
 #include "cpu/simd/vectors.h"
 
 namespace matmill::cpu {

@@ -6,7 +6,8 @@
 
 MATMILL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 
-constexpr int VECTOR_BYTES = 64, TILE_VECTORS = 4;
+constexpr int VECTOR_BYTES = 64, TILE_ROWS = 6, TILE_VECTORS = 4;
+constexpr int DEPTH_BYTES = 2 << 10, PANEL_BYTES = 512 << 10;
 #include "cpu/simd/vectors.h"
 
 namespace matmill::cpu {

@@ -4,7 +4,8 @@
 
 #include "cpu/kernels.h"
 
-constexpr int VECTOR_BYTES = 16, TILE_VECTORS = 4;
+constexpr int VECTOR_BYTES = 16, TILE_ROWS = 6, TILE_VECTORS = 4;
+constexpr int DEPTH_BYTES = 2 << 10, PANEL_BYTES = 256 << 10;
 #include "cpu/simd/vectors.h"
 
 namespace matmill::cpu {

@@ -1,7 +1,8 @@
 // Any little-endian CPU. The tile takes 12 of the 16 registers that the oldest x86-64 has.
 #include "cpu/kernels.h"
 
-constexpr int VECTOR_BYTES = 16, TILE_VECTORS = 2;
+constexpr int VECTOR_BYTES = 16, TILE_ROWS = 6, TILE_VECTORS = 2;
+constexpr int DEPTH_BYTES = 2 << 10, PANEL_BYTES = 128 << 10;
 #include "cpu/simd/vectors.h"
 
 namespace matmill::cpu {

@@ -6,7 +6,7 @@
 namespace matmill::cpu {
 namespace {
 
-constexpr int DOT_N = 4;
+constexpr int DOT_M = 3, DOT_N = 4;  // rows and columns that share one pass
 constexpr int CHAIN = 256;  // multiply-adds into one register, before it starts from zero again: its error grows
 
 template <class Format, int ROWS>

@@ -10,6 +10,10 @@ struct WordFormat {
   using V = Vector<Lane>;
   using Packed = WordFormat;
   static constexpr int BYTES = sizeof(Lane), PER_WORD = 1;
+  static constexpr DType ACCUMULATOR = std::is_integral_v<Lane> ? DType::int32
+                                       : BYTES == 4             ? DType::float32
+                                                                : DType::float64;
+  static constexpr Word WORD = std::is_integral_v<Lane> ? Word::int32 : BYTES == 4 ? Word::float32 : Word::float64;
 
   static MATMILL_INLINE V read(const char* data) { return load<V>(data); }
   static MATMILL_INLINE V accumulate(V x, V y, V sum) {
@@ -23,6 +27,7 @@ struct WordFormat {
 
 struct Int16Pairs : WordFormat<std::uint32_t> {
   using Packed = Int16Pairs;
+  static constexpr Word WORD = Word::int16_pair;
   static MATMILL_INLINE V accumulate(V x, V y, V sum) { return multiply_add_pairs(x, y, sum); }
 };
 

@@ -28,10 +28,10 @@ MATMILL_INLINE F32 add_scaled(V sums, float a_scale, F32 b_scales, F32 total) {
   }
 }
 
-template <class V, int ROWS = TILE_M>
-void add_block(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add) {
+template <class V, int ROWS = TILE_ROWS>
+void add_strip(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
-    if (rows < ROWS) return add_block<V, ROWS - 1>(rows, columns, block, scales, acc, add);
+    if (rows < ROWS) return add_strip<V, ROWS - 1>(rows, columns, block, scales, acc, add);
   float a[ROWS];
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i) a[i] = load<float>(scales.a.at(i));
@@ -44,6 +44,13 @@ void add_block(int rows, int columns, Accumulators block, const BlockScales& sca
       store(place, add_scaled(load<V>(block.from(i).data), a[i], b, add ? load<F32>(place) : F32{}));
     }
   }
+}
+
+template <class V>
+void add_block(int rows, int columns, Accumulators block, const BlockScales& scales, Accumulators acc, bool add) {
+  add_strip<V>(rows, columns, block, scales, acc, add);
+  for (int i = TILE_ROWS; i < rows; i += TILE_ROWS)
+    add_strip<V>(rows - i, columns, block.from(i), scales.from(i), acc.from(i), add);
 }
 
 }  // namespace

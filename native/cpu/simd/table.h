@@ -9,40 +9,52 @@
 namespace matmill::cpu {
 namespace {
 
-template <class Format, class Acc>
-constexpr Kernels kernels_for() {
-  Kernels kernels = {};
-  kernels.word_bytes = WORD_BYTES<Format>;
-  kernels.per_word = Format::PER_WORD;
-  kernels.lanes = WIDTH<Format>;
-  kernels.tile_n = TILE_VECTORS * WIDTH<Format>;
-  kernels.pack_rows = pack_rows<Format>;
-  kernels.pack_panels = pack_panels<Format>;
-  kernels.multiply_panels = multiply_panels<typename Format::Packed>;
-  kernels.multiply_across = multiply_across<Format>;
-  kernels.multiply_along = multiply_along<Format>;
+template <class Format>
+constexpr MicroKernel micro_kernel() {
+  MicroKernel micro = {};
+  micro.packed = Format::WORD;
+  micro.accumulator = Format::ACCUMULATOR;
+  micro.word_bytes = WORD_BYTES<Format>;
+  micro.per_word = micro.k_group = Format::PER_WORD;
+  micro.lanes = WIDTH<Format>;
+  micro.tile_m = TILE_ROWS;
+  micro.tile_n = TILE_VECTORS * WIDTH<Format>;
+  micro.depth_bytes = DEPTH_BYTES;
+  micro.panel_bytes = PANEL_BYTES;
+  micro.multiply_panels = multiply_panels<typename Format::Packed>;
+  return micro;
+}
+
+template <class Format>
+constexpr void add_elements(KernelTable& table, DType dtype) {
+  table.micro[dtype] = micro_kernel<Format>();
+  table.packers[dtype][Format::WORD] = {pack_rows<Format>, pack_panels<Format>};
+  table.in_place[dtype] = {micro_kernel<Format>(), multiply_across<Format>, multiply_along<Format>, nullptr};
   if constexpr (Format::BYTES == 1) {
-    kernels.add_block = add_block<typename Format::V>;
-    kernels.multiply_along_blocks = multiply_along_blocks<Format>;
-    kernels.measure = measure;
-    kernels.encode = encode<Format>;
-  } else if constexpr (std::is_floating_point_v<Acc>) {
-    kernels.pack_float32 = pack_rows<std::conditional_t<std::is_same_v<Acc, double>, NarrowedFloat64, Format>>;
+    table.in_place[dtype].multiply_along_blocks = multiply_along_blocks<Format>;
+    table.quantizers[dtype] = {measure, encode<Format>};
   }
-  if constexpr (std::is_floating_point_v<Acc>) kernels.carry = carry<typename Format::V>;
-  kernels.finish_float64 = finish<Acc, WideF64>;
-  if constexpr (!std::is_same_v<Acc, double>) kernels.finish_float32 = finish<Acc, F32>;
-  if constexpr (std::is_integral_v<Acc>) kernels.finish_int32 = finish<Acc, U32>;
-  return kernels;
+}
+
+constexpr KernelTable make_table() {
+  KernelTable table = {};
+  add_elements<Float16>(table, DType::float16);
+  add_elements<BFloat16>(table, DType::bfloat16);
+  add_elements<WordFormat<float>>(table, DType::float32);
+  add_elements<WordFormat<double>>(table, DType::float64);
+  add_elements<Int8>(table, DType::int8);
+  add_elements<WordFormat<std::uint32_t>>(table, DType::int32);
+  add_elements<Float8E4M3>(table, DType::float8_e4m3fn);
+  add_elements<Float8E5M2>(table, DType::float8_e5m2);
+  table.packers[DType::float64][Word::float32].pack_rows = pack_rows<NarrowedFloat64>;
+  table.sums[DType::float32] = {add_block<F32>, carry<F32>, finish<float, F32>, finish<float, WideF64>, nullptr};
+  table.sums[DType::float64] = {nullptr, carry<F64>, nullptr, finish<double, WideF64>, nullptr};
+  table.sums[DType::int32] = {add_block<U32>, nullptr, finish<int, F32>, finish<int, WideF64>, finish<int, U32>};
+  return table;
 }
 
 // A constant, so that loading the library runs none of this instruction set's code.
-constexpr KernelTable TABLE = {
-    kernels_for<Float16, float>(),           kernels_for<BFloat16, float>(),
-    kernels_for<WordFormat<float>, float>(), kernels_for<WordFormat<double>, double>(),
-    kernels_for<Int8, std::int32_t>(),       kernels_for<WordFormat<std::uint32_t>, std::int32_t>(),
-    kernels_for<Float8E4M3, float>(),        kernels_for<Float8E5M2, float>(),
-};
+constexpr KernelTable TABLE = make_table();
 
 }  // namespace
 }  // namespace matmill::cpu

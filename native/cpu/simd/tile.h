@@ -45,7 +45,7 @@ __attribute__((noinline)) void panel_tile(int depth, Words a, const char* b, Acc
   const char* end = a.data + depth * WORD;
   if (ahead) {
     for (const char* next = ahead->rows.data; end - a.data >= CACHE_LINE; next += ahead->step) {
-      for (int i = 0; i < TILE_M; ++i) __builtin_prefetch(next + i * ahead->rows.pitch, 0, 2);
+      for (int i = 0; i < TILE_ROWS; ++i) __builtin_prefetch(next + i * ahead->rows.pitch, 0, 2);
       _Pragma("GCC unroll 2") for (int k = 0; k < RUN; ++k, a.data += WORD, b += PANEL_PITCH)
           tile.step(a.data, a.pitch, b, 0);
     }
@@ -54,7 +54,7 @@ __attribute__((noinline)) void panel_tile(int depth, Words a, const char* b, Acc
   tile.write(acc, add);
 }
 
-template <class Format, int ROWS = TILE_M>
+template <class Format, int ROWS = TILE_ROWS>
 void multiply_panels(int rows, int columns, int depth, Words a, const char* panels, Accumulators acc, bool add,
                      const Ahead& ahead) {
   if constexpr (ROWS > 1)
@@ -83,7 +83,7 @@ MATMILL_INLINE int sweep_tiles(Words a, const Slice b, int column, Accumulators 
   return column;
 }
 
-template <class Format, int ROWS = TILE_M>
+template <class Format, int ROWS = TILE_ROWS>
 void multiply_across(int rows, Words a, const Slice& b, Accumulators acc, bool add) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply_across<Format, ROWS - 1>(rows, a, b, acc, add);
