@@ -12,7 +12,6 @@
 // With block scales, the panels of a slice are packed block by block, and a strip takes one block after another.
 #include <numeric>
 
-#include "cpu/decode.h"
 #include "cpu/paths.h"
 
 namespace matmill::cpu {
@@ -99,11 +98,13 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
     for (int j = 0; j < columns; j += x.panels_n) {
       const int width = std::min(x.panels_n, columns - j);
       const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
-      if (is_packed(product.matrices))
-        decode_panels(product.matrices, column + j, k, width, depth, micro.tile_n, scratch);
-      for (int done = 0; done < depth && !is_packed(product.matrices); done += run)
-        b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
-                             scratch + done / run * run_pitch);
+      if (is_packed(product.matrices)) {
+        b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), scratch);
+      } else {
+        for (int done = 0; done < depth; done += run)
+          b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
+                               scratch + done / run * run_pitch);
+      }
       for (int i = 0; i < rows; i += micro.tile_m) {
         const int height = std::min(micro.tile_m, rows - i);
         const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);

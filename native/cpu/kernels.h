@@ -12,6 +12,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "runtime/packing.h"
 #include "runtime/problem.h"
 
 namespace matmill::cpu {
@@ -85,6 +86,24 @@ struct BlockScales {
   BlockScales from(int row) const { return {a.from(row), b}; }
 };
 
+constexpr int SMALLEST_GROUP = 16, SMALLEST_BYTE_GROUP = 32;  // of any packed weight, and of one with 8-bit codes
+static_assert([] {
+  for (const Format& format : FORMATS)
+    for (int size : format.group_sizes)
+      if (size & (size - 1) || size % (bits_of(format.codes) == 8 ? SMALLEST_BYTE_GROUP : SMALLEST_GROUP)) return false;
+  return true;
+}());
+constexpr int CODES_SLICE_K = 4096, CODES_STEP_K = 128;  // see multiply_codes()
+
+// Columns of a packed b, from the start of a group on. The codes of each are contiguous. `scales` and `zeros` are as
+// deep as there are groups. What the weight lacks has null `data`.
+struct PackedSlice {
+  Slice codes, scales, zeros;
+  Scales divisors;  // its global scale
+  DType scale_dtype;
+  int group_shift;  // from an index along K to its group
+};
+
 // Writes the results for `rows` x `columns` accumulators, of which the first belongs at (row, column). It reads whole
 // vectors, up to a cache line past a row of 32-bit accumulators and two past float64 ones, but only the elements of c,
 // bias, the scales and out that it is asked for. A result does not depend on its place in the block.
@@ -127,6 +146,9 @@ struct Packer {
   // Writes panels of `tile_n` columns, one after the other. A panel has `tile_n` words for each step along K.
   // Zeros fill the last vector of columns.
   void (*pack_panels)(const Slice& slice, char* panels);
+
+  // For the codes of a packed weight, the panels of its values, up to the micro-kernel's `depth_bytes`.
+  void (*decode_panels)(const PackedSlice& slice, char* panels);
 };
 
 // Products that read one stored type of b where it lies, and take a as the words of `micro`.
@@ -142,6 +164,12 @@ struct InPlaceKernels {
   // multiply_along() and add_block() for each block in turn, without breaking off the run along a column.
   void (*multiply_along_blocks)(int rows, Words a, const Slice& b, const BlockScales& scales, Accumulators acc,
                                 bool add);
+
+  // For the codes of a packed weight, multiply_along(), up to CODES_SLICE_K deep. It may round a
+  // to fixed point, where that has a relative error within `tolerance`. `spare` has two rows for each of a, which start
+  // on cache lines and have room for the words of whole multiples of CODES_STEP_K.
+  void (*multiply_codes)(int rows, Words a, const PackedSlice& b, float tolerance, Accumulators acc, bool add,
+                         Rows<char> spare);
 };
 
 // What becomes of one type of accumulator.

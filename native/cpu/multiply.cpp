@@ -12,11 +12,12 @@ struct Path {
 };
 constexpr Path BLOCKED = {"blocked", multiply_blocked}, SMALL = {"small", multiply_small};
 constexpr Path ALONG = {"skinny-along", multiply_along}, ACROSS = {"skinny-across", multiply_across};
+constexpr Path PACKED = {"skinny-packed", multiply_packed};
 
 constexpr int SMALL_SIDE = 64, SMALL_K = 128;
 static_assert(SMALL_K <= SCALE_BLOCK, "the small path relies on scales that do not change along K");
 constexpr int ALONG_ROWS = 6, ACROSS_ROWS = 12;  // two passes of their kernels
-constexpr int SWAPPED_ROWS = 64;
+constexpr int PACKED_ROWS = 8, SWAPPED_ROWS = 64;
 
 // A shorter sum does not pay for adding up the lanes of a dot product, or for writing its result out of order.
 constexpr int LONG_K = 64;
@@ -36,8 +37,9 @@ const Path* skinny_path(i64 rows, i64 columns, i64 k, i64 column_stride, i64 k_s
 Choice choose(const Problem& problem, bool main_path) {
   const i64 m = problem.m, n = problem.n, k = problem.k;
   const Matrix &a = problem.matrices[A], &b = problem.matrices[B];
-  if (is_packed(problem.matrices)) return {&BLOCKED, false};
-  if (!main_path && !problem.options.batch_invariant) {
+  const bool any_path = !main_path && !problem.options.batch_invariant;
+  if (is_packed(problem.matrices)) return {any_path && m <= PACKED_ROWS && k >= LONG_K ? &PACKED : &BLOCKED, false};
+  if (any_path) {
     const Path* skinny = skinny_path(m, n, k, b.column, b.row);
     if (skinny != &ALONG && m <= SMALL_SIDE && n <= SMALL_SIDE && k <= SMALL_K) return {&SMALL, false};
     if (skinny) return {skinny, false};

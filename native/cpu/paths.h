@@ -73,6 +73,24 @@ inline Slice columns_of_b(const Product& product, i64 column, i64 k, int count, 
   return {b.data + (k * b.row + column * b.column) * bytes, b.column * bytes, b.row * bytes, count, depth};
 }
 
+inline PackedSlice packed_columns_of_b(const Product& product, i64 column, i64 k, int count, int depth) {
+  constexpr int WHOLE_SHIFT = 30;
+  const Matrix &b = product.matrices[B], &scales = product.matrices[SCALES], &global = product.matrices[GLOBAL_SCALE];
+  const bool whole = scales.group_size[0] == WHOLE_AXIS;  // or else a power of two
+  const int shift = whole ? WHOLE_SHIFT : __builtin_ctz(scales.group_size[0]), groups = ((depth - 1) >> shift) + 1;
+  const auto of_groups = [&](const Matrix& x) -> Slice {
+    if (!x.present) return {};
+    const i64 bytes = bytes_of(x.dtype), group = whole ? 0 : k >> shift;
+    return {x.data + (group * x.row + column * x.column) * bytes, x.column * bytes, x.row * bytes, count, groups};
+  };
+  return {{b.data + bytes_of(b.dtype, column * b.column + k), bytes_of(b.dtype, b.column), 0, count, depth},
+          of_groups(scales),
+          of_groups(product.matrices[ZEROS]),
+          {global.present ? global.data : nullptr, bytes_of(DType::float32, global.column), 0, column, 0},
+          scales.dtype,
+          shift};
+}
+
 inline BlockScales block_scales(const Product& product, i64 row, i64 column, i64 k) {
   return {scales_of(product, A_SCALE, true, row, k), scales_of(product, B_SCALE, true, column, k)};
 }
@@ -86,6 +104,9 @@ void multiply_blocked(const Job& job);
 // A few rows, K > 0, and a b whose columns are contiguous (along) or whose rows are (across).
 void multiply_along(const Job& job);
 void multiply_across(const Job& job);
+
+// A few rows, and a packed b.
+void multiply_packed(const Job& job);
 
 // Matrices that fit a cache whole, without block scales.
 void multiply_small(const Job& job);

@@ -10,7 +10,25 @@ constexpr int COLUMN_MULTIPLE = 64;    // whole vectors and whole cache lines, i
 constexpr int SWEEP_K = 8;             // rows of b that are read side by side: no more than the L1 cache has ways
 constexpr int SWEEP_SECTION_K = 128 * SWEEP_K;  // each sweep is an addition to the accumulators
 
-// A task owns a range of columns. `multiply(a, b, scales, acc, add, spare)` does one slice of K for it.
+// The columns of a task, over one slice of K.
+struct Part {
+  const Product& product;
+  i64 column, k;
+  int columns, depth;
+
+  Slice b() const { return columns_of_b(product, column, k, columns, depth); }
+  BlockScales scales() const { return block_scales(product, 0, column, k); }
+};
+
+// The relative error that a may be given: half of what is promised of a packed product with its type. Whoever asks for
+// a wider result gets float32 arithmetic.
+float tolerance_of(const Job& job) {
+  const DType dtype = job.matrices[A].dtype;
+  if (job.matrices[OUT].dtype != dtype) return 0;
+  return dtype == DType::bfloat16 ? 0x1p-9f : dtype == DType::float16 ? 0x1p-11f : 0;
+}
+
+// A task owns a range of columns. `multiply(a, part, acc, add, spare)` does one slice of K for it.
 // With `by_block`, a slice is one block, whose scales are applied here. A section has whole slices.
 template <class Multiply>
 void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i64 spare_bytes,
@@ -36,10 +54,10 @@ void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i
       const Slice source = rows_of_a(product, 0, k, job.m, depth);
       const bool in_place = job.m == 1 && job.a_is_words(micro) && depth % micro.lanes == 0;
       if (!in_place) job.packer(A, micro.packed).pack_rows(source, a);
-      const BlockScales scales = job.has_block_scales() ? block_scales(product, 0, column, k) : BlockScales{};
-      multiply(in_place ? Words{source.data, 0} : a, columns_of_b(product, column, k, columns, depth), scales,
-               slice_acc, k > 0 && !by_block, scratch + own_bytes);
-      if (by_block) job.kernels().sums[micro.accumulator].add_block(job.m, columns, slice_acc, scales, acc, k > 0);
+      const Part part = {product, column, k, columns, depth};
+      multiply(in_place ? Words{source.data, 0} : a, part, slice_acc, k > 0 && !by_block, scratch + own_bytes);
+      if (by_block)
+        job.kernels().sums[micro.accumulator].add_block(job.m, columns, slice_acc, part.scales(), acc, k > 0);
       if (carries && (k + depth == job.k || (k + depth) % section_k == 0))
         job.sums().carry(job.m, columns, acc, totals, k >= section_k);
     }
@@ -52,11 +70,20 @@ void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i
 void multiply_along(const Job& job) {
   const InPlaceKernels& kernels = job.in_place();
   const MicroKernel& micro = kernels.micro;
-  const auto dots = [&](Words a, const Slice& b, const BlockScales& scales, Accumulators acc, bool add, char*) {
-    if (job.has_block_scales()) return kernels.multiply_along_blocks(job.m, a, b, scales, acc, add);
-    kernels.multiply_along(job.m, a, b, acc, add);
+  const auto dots = [&](Words a, const Part& part, Accumulators acc, bool add, char*) {
+    if (job.has_block_scales()) return kernels.multiply_along_blocks(job.m, a, part.b(), part.scales(), acc, add);
+    kernels.multiply_along(job.m, a, part.b(), acc, add);
   };
   for_each_slice(job, ALONG_BYTES / micro.word_bytes * micro.per_word, SECTION_K, false, 0, dots);
+}
+
+void multiply_packed(const Job& job) {
+  const i64 pitch = pitch_for(round_up(std::min<i64>(job.k, CODES_SLICE_K), CODES_STEP_K) * sizeof(float));
+  const auto dots = [&](Words a, const Part& part, Accumulators acc, bool add, char* spare) {
+    const PackedSlice b = packed_columns_of_b(part.product, part.column, part.k, part.columns, part.depth);
+    job.in_place().multiply_codes(job.m, a, b, tolerance_of(job), acc, add, {spare, pitch});
+  };
+  for_each_slice(job, CODES_SLICE_K, SECTION_K, false, 2 * job.m * pitch, dots);
 }
 
 void multiply_across(const Job& job) {
@@ -64,7 +91,8 @@ void multiply_across(const Job& job) {
   const MicroKernel& micro = kernels.micro;
   const int word = micro.word_bytes, m = job.m;
   const i64 panel_bytes = SWEEP_K * micro.tile_n * word;
-  const auto sweep = [&](Words a, const Slice& b, const BlockScales&, Accumulators acc, bool add, char* panel) {
+  const auto sweep = [&](Words a, const Part& part, Accumulators acc, bool add, char* panel) {
+    const Slice b = part.b();
     const int whole = b.count / micro.lanes * micro.lanes;
     for (int k = 0; k < b.depth; k += SWEEP_K, add = true, a.data += SWEEP_K / micro.per_word * word) {
       const int depth = std::min(SWEEP_K, b.depth - k);

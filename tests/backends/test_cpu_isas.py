@@ -34,7 +34,7 @@ SIMDE = (
     "-O1",
     "-Wno-psabi",
 )
-PATHS = ["blocked", "skinny-across", "skinny-along", "small"]
+PATHS = ["blocked", "skinny-across", "skinny-along", "skinny-packed", "small"]
 OLD_CPU = ["qemu-x86_64", "-cpu", "qemu64"]  # nothing past SSE3
 
 

@@ -55,10 +55,12 @@ struct Float8E4M3 : WordFormat<float> {
   static constexpr int BYTES = 1;
   // A float16 with these fields is 256 times too small, subnormal or not. The top bit of its exponent starts as a copy
   // of the sign, and must end up set for NaN alone: the one value whose increment carries into it.
-  static MATMILL_INLINE V read(const char* data) {
-    const U16 bits = load_int8(data) << 7;
-    return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256.0f;
+  template <class Halves>
+  static MATMILL_INLINE Halves as_small_float16(Halves sign_extended) {
+    const Halves bits = sign_extended << 7;
+    return bits ^ ((bits + 0x80) & 0x4000);
   }
+  static MATMILL_INLINE V read(const char* data) { return from_float16(as_small_float16(load_int8(data))) * 256.0f; }
 };
 
 template <class Format>

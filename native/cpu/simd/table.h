@@ -1,6 +1,8 @@
 // Instantiates every kernel for the instruction set that includes this, after vectors.h and its own primitives.
 #pragma once
 
+#include "cpu/simd/code_dots.h"
+#include "cpu/simd/decode.h"
 #include "cpu/simd/dots.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/quantize.h"
@@ -28,12 +30,19 @@ constexpr MicroKernel micro_kernel() {
 template <class Format>
 constexpr void add_elements(KernelTable& table, DType dtype) {
   table.micro[dtype] = micro_kernel<Format>();
-  table.packers[dtype][Format::WORD] = {pack_rows<Format>, pack_panels<Format>};
-  table.in_place[dtype] = {micro_kernel<Format>(), multiply_across<Format>, multiply_along<Format>, nullptr};
+  table.packers[dtype][Format::WORD] = PACKER<Format>;
+  table.in_place[dtype] = {micro_kernel<Format>(), multiply_across<Format>, multiply_along<Format>, nullptr, nullptr};
   if constexpr (Format::BYTES == 1) {
     table.in_place[dtype].multiply_along_blocks = multiply_along_blocks<Format>;
     table.quantizers[dtype] = {measure, encode<Format>};
   }
+}
+
+template <class Codes>
+constexpr void add_codes(KernelTable& table, DType dtype) {
+  table.packers[dtype][Word::float32].decode_panels = decode_panels<Codes>;
+  table.in_place[dtype].micro = micro_kernel<WordFormat<float>>();
+  table.in_place[dtype].multiply_codes = multiply_codes<Codes>;
 }
 
 constexpr KernelTable make_table() {
@@ -46,6 +55,11 @@ constexpr KernelTable make_table() {
   add_elements<WordFormat<std::uint32_t>>(table, DType::int32);
   add_elements<Float8E4M3>(table, DType::float8_e4m3fn);
   add_elements<Float8E5M2>(table, DType::float8_e5m2);
+  add_codes<Uint4Codes>(table, DType::uint4);
+  add_codes<E2M1Codes>(table, DType::float4_e2m1);
+  add_codes<TableCodes<NF4_VALUES>>(table, DType::nf4);
+  add_codes<Uint8Codes>(table, DType::uint8);
+  add_codes<E4M3Codes>(table, DType::float8_e4m3fn);
   table.packers[DType::float64][Word::float32].pack_rows = pack_rows<NarrowedFloat64>;
   table.sums[DType::float32] = {add_block<F32>, carry<F32>, finish<float, F32>, finish<float, WideF64>, nullptr};
   table.sums[DType::float64] = {nullptr, carry<F64>, nullptr, finish<double, WideF64>, nullptr};

@@ -7,6 +7,11 @@
 //   U32 zero_extend(U16)
 //   U16 load_int8(const char*)                              LANES int8, sign-extended
 //   U32 load_int8_pairs(const char*)                        twice as many, sign-extended to int16
+//   U32 load_uint8(const char*)                             LANES uint8, zero-extended
+//   F32 spread(const float* values, I32 indices)            each is below LANES / 2; it may read LANES values
+//   U32 look_up_bytes(const ByteTable&, U32 indices)        for each byte, which is below 16
+//   void look_up_nibbles<VALUES>(U32 runs, F32* values)     values[i] is for the bits of each lane from 4 * i on
+//   I32 multiply_digits(const U32* bytes, const Digits&)    sums each lane's products; COUNT bytes add up to under 128
 #pragma once
 
 #define MATMILL_INLINE inline __attribute__((always_inline))
@@ -30,6 +35,23 @@ using I32 = Vector<std::int32_t>;
 using U32 = Vector<std::uint32_t>;  // integer accumulators are unsigned, so that they wrap
 using U16 = Vector<std::uint16_t, LANES>;
 using I8 = Vector<std::int8_t, LANES>;
+
+// COUNT vectors of 16-bit integers, one for each byte: 256 * high + low, which are both signed.
+template <int COUNT>
+struct Digits {
+  U32 low[COUNT], high[COUNT];
+};
+
+struct ByteTable {
+  std::uint8_t bytes[16];
+};
+
+template <class Entry>
+constexpr ByteTable byte_table(Entry entry) {
+  ByteTable table = {};
+  for (int i = 0; i < 16; ++i) table.bytes[i] = entry(i);
+  return table;
+}
 
 template <class V>
 using LaneOf = std::decay_t<decltype(std::declval<V>()[0])>;
@@ -107,6 +129,38 @@ MATMILL_INLINE void transpose(V* square) {
     square[i + BLOCK] = pair_blocks<BLOCK, 1>(x, y);
   }
   if constexpr (BLOCK > 1) transpose<V, BLOCK / 2>(square);
+}
+
+// Every second lane of x and then of y, from FIRST on.
+template <int FIRST, int... LANE>
+MATMILL_INLINE F32 alternate(F32 x, F32 y, std::integer_sequence<int, LANE...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, y, (2 * LANE + FIRST)...);
+#else
+  return __builtin_shuffle(x, y, I32{(2 * LANE + FIRST)...});
+#endif
+}
+
+// Deals the lanes of COUNT vectors out to them in turn, like cards.
+template <int COUNT>
+MATMILL_INLINE void deal(F32 (&x)[COUNT]) {
+  MATMILL_UNROLL
+  for (int round = 1; round < COUNT; round *= 2) {
+    F32 dealt[COUNT];
+    MATMILL_UNROLL
+    for (int i = 0; i < COUNT / 2; ++i) {
+      dealt[i] = alternate<0>(x[2 * i], x[2 * i + 1], std::make_integer_sequence<int, LANES>());
+      dealt[i + COUNT / 2] = alternate<1>(x[2 * i], x[2 * i + 1], std::make_integer_sequence<int, LANES>());
+    }
+    MATMILL_UNROLL
+    for (int i = 0; i < COUNT; ++i) x[i] = dealt[i];
+  }
+}
+
+MATMILL_INLINE I32 lane_numbers() {
+  I32 numbers = {};
+  for (int i = 0; i < LANES; ++i) numbers[i] = i;
+  return numbers;
 }
 
 template <class V, int BLOCK = LANES_OF<V> / 2>

@@ -180,12 +180,39 @@ void check_numbers(const cpu::Isa& isa) {
   check_every_value(isa, F16, F32, 1, Activation::gelu_tanh, 200 * 0x1p-23);
 }
 
+// A micro-kernel with taller strips, which must be set up, is all that another kind of tile asks of the five loops.
+const cpu::MicroKernel* wrapped;
+thread_local bool is_set_up;
+
+void multiply_tall_strip(int rows, int columns, int depth, cpu::Words a, const char* panels, cpu::Accumulators acc,
+                         bool add, const cpu::Ahead& ahead) {
+  if (!is_set_up || rows > 32) std::abort();
+  for (int i = 0; i < rows; i += wrapped->tile_m)
+    wrapped->multiply_panels(std::min(rows - i, wrapped->tile_m), columns, depth, a.from(i), panels, acc.from(i), add,
+                             ahead);
+}
+
+void check_another_micro_kernel(const cpu::Isa& isa) {
+  cpu::KernelTable table = *isa.kernels;
+  wrapped = &isa.kernels->micro[E4M3];
+  for (DType dtype : {F16, BF16, F32, E4M3, E5M2}) {
+    cpu::MicroKernel& micro = table.micro[dtype];
+    micro.tile_m = 32;
+    micro.multiply_panels = multiply_tall_strip;
+    micro.begin = [] { std::exchange(is_set_up, true) ? std::abort() : void(); };
+    micro.end = [] { is_set_up = false; };
+  }
+  for (int round = 0; round < 16; ++round)
+    check_random_product({isa.name, &table}, 1, between(1, 100), between(1, 70), between(1, 600), round % 2);
+}
+
 }  // namespace
 
 void check_products(const cpu::Isa& isa) {
   check_shapes(isa);
   check_scales(isa);
   check_numbers(isa);
+  check_another_micro_kernel(isa);
 }
 
 }  // namespace matmill::checks

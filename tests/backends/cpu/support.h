@@ -15,6 +15,7 @@ namespace matmill::checks {
 
 constexpr DType F16 = DType::float16, BF16 = DType::bfloat16, F32 = DType::float32, F64 = DType::float64;
 constexpr DType I8 = DType::int8, I32 = DType::int32, E4M3 = DType::float8_e4m3fn, E5M2 = DType::float8_e5m2;
+constexpr DType U8 = DType::uint8;
 
 inline std::mt19937 generator;
 
@@ -35,6 +36,7 @@ inline double decode(DType dtype, std::uint64_t bits) {
   double value;
   std::memcpy(&value, &bits, 8);
   if (dtype == F64) return value;
+  if (dtype == U8) return bits;
   if (is_integer(dtype)) return dtype == I8 ? std::int8_t(bits) : std::int32_t(bits);
   const int width = fraction_bits(dtype), bias = exponent_bias(dtype), top = 2 * bias + 1;
   const int fraction = bits & ((1 << width) - 1), exponent = bits >> width & top;
@@ -141,6 +143,7 @@ struct GuardedScales : Guarded {
 inline std::set<std::string> plans;  // that have run
 
 void check_products(const cpu::Isa& isa);
+void check_packed_products(const cpu::Isa& isa);
 void check_quantizations(const cpu::Isa& isa);
 
 }  // namespace matmill::checks

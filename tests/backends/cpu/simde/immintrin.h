@@ -26,3 +26,6 @@ To by_halves(From from, Convert convert) {
   by_halves<__m256i>(x, [](const char* p) { return _mm256_cvtps_ph(_mm256_loadu_ps((const float*)p), mode); })
 #define _mm512_maskz_cvtepu16_epi32(mask, x) \
   by_halves<__m512i>(x, [](const char* p) { return _mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)); })
+#undef _mm512_maskz_cvtepu8_epi32
+#define _mm512_maskz_cvtepu8_epi32(mask, x) \
+  by_halves<__m512i>(x, [](const char* p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)p)); })
