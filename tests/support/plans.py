@@ -5,7 +5,7 @@ import itertools
 
 from matmill import PackedWeight, _native
 from matmill._call import quantization, runtime
-from matmill._call.arrays import TORCH_DTYPES
+from matmill._call.arrays import STORED_CODES
 from matmill._call.call import ARRAYS, Call, Description, with_arrays
 from matmill._options import passed
 from matmill._plan import problem
@@ -81,7 +81,7 @@ def check_every_plan(a, b, **keywords):
 
 def _on_gpu(x, number):
     address = (number << 44) + x.storage_offset() * x.element_size()
-    return Description(address, TORCH_DTYPES.index(x.dtype), 0, tuple(x.shape), x.stride())
+    return Description(address, STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
 
 
 def as_if_on_gpu(a, b, **keywords):

@@ -18,7 +18,7 @@ class Packing(NamedTuple):
     has_zeros: bool
     has_global_scale: bool
     table: tuple[float, ...]
-    # Triton's own code for these is two to five times as long. Without them, any GPU can run the kernel.
+    # PTX, which is shorter than what Triton makes of portable code. Without it, any GPU can run the kernel.
     widen: str = ""  # from four bytes of codes to their halves, two to a register
     bias: int = 0  # the bits of what `widen` adds to whole numbers
     fuse: str = ""  # a multiply-add of two halves

@@ -19,7 +19,7 @@ _LAUNCH_US = 2.5
 _ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
 
 # By the method of multiplying: the tile, warps, the most stages, and the blocks that share a multiprocessor. A chip's
-# file has the rate of each, which is only estimated for 8bit, int32 and the 16-row tile of 16bit.
+# file has the rate of each, which is only estimated for 8bit, int32, packed and the 16-row tile of 16bit.
 _TILINGS = {
     "16bit": [
         (128, 256, 64, 8, 3, 1),
@@ -81,7 +81,8 @@ class Tiling(Configuration):
         count = ceil_div(problem.k, self.tile_k * self.slices) + 4 / self.together  # the pipeline and the epilogue
         size = problem.batches * (problem.m * problem.a.bits + problem.n * problem.b.bits) * problem.k / 8
         each = ceil_div(tiles, machine.multiprocessors * self.together) * self.together
-        busy = count * max(each * step, 1.0 if self.method == "bf16x6" else 0.3)  # or a lone block's latency
+        alone = 1.0 if self._precision == "bf16x6" else 0.5 if problem.scales else 0.3  # a lone block's latency
+        busy = count * max(each * step, alone)
         return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6) + reduce_us(problem, self.slices, machine)
 
     def add_steps(self, builder: Builder) -> None:
