@@ -3,11 +3,13 @@
     python tools/calibrate.py measure FILE                                       # on the GPU; each appends to FILE
     python tools/calibrate.py measure FILE --seed 3 --count 350 --least-mb 30
     python tools/calibrate.py measure FILE --seed 5 --models
+    python tools/calibrate.py measure FILE --count 250 --packed
     python tools/calibrate.py fit h100                                           # anywhere; needs SciPy
     python tools/calibrate.py compare                                            # on the GPU
 
 The problems are random, so no benchmark's shape is favoured. `fit` takes the name of a file in src/matmill/_plan/chips,
-which names its measurements. Their first line describes the GPU, and each other a problem and its plans' microseconds.
+which names its files of measurements. The first line of each describes a GPU, and each other a problem and its plans'
+microseconds.
 """
 
 import copy
@@ -28,17 +30,21 @@ import torch
 import typer
 
 import matmill
-from matmill import _cache, _native
+from matmill import _api, _cache, _native
 from matmill._backends.cuda.costs import Costs
+from matmill._backends.cuda.packed_ring import RingCosts
 from matmill._backends.hopper import planner
 from matmill._call import runtime
-from matmill._call.call import Call
+from matmill._call.arrays import STORED_CODES
+from matmill._call.call import ARRAYS, Call, Description, with_arrays
 from matmill._cli.bench.case import LAYOUTS, Case
+from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.suites import SUITES
 from matmill._cli.bench.sweep import sweep
-from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.machine import Chip, Machine, chip_named
+from matmill._plan.operands import FORMATS
 from matmill._plan.plan import Plan
+from matmill._plan.problem import problem_of
 from matmill._planner import loading
 from matmill._tuner import timing, tuner
 
@@ -88,23 +94,41 @@ def random_case(rng: random.Random) -> Case:
     return replace(case, fused=case.batch == 1 and kind != "wide type" and rng.random() < 0.12)
 
 
+def random_packed_case(rng: random.Random) -> Case:
+    """Mostly of a few rows, and half of them in int4."""
+
+    def between(low: int, high: int, multiple: int = 1) -> int:
+        return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
+
+    m = between(*rng.choices(((1, 16), (16, 256), (256, 3000)), (5, 5, 1.5))[0])
+    n, k = (between(low, high, rng.choice((128, 512, 1024))) for low, high in ((1024, 32768), (1536, 16384)))
+    case = Packed(m, n, k, format="int4" if rng.random() < 0.4 else rng.choice(list(FORMATS)))
+    return case if case.operations < 2e11 and 6e6 < n * k < 1.5e8 else random_packed_case(rng)
+
+
 def random_cases(seed: int, count: int, least_mb: int = 0) -> list[Case]:
     rng = random.Random(seed)
     cases = (random_case(rng) for _ in itertools.count())
     return list(itertools.islice((case for case in cases if case.bytes >= least_mb * 1e6), count))
 
 
+def _call(case: Case, device: torch.device) -> Call:
+    a, b, keywords = case.make_inputs(device)
+    return _api._call_of_matmul("tune", a, b, keywords)
+
+
 def _problem(case: Case) -> Any:
     """It needs no GPU."""
-    a, b, keywords = case.make_inputs(torch.device("meta"))
-    tensors = {name: x for name, x in ({"a": a, "b": b} | keywords).items() if isinstance(x, torch.Tensor)}
-    arrays = {name: Stored(str(x.dtype).removeprefix("torch."), x.shape, x.stride()) for name, x in tensors.items()}
-    return Record.of("matmul", dict(arrays), activation=keywords.get("activation", "none")).problem()
+    call = _call(case, torch.device("meta"))
+    described = [
+        None if x is None else Description(0, STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
+        for x in call[:ARRAYS]
+    ]
+    return problem_of(_native.signature(with_arrays(call, described))[0])
 
 
 def _rehearsals(case: Case) -> list[Call]:
-    a, b, keywords = case.make_inputs(_GPU)
-    return tuner.rehearsals(Call(a, b, **keywords))
+    return tuner.rehearsals(_call(case, _GPU))
 
 
 def _contenders(case: Case, machine: Machine) -> list[Plan]:
@@ -133,12 +157,17 @@ def _times(plans: list[Plan], calls: list[Call]) -> dict[Plan, float]:
 
 
 @app.command()
-def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, models: bool = False) -> None:
+def measure(
+    path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, models: bool = False, packed: bool = False
+) -> None:
     """Times every candidate that the model puts within twice the time of its favourite.
 
-    With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0.
+    With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0. With --packed,
+    they have packed weights.
     """
     cases = [x for x in sweep(seed, count) if x.dtype != "float32"] if models else random_cases(seed, count, least_mb)
+    if packed:
+        cases = list(map(random_packed_case, [random.Random(seed)] * count))
     machine = loading.machine_of(0)
     work = [(case, _contenders(case, machine)) for case in cases]
     loading.load_kernels((plan for _, plans in work for plan in plans), 0)
@@ -149,6 +178,7 @@ def measure(path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, mode
         for case, plans in work:
             times = {plan._configuration: round(time, 2) for plan, time in _times(plans, _rehearsals(case)).items()}
             described = {field.name: x for field in fields(case) if (x := getattr(case, field.name)) != field.default}
+            described |= {"format": case.format} if isinstance(case, Packed) else {}
             print(json.dumps({"case": described, "times": times}, separators=(",", ":")), file=file)
 
 
@@ -156,68 +186,72 @@ class Sample:
     """One problem's measured candidates."""
 
     def __init__(self, record: dict[str, Any], machine: Machine) -> None:
-        problem, times = _problem(Case(**record["case"])), record["times"]
+        problem, times = _problem((Packed if "format" in record["case"] else Case)(**record["case"])), record["times"]
+        self.machine = machine
         self.sides = {False: problem, True: problem.transposed()}
         self.candidates = [each for each in planner.candidates(problem, machine) if str(each) in times]
         self.logs = np.log([times[str(each)] for each in self.candidates])
         self.losses = self.logs - self.logs.min()
 
-    def guesses(self, machine: Machine) -> Any:
+    def guesses(self, chip: Chip) -> Any:
+        machine = copy.copy(self.machine)
+        vars(machine)["chip"] = chip
         return np.log([each.microseconds(self.sides[each.swap], machine) for each in self.candidates])
 
-    def residuals(self, machine: Machine) -> Any:
+    def residuals(self, chip: Chip) -> Any:
         """Errors of order count for more than errors of scale, and those among the best most of all."""
-        guesses = self.guesses(machine)
+        guesses = self.guesses(chip)
         errors, weights = guesses - self.logs, 1 / (1 + 8 * self.losses)
         common = np.average(errors, weights=weights)
         chances = np.exp((guesses.min() - guesses) / 0.02)
         return np.append((errors - common) * weights, [0.5 * common, 4 * np.average(self.losses, weights=chances)])
 
 
-def load_samples(chip: Chip) -> tuple[Machine, list[Sample]]:
-    head, *records = map(json.loads, (ROOT / chip.measurements).read_text().splitlines())
+def load_samples(path: str) -> list[Sample]:
+    head, *records = map(json.loads, (ROOT / path).read_text().splitlines())
     if {name: head.get(name) for name in FORMAT} != FORMAT:
-        raise SystemExit(f"{chip.measurements} does not begin with {json.dumps(FORMAT)}")
+        raise SystemExit(f"{path} does not begin with {json.dumps(FORMAT)}")
     machine = Machine(**head["gpu"])
-    return machine, [Sample(record, machine) for record in records]
+    return [Sample(record, machine) for record in records]
 
 
-def _with_constants(machine: Machine, values: dict[tuple[str, str], float]) -> Machine:
-    fitted: dict[str, dict[str, float]] = {}
+def _with_constants(chip: Chip, values: dict[tuple[str, str], float]) -> Chip:
+    fitted = copy.deepcopy(chip.fitted)
     for (model, name), value in values.items():
         fitted.setdefault(model, {})[name] = value
-    changed = copy.copy(machine)
-    vars(changed)["chip"] = replace(machine.chip, fitted=fitted)
-    return changed
+    return replace(chip, fitted=fitted)
 
 
-def losses(samples: list[Sample], machine: Machine) -> Any:
+def losses(samples: list[Sample], chip: Chip) -> Any:
     """For each problem, the logarithm of the chosen plan's time over the best one's."""
-    return np.array([sample.losses[sample.guesses(machine).argmin()] for sample in samples])
+    return np.array([sample.losses[sample.guesses(chip).argmin()] for sample in samples])
 
 
 @app.command()
-def fit(chip: str, steps: int = 15) -> None:
-    """Prints the chip's file with fitted constants, unless --steps is 0, and what its choices lose to the best."""
-    machine, samples = load_samples(chip_named(chip))
-    machines = {"before": machine}
+def fit(chip: str, steps: int = 15, packed: bool = False) -> None:
+    """Prints the chip's file with fitted constants, unless --steps is 0, and what its choices lose to the best.
+
+    The models of packed weights are fitted apart from the others, with --packed.
+    """
+    chips = {"before": chip_named(chip)}
+    samples = [x for path in chips["before"].measurements for x in load_samples(path)]
+    samples = [x for x in samples if bool(x.sides[False].scales) == packed]
     if steps:
         from scipy.optimize import least_squares
 
-        values = {
-            (x.__name__, name): value for x in Costs.__subclasses__() for name, value in asdict(x.on(machine)).items()
-        }
+        models = [x for x in Costs.__subclasses__() if issubclass(x, RingCosts) == packed]
+        values = {(x.__name__, name): value for x in models for name, value in asdict(x.on(samples[0].machine)).items()}
         start = np.log(list(values.values()))
 
         def residuals(logs: Any) -> Any:
-            changed = _with_constants(machine, dict(zip(values, np.exp(logs).tolist(), strict=True)))
+            changed = _with_constants(chips["before"], dict(zip(values, np.exp(logs).tolist(), strict=True)))
             return np.concatenate([*(sample.residuals(changed) for sample in samples), 0.1 * (logs - start)])
 
         solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.1, max_nfev=steps, diff_step=1e-4)
         rounded = (float(f"{value:.3g}") for value in np.exp(solution.x))
-        machines["after"] = _with_constants(machine, dict(zip(values, rounded, strict=True)))
-        print(json.dumps(asdict(machines["after"].chip), indent=2))
-    for name, each in machines.items():
+        chips["after"] = _with_constants(chips["before"], dict(zip(values, rounded, strict=True)))
+        print(json.dumps(asdict(chips["after"]), indent=2))
+    for name, each in chips.items():
         found = losses(samples, each)
         over = f"{(found > math.log(1.1)).sum()} of {len(found)} problems lose over 10%"
         print(f"{name}: {math.expm1(found.mean()):.2%} slower than the best, in geometric mean; {over}")

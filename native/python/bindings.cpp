@@ -26,7 +26,8 @@ static nb::object to_python(const Layout& x, Role role) {
     return x.group_size[axis] == WHOLE_AXIS ? nb::none() : nb::cast(x.group_size[axis]);
   };
   if (x.order == Order::absent) return nb::none();
-  if (role == Role::scale || role == Role::decoding) return nb::make_tuple(size(0), size(1), name_of(x.dtype));
+  if (role == Role::scale || role == Role::decoding)
+    return nb::make_tuple(size(0), size(1), name_of(x.dtype), x.vector_bytes);
   return nb::make_tuple(name_of(x.dtype), ORDERS[int(x.order)], x.aligned, x.whole_vectors, x.on_cache_lines,
                         nb::make_tuple(x.repeats[0], x.repeats[1], x.repeats[2], x.repeats[3]));
 }

@@ -15,10 +15,21 @@ i64 round_to_bits(i64 size, int significant_bits) {
   return round_up(size, step);
 }
 
+Layout decoding_layout(const Problem& problem, int operand) {
+  const Matrix& x = problem.matrices[operand];
+  Layout layout = Layout::strided(x.dtype, x.group_size[0], x.group_size[1]);
+  i64 steps = x.row == 1 ? ceil_div(problem.k, x.group_size[0]) | x.column | x.batch[0] | x.batch[1] : 1;
+  for (const BatchAxis& axis : problem.outer) steps |= axis.strides[operand];
+  const std::uintptr_t bytes = bytes_of(x.dtype, steps) | reinterpret_cast<std::uintptr_t>(x.data) | 16;
+  layout.vector_bytes = bytes & -bytes;
+  return layout;
+}
+
 Layout layout_of(const Problem& problem, int operand) {
   const Matrix& x = problem.matrices[operand];
   Layout layout{};
   if (!x.present) return layout;
+  if (OPERAND_INFO[operand].role == Role::decoding) return decoding_layout(problem, operand);
   if (!OPERAND_INFO[operand].has_layout()) return Layout::strided(x.dtype, x.group_size[0], x.group_size[1]);
   const i64 rows = problem.rows(operand), columns = problem.columns(operand);
   layout.dtype = x.dtype;

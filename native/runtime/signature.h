@@ -21,11 +21,13 @@ struct Layout {
   bool whole_vectors;   // and ends on 16 bytes too
   bool on_cache_lines;  // they lie a multiple of 128 bytes apart, which only matters for speed
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
-  bool unused[3];
+  std::uint8_t
+      vector_bytes;  // of what decodes a packed b: its rows are whole aligned vectors of so many bytes, up to 16
+  bool unused[2];
   GroupSize group_size[2];  // of a scale, or of what decodes a packed b
 
   static Layout strided(DType dtype, GroupSize rows = 0, GroupSize columns = 0) {
-    return {dtype, Order::strided, false, false, false, {}, {}, {rows, columns}};
+    return {dtype, Order::strided, false, false, false, {}, 0, {}, {rows, columns}};
   }
 };
 

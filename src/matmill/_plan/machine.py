@@ -19,7 +19,7 @@ class Chip:
     # none at 16x4096x4096, and twice as much is slower.
     prefetch_bytes: int
     triton_tflops: dict[str, float]  # by the name of a tiling, on the whole GPU
-    measurements: str  # the file, in the repository, of the times that tools/calibrate.py fits `fitted` to
+    measurements: list[str]  # the files, in the repository, of the times that tools/calibrate.py fits `fitted` to
     fitted: dict[str, dict[str, float]]  # the fields of each class of `Costs`, by its name
 
 

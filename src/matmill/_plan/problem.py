@@ -50,6 +50,7 @@ class Scale:
     rows: int | None
     columns: int | None
     dtype: str = "float32"
+    vector_bytes: int = 0  # of what decodes a packed b: its rows are whole aligned vectors of so many bytes
 
     def transposed(self) -> Self:
         return replace(self, rows=self.columns, columns=self.rows)

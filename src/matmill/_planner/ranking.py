@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from matmill._backends.cuda import dequantizer
 from matmill._backends.cuda.family import Configuration
+from matmill._backends.cuda.packed_rows import PackedRows
 from matmill._backends.cuda.plain import Plain
 from matmill._backends.hopper import planner as hopper
 from matmill._backends.hopper import quantizer as hopper_quantizer
@@ -12,7 +14,7 @@ from matmill._backends.triton import planner as triton
 from matmill._backends.triton import quantizer as triton_quantizer
 from matmill._plan.machine import Machine
 from matmill._plan.plan import Plan
-from matmill._plan.problem import Problem, Quantization
+from matmill._plan.problem import Dequantization, Problem, Quantization
 from matmill._planner import tuning_file
 
 Backend = Callable[[Problem, Machine], Iterable[Configuration]]  # lists its candidates
@@ -24,8 +26,16 @@ def _is_hopper(machine: Machine, backend: str) -> bool:
     return machine.capability == hopper.CAPABILITY
 
 
+def _few_packed_rows(problem: Problem, machine: Machine) -> Iterable[Configuration]:
+    return () if problem.batch_invariant else PackedRows.candidates(problem, machine)
+
+
+def _any_gpu(problem: Problem, machine: Machine) -> Iterable[Configuration]:
+    return (*Plain.candidates(problem, machine), *_few_packed_rows(problem, machine))
+
+
 def _cuda(machine: Machine) -> Backend:
-    return hopper.candidates if machine.capability == hopper.CAPABILITY else Plain.candidates
+    return hopper.candidates if machine.capability == hopper.CAPABILITY else _any_gpu
 
 
 def _suits_hopper(problem: Problem, machine: Machine) -> bool:
@@ -43,7 +53,7 @@ def _backends(problem: Problem, machine: Machine, with_triton: bool) -> list[Bac
         return [_cuda(machine)]
     if is_hopper and not problem.batch_invariant:
         return [hopper.candidates, triton.candidates]
-    return [triton.candidates]
+    return [triton.candidates, _few_packed_rows]
 
 
 def ranked(problem: Problem, machine: Machine, backends: Sequence[Backend] = ()) -> dict[str, Callable[[], Plan]]:
@@ -68,6 +78,8 @@ def choose(problem: Problem | Quantization, machine: Machine, with_triton: bool 
     """The tuned plan if one is stored and still exists, and otherwise the cheapest."""
     if isinstance(problem, Quantization):
         return cheapest(problem, machine)
+    if isinstance(problem, Dequantization):
+        return dequantizer.plan(problem, machine)
     builders = ranked(problem, machine, _backends(problem, machine, with_triton))
     if tuned := problem.form == "dense" and builders.get(tuning_file.lookup(problem, machine) or ""):
         return replace(tuned(), _tuned=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from matmill._backends.cuda import packed
 from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, bytes_of
@@ -100,7 +101,7 @@ class Builder:
             operands[name.upper()] = scaling if name in problem.present else "UNSCALED"
         name, text = constants(
             In=problem.a.dtype,
-            InB=problem.b.dtype,
+            InB=f"codes::{problem.b.dtype}" if problem.scales else problem.b.dtype,
             Accumulator=problem.accumulator_dtype,
             Real=problem.epilogue_dtype,
             Out=problem.out.dtype,
@@ -111,7 +112,8 @@ class Builder:
             **operands,
             **choices,
         )
-        return Kernel(source, self.machine.capability, ((name, text + self._entry_macro()), *headers))
+        text += self._entry_macro() + (packed.format_constants(problem) if problem.scales else "")
+        return Kernel(source, self.machine.capability, ((name, text), *headers))
 
     def plan(self, backend: str, subject: Problem, configuration: object) -> Plan:
         steps = tuple(self.steps)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from matmill._backends.cuda import tables
+from matmill._backends.cuda import packed, tables
 from matmill._backends.cuda.builder import MOST_GRID_X, Builder
 from matmill._backends.cuda.costs import Costs
 from matmill._backends.cuda.family import Family, needs_no_decoding
@@ -34,7 +34,9 @@ class Plain(Family):
 
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
-        if needs_no_decoding(problem) and all(size % TILE == 0 for size in problem.k_group_sizes if size):
+        if problem.scales or (
+            needs_no_decoding(problem) and all(size % TILE == 0 for size in problem.k_group_sizes if size)
+        ):
             yield cls()
 
     def least_blocks(self, problem: Problem) -> int:
@@ -53,5 +55,6 @@ class Plain(Family):
         grid = (minimum(tiles, builder.problem.sm_limit or MOST_GRID_X), 1, 1)
         a_group, b_group = (size or TILE for size in builder.problem.k_group_sizes)
         kernel = builder.kernel(KERNELS / "plain.cu", A_GROUP_K=a_group, B_GROUP_K=b_group)
-        arguments = {"a": builder.a.argument(), "b": builder.b.argument(), "result": builder.result, "tables": found}
+        b = packed.weight_argument(builder.problem) if builder.problem.scales else builder.b.argument()
+        arguments = {"a": builder.a.argument(), "b": b, "result": builder.result, "tables": found}
         builder.steps.append(kernel.step("multiply without tensor cores", grid, 256, arguments))

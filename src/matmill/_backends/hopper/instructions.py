@@ -29,7 +29,8 @@ class Wgmma:
         depth, whole = 256 // DTYPES[self.a_dtype].bits, DTYPES[self.a_dtype].is_integer
         types = f"{'s32' if whole else 'f32'}.{_TYPES[self.a_dtype]}.{_TYPES[self.b_dtype]}"
         signs = "" if whole else ", 1, 1"
-        transpositions = f", {int(not self.a_k_major)}, {int(not self.b_k_major)}" if depth == 16 else ""
+        orders = [self.b_k_major] if a.startswith("{") else [self.a_k_major, self.b_k_major]  # registers have none
+        transpositions = "".join(f", {int(not k_major)}" for k_major in orders) if depth == 16 else ""
         operands = f"{{{', '.join(f'%{i}' for i in accumulators)}}}, {a}, {b}, {accumulate}{signs}{transpositions}"
         return f"wgmma.mma_async.sync.aligned.m64n{2 * len(accumulators)}k{depth}.{types} {operands};"
 
@@ -49,6 +50,17 @@ class Wgmma:
             [self._instruction(range(count), f"%{count + 1}", f"%{count + 2}", "p")],
             [f"accumulators[{i}]" for i in range(count)],
             ['"l"(a)', '"l"(b)'],
+        )
+
+    def from_registers(self, width: int) -> tuple[str, str]:
+        """wgmma(), which is one instruction whose a is in registers."""
+        count = width // 2
+        a = f"{{{', '.join(f'%{count + i}' for i in range(1, 5))}}}"
+        return self._header(
+            f"DEVICE void wgmma(Dot (&accumulators)[{count}], const u32 (&a)[4], u64 b, int accumulate)",
+            [self._instruction(range(count), a, f"%{count + 5}", "p")],
+            [f"accumulators[{i}]" for i in range(count)],
+            [*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)'],
         )
 
     def stage(self, widths: Sequence[int], slabs: int) -> tuple[str, str]:

@@ -1,16 +1,18 @@
 """Lists the legal configurations of a problem. It needs no GPU."""
 
 from matmill._backends.cuda.family import Family
+from matmill._backends.cuda.packed_rows import PackedRows
 from matmill._backends.cuda.plain import Plain
 from matmill._backends.hopper.copy_first import CopyFirst
 from matmill._backends.hopper.gemv import Gemv
+from matmill._backends.hopper.packed_tile import PackedTile
 from matmill._backends.hopper.tile_persistent import Persistent
 from matmill._backends.hopper.tile_split import Split
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Problem
 
 CAPABILITY = 90
-FAMILIES: list[type[Family]] = [Plain, Gemv, Split, Persistent, CopyFirst]
+FAMILIES: list[type[Family]] = [Plain, Gemv, Split, Persistent, CopyFirst, PackedRows, PackedTile]
 
 
 def candidates(problem: Problem, machine: Machine) -> list[Family]:

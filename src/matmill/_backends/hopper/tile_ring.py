@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from matmill._backends.cuda.builder import Builder, Matrix
+from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.family import needs_no_decoding
 from matmill._backends.cuda.nvrtc import Kernel
+from matmill._backends.cuda.tma import tensor_map
 from matmill._backends.hopper import KERNELS
 from matmill._backends.hopper.instructions import Wgmma
 from matmill._plan.machine import Machine
@@ -82,20 +83,6 @@ class Ring:
 
 def needs_copy(layout: Layout) -> bool:
     return not layout.aligned or is_k_major(layout) != (layout.order == "row_major")
-
-
-def tensor_map(x: Matrix, problem: Problem, box_rows: Value, overrun: int = 0, box_bytes: int = ROW_BYTES) -> Argument:
-    """Describes aligned, contiguous rows to TMA, in boxes of `box_rows`. It declares them `overrun` elements longer."""
-    itemsize, (outer, inner) = bytes_of(x.layout.dtype), x.batch
-    pitch = x.address.row * itemsize
-    outer_stride, inner_stride = (
-        pitch if size == 1 or repeats else stride * itemsize
-        for size, repeats, stride in zip(
-            problem.batch, x.layout.repeats[:2], (x.address.outer, x.address.inner), strict=True
-        )
-    )
-    sizes, box = (x.columns + overrun, x.rows, inner, outer), (box_bytes // itemsize, box_rows)
-    return Argument("tensor_map", (itemsize, x.address.data, *sizes, pitch, inner_stride, outer_stride, *box))
 
 
 def _model_map(itemsize: int, box_rows: Value) -> Argument:

@@ -1,8 +1,14 @@
 // The plain kernel: any type, any strides and any sizes, on any NVIDIA GPU, with no tensor cores.
 // A block computes 32 x 32 results at a time, and each of its 256 threads four of them.
 //
-// Constants: A_GROUP_K and B_GROUP_K, the terms that share a block scale.
+// Constants: A_GROUP_K and B_GROUP_K, the terms that share a block scale; those of packed.cuh if b is packed.
 #include "tables.cuh"
+#ifdef CODE_VALUES
+#include "packed.cuh"
+using Right = Packed;
+#else
+using Right = Matrix<const InB>;
+#endif
 
 constexpr int TILE = 32, THREADS = 256, PER_THREAD = TILE * TILE / THREADS;
 
@@ -21,9 +27,24 @@ DEVICE void load_panel(Panel& panel, const Matrix<const T>& x, BatchOf<u64> batc
   }
 }
 
+#ifdef CODE_VALUES
+DEVICE void load_panel(Panel& panel, const Packed& b, BatchOf<u64> batch, i64 k, i64 column, i64 terms, i64 columns) {
+#pragma unroll
+  for (int part = 0; part < PER_THREAD; ++part) {
+    const int e = part * THREADS + threadIdx.x, i = e % TILE, j = e / TILE;
+    panel[i][j] = k + i < terms && column + j < columns ? b.element(batch, column + j, k + i) : 0;
+  }
+}
+DEVICE Packed right_of(const Entry&, const Packed& b) { return b; }
+#else
+DEVICE Right right_of(const Entry& entry, const Right& b) {
+  return FORM == LIST ? entry.matrix<const InB>(Entry::B) : b;
+}
+#endif
+
 // One tile, with the sum from `k_begin` to `k_end`.
-DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, const Result& result, BatchOf<u64> batch,
-                     i64 row, i64 column, i64 k_begin, i64 k_end) {
+DEVICE void multiply(const Matrix<const In>& a, const Right& b, const Result& result, BatchOf<u64> batch, i64 row,
+                     i64 column, i64 k_begin, i64 k_end) {
   __shared__ Panel a_panel, b_panel;
   const Sizes& sizes = result.sizes;
   const int i = threadIdx.x / TILE * PER_THREAD, j = threadIdx.x % TILE;
@@ -59,8 +80,7 @@ DEVICE void multiply(const Matrix<const In>& a, const Matrix<const InB>& b, cons
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    plain(const Matrix<const In> a, const Matrix<const InB> b, const __grid_constant__ Result result,
-          const Tables tables) {
+    plain(const Matrix<const In> a, const Right b, const __grid_constant__ Result result, const Tables tables) {
   const Sizes& sizes = result.sizes;
   wait_for_predecessor();
   admit_successor();
@@ -73,8 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (u32 index = blockIdx.x, count = tables.count(sizes, TILE); index < count; index += gridDim.x) {
       const Task task = tables.find<TILE, 1>(sizes, TILE, index);
       const Entry& entry = tables.entries[task.entry];
-      multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a,
-               FORM == LIST ? entry.matrix<const InB>(Entry::B) : b, tables.result_of(result, task),
+      multiply(FORM == LIST ? entry.matrix<const In>(Entry::A) : a, right_of(entry, b), tables.result_of(result, task),
                {0, task.tile.batch.inner}, task.tile.m, task.tile.n, task.k_begin, task.k_end);
     }
   }

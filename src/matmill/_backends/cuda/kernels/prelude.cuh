@@ -8,6 +8,7 @@
 #define __grid_constant__
 #endif
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -29,6 +30,18 @@ using int8 = signed char;
 using int32 = u32;  // so that overflow wraps; signed_value() gives the number
 using float32 = float;
 using float64 = double;
+
+// The types of a packed weight's codes, which packed.cuh reads, and that of a scale which is only an exponent.
+namespace codes {
+struct uint4;
+struct uint8;
+struct float8_e4m3fn;
+struct float4_e2m1;
+struct nf4;
+}  // namespace codes
+struct exponent8 {
+  unsigned char bits;
+};
 
 template <class X, class Y>
 constexpr bool same_type = false;
@@ -54,6 +67,7 @@ enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
 #include "constants.h"
 
 constexpr u32 WHOLE_WARP = ~0u;
+DEVICE int lane() { return threadIdx.x % 32; }
 
 // nvrtc.py follows a kernel with these, for each parameter and each member that the plan gives it.
 template <int INDEX, class Function>
@@ -94,6 +108,7 @@ DEVICE float widen_e4m3(u16 pair, int which) {
 #endif
 }
 DEVICE float widen(float8_e4m3fn x) { return widen_e4m3(x.bits, 0); }
+DEVICE float widen(exponent8 x) { return __uint_as_float(max(u32(x.bits) << 23, 1u << 22)); }
 DEVICE int32 widen(int8 x) { return x; }
 DEVICE int32 widen(int32 x) { return x; }
 DEVICE float widen(float x) { return x; }

@@ -1,5 +1,5 @@
-// The clusters, barriers and TMA of GPUs from sm_90 on, an instruction or two to a wrapper.
-// Shared memory is addressed by 32-bit offsets.
+// The clusters, barriers and TMA of GPUs from sm_90 on, and the asynchronous copies of those from sm_80 on, an
+// instruction or two to a wrapper. Shared memory is addressed by 32-bit offsets.
 #pragma once
 #include "prelude.cuh"
 
@@ -108,7 +108,12 @@ struct Barrier {
                  : "memory");
   }
   DEVICE void wait(u32 parity) const {
-    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+#if __CUDA_ARCH__ >= 900
+#define WAIT "try_wait"
+#else
+#define WAIT "test_wait"
+#endif
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier." WAIT ".parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                  :
                  : "r"(address), "r"(parity)
                  : "memory");

@@ -28,8 +28,6 @@ static_assert(WARPGROUP_M % 64 == 0 && (TILE_N % 64 == 0 || TILE_N == 16 || TILE
 static_assert((!PROMOTES || SLABS == 1) && MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
 static_assert(sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR), "wgmma reads 8-bit types and TF32 only along K");
 
-DEVICE int lane() { return threadIdx.x % 32; }
-
 // A division would take a hundred cycles, on the way to a block's first load, so the host sends a reciprocal.
 struct Divisor {
   u32 value, multiplier, shift;

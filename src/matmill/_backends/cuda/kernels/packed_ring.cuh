@@ -1,0 +1,191 @@
+// The ring of shared-memory stages in both kernels for packed weights, and the producer that fills it. A stage has
+// STAGE_K terms of a tile: first those of a, in boxes of 64, and then the codes. Both are swizzled as TMA does it.
+//
+//   barrier    completes when        arrivals                                       waited on by
+//   full[s]    stage s has landed    the producer and the bytes, or else its lanes   consumers
+//   empty[s]   stage s is reusable   each warp that read it                         the producer
+//
+// A consumer warp takes SLABS slabs of 16 neighbouring rows of the weight, and a team of warps a whole tile. WAYS teams
+// take turns on the stages.
+//
+// Constants: TILE_M, the rows of a; TILE_N, the rows of the weight; STAGE_K; SLABS; WAYS, which divides the number of
+// stages; HAS_TMA, whether the GPU has it; LEAST_BLOCKS, that must fit a multiprocessor's registers.
+#pragma once
+#include "decode.cuh"
+
+constexpr int OCTETS = TILE_M / 8, TEAM = TILE_N / 16 / SLABS, WARPS = TEAM * WAYS;  // the producer's is warp WARPS
+constexpr int BOX_BYTES = TILE_M * 128, A_BYTES = STAGE_K / 64 * BOX_BYTES;
+constexpr int ROW_BYTES = STAGE_K * CODE_BITS / 8, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
+constexpr int MOST_STAGES = 16, HEAD_BYTES = 1024;
+static_assert(ROW_BYTES <= 128 && STAGE_BYTES % 1024 == 0);
+
+// Of an offset in rows of PITCH bytes.
+template <int PITCH>
+DEVICE u32 swizzled(u32 offset) {
+  return offset ^ (offset >> 3 & (PITCH - 16));
+}
+
+struct Schedule {
+  int stages;
+  int buffer_bytes;    // for the epilogue
+  int box_rows;        // of a; the other rows of a stage keep stale values, which reach only results that are dropped
+  int prefetch_steps;  // of the codes, while the predecessor drains
+  int evicts_codes;    // whether they are the first to leave L2
+  u32 each, longer;    // a slice of K has `each` steps, and the first `longer` slices have one more
+  Batch last_a, last_codes;  // 0 where the operand is broadcast
+};
+
+// This block's steps. The grid's y axis counts the slices.
+struct Steps {
+  int begin, end;
+
+  DEVICE Steps(const Schedule& schedule)
+      : begin(blockIdx.y * schedule.each + min(blockIdx.y, schedule.longer)),
+        end(begin + schedule.each + (blockIdx.y < schedule.longer ? 1 : 0)) {}
+};
+
+// A position in the ring. Shared memory holds any table, the epilogue's buffer, the barriers, and then the stages.
+struct Ring {
+  u32 base;
+  int stages, stage = 0;
+  u32 lap = 0;
+
+  DEVICE Ring(u32 shared, const Schedule& schedule)
+      : base(shared + TABLE_BYTES + schedule.buffer_bytes + HEAD_BYTES), stages(schedule.stages) {}
+  DEVICE u32 a() const { return base + stage * STAGE_BYTES; }
+  DEVICE u32 codes() const { return a() + A_BYTES; }
+  DEVICE Barrier full(int s) const { return {base - 128 + 8 * s}; }
+  DEVICE Barrier empty(int s) const { return {base - 256 + 8 * s}; }
+  DEVICE Barrier delivered() const { return {base - 264}; }  // for the sums of a cluster
+
+  // The producer's warp calls this.
+  DEVICE void init() const {
+    if (lane() < MOST_STAGES) full(lane()).init(HAS_TMA ? 1 : 32), empty(lane()).init(TEAM);
+  }
+  // `steps` is at most the number of stages.
+  DEVICE void advance(int steps = 1) {
+    if ((stage += steps) >= stages) stage -= stages, lap ^= 1;
+  }
+};
+
+template <bool TMA>
+struct Factors;
+
+// One thread drives TMA.
+template <>
+struct Factors<true> {
+  using Source = TensorMap;
+  const TensorMap &a, &codes;
+
+  static DEVICE Batch clamped(Batch batch, Batch last) {
+    return {min(batch.outer, last.outer), min(batch.inner, last.inner)};
+  }
+  static DEVICE u64 policy(const Schedule& schedule) { return schedule.evicts_codes ? EVICT_FIRST : EVICT_NORMAL; }
+
+  DEVICE void prefetch(const Schedule& schedule, Tile tile, Steps steps) const {
+    a.prefetch_descriptor();
+#pragma unroll 1
+    for (int step = steps.begin; step < min(steps.end, steps.begin + schedule.prefetch_steps); ++step)
+      codes.prefetch_to_l2({step * ROW_BYTES, tile.n, clamped(tile.batch, schedule.last_codes)}, policy(schedule));
+  }
+
+  DEVICE void load(const Ring& ring, const Schedule& schedule, const Sizes&, Tile tile, int step) const {
+    const Barrier landed = ring.full(ring.stage);
+    landed.arrive_expecting(STAGE_K / 64 * schedule.box_rows * 128 + TILE_N * ROW_BYTES);
+    codes.load(ring.codes(), landed, {step * ROW_BYTES, tile.n, clamped(tile.batch, schedule.last_codes)},
+               policy(schedule));
+#pragma unroll
+    for (int box = 0; box < STAGE_K / 64; ++box)
+      a.load(ring.a() + box * BOX_BYTES, landed,
+             {step * STAGE_K + 64 * box, tile.m, clamped(tile.batch, schedule.last_a)}, EVICT_NORMAL);
+  }
+};
+
+// Without TMA a whole warp copies, with eight lanes to a row of 128 bytes.
+template <>
+struct Factors<false> {
+  using Source = Matrix<const u8>;  // with strides in bytes
+  const Source &a, &codes;
+
+  // Bytes from `length` on become zeros.
+  static DEVICE void copy(u32 target, const Source& x, Batch batch, int first_row, int rows, int first_byte,
+                          u32 length) {
+    const u32 byte = first_byte + lane() % 8 * 16, count = byte < length ? min(length - byte, 16) : 0;
+    const u8* source = x.at(batch, first_row + lane() / 8, count ? byte : 0);
+#pragma unroll 4
+    for (int row = lane() / 8; row < rows; row += 4, source += 4 * x.row)
+      copy_async(target + swizzled<128>(row * 128 + lane() % 8 * 16), source, count);
+  }
+
+  DEVICE void prefetch(const Schedule&, Tile, Steps) const {}
+
+  DEVICE void load(const Ring& ring, const Schedule&, const Sizes& sizes, Tile tile, int step) const {
+    const int rows = min(TILE_M, int(sizes.m) - tile.m), outputs = min(TILE_N, int(sizes.n) - tile.n);
+    copy(ring.codes(), codes, tile.batch, tile.n, outputs, step * ROW_BYTES, (sizes.k * CODE_BITS + 7) / 8);
+#pragma unroll
+    for (int box = 0; box < STAGE_K / 64; ++box)
+      copy(ring.a() + box * BOX_BYTES, a, tile.batch, tile.m, rows, 2 * step * STAGE_K + 128 * box, 2 * sizes.k);
+    ring.full(ring.stage).arrive_after_copies();
+  }
+};
+using Source = Factors<HAS_TMA>::Source;
+
+// A block's tiles, in a dense or a ragged product.
+struct Tasks {
+  const Tables& tables;
+  const Sizes& sizes;
+
+  // The tables of a ragged product come from the predecessor.
+  template <class Visit>
+  DEVICE void for_each(Visit&& visit) const {
+    if (FORM != DENSE) wait_for_predecessor();
+#pragma unroll 1
+    for (u32 index = blockIdx.x, count = tables.count(sizes, TILE_N); index < count; index += gridDim.x)
+      visit(at(index), index == blockIdx.x);
+  }
+
+  DEVICE Task at(u32 index) const {
+    if (FORM != DENSE) return tables.find<TILE_M, 1>(sizes, TILE_N, index);
+    const u32 tiles_m = (u32(sizes.m) + TILE_M - 1) / TILE_M, tiles_n = (u32(sizes.n) + TILE_N - 1) / TILE_N;
+    Task task{{}, 0, int(sizes.m)};
+    if (index >= tiles_m * tiles_n)
+      task.tile.batch = sizes.batch(index / (tiles_m * tiles_n)), index %= tiles_m * tiles_n;
+    if (tiles_m == 1) {
+      task.tile.n = index * TILE_N;
+    } else {
+      place_in_bands<TILE_M>(task.tile, TILE_N, index, tiles_m, tiles_n);
+    }
+    return task;
+  }
+};
+
+// The consumers ask for a tile's scales while the predecessor drains, and for its bias once that has ended.
+DEVICE void prefetch_and_wait(const Packed& weight, const Result& result, Tile tile, Steps steps) {
+  const int n = min(tile.n + int(threadIdx.x % TILE_N), int(result.sizes.n) - 1),
+            end = min(steps.end * STAGE_K, int(result.sizes.k));
+  GroupSource(weight, tile.batch, result.sizes.k)
+      .prefetch(n, steps.begin * STAGE_K, end, threadIdx.x / TILE_N, 32 * WARPS / TILE_N);
+  wait_for_predecessor();
+  if (HAS_BIAS) prefetch_to_l1(result.bias.at(tile.batch, tile.m, n));
+}
+
+// The work of the producer's warp.
+DEVICE void produce(const Factors<HAS_TMA>& factors, const Tasks& tasks, const Schedule& schedule, Ring& ring) {
+  if constexpr (HAS_TMA)
+    if (!elect_one()) return;
+  const Steps steps(schedule);
+  tasks.for_each([&](const Task& task, bool is_first) {
+    if (FORM == DENSE && is_first) {
+      if (task.tile.m == 0) factors.prefetch(schedule, task.tile, steps);
+      wait_for_predecessor();
+      admit_successor();
+    }
+#pragma unroll 1
+    for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      ring.empty(ring.stage).wait(ring.lap ^ 1);
+      factors.load(ring, schedule, tasks.sizes, task.tile, step);
+    }
+  });
+  if (FORM != DENSE) admit_successor();
+  if (!HAS_TMA) wait_for_copies();
+}

@@ -1,0 +1,160 @@
+// A few rows of a against a packed weight, by mma.sync, on any GPU from sm_80 on.
+//
+// The weight is the instruction's 16-row operand. Each lane takes 8 neighbours of every 32 terms from both factors: the
+// order of a sum's terms is free, so neither needs to be stored in the instruction's own order.
+#include "packed_meeting.cuh"
+
+constexpr int RUNS = STAGE_K / 32, RUN_WORDS = CODE_BITS / 4;
+static_assert(ROW_BYTES == 128);
+
+// A scale applies to the float32 sum of its group. One for fewer terms than a run applies to the numbers instead: such
+// a scale and its codes have so few bits that their products are exact.
+constexpr bool SCALES_NUMBERS = GROUP && GROUP < 32, SCALES_PARTS = GROUP >= 32;
+
+// [slab][o][2h + e] is row_in_octet(2 (lane % 4) + e) of octet o of a, by row_in_slab(h) of the weight.
+using Sums = float[SLABS][OCTETS][4];
+using StageGroups = Groups<STAGE_K>[SLABS][2];
+
+// Neighbouring lanes read rows that the swizzle puts on different banks.
+DEVICE int row_in_octet(int index) { return index / 2 + index % 2 * 4; }
+DEVICE int row_in_slab(int h) { return 8 * h + (CODE_BITS == 4 ? lane() / 4 : lane() / 4 % 4 * 2 + lane() / 16); }
+
+DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+      "{%0, %1, %2, %3};"                                          \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (IS_HALF) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+}
+
+// A lane's codes of two runs of a slab, for each of its two rows.
+DEVICE void read_codes(u32 (&words)[2][2][RUN_WORDS], u32 slab, int first_run) {
+  if constexpr (CODE_BITS == 4) {
+    load_matrices(slab + (swizzled<128>(lane() % 16 * 128 + lane() / 16 * 16) ^ 16 * first_run), words[0][0]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 offset = swizzled<128>(row_in_slab(0) * 128 + lane() % 4 * 8) ^ 32 * (first_run + i / 2);
+      const auto both = shared_at<Pack<u32, 2>>(slab + i % 2 * 1024 + offset);
+      words[i / 2][i % 2][0] = both.at[0], words[i / 2][i % 2][RUN_WORDS - 1] = both.at[1];
+    }
+  }
+}
+
+// `a` is the address of the stage, and `codes` that of the warp's first row in it.
+DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& groups, const Decoder& decoder) {
+  constexpr int GROUP_RUNS = SCALES_PARTS ? GROUP / 32 : RUNS;
+  const u32 own_terms = swizzled<128>(row_in_octet(lane() / 4) * 128 + lane() % 4 * 16);
+  u32 words[SLABS][2][2][RUN_WORDS];
+  Sums parts;
+  Sums& target = SCALES_PARTS ? parts : sums;
+#pragma unroll
+  for (int run = 0; run < RUNS; ++run) {
+    const int group = run / GROUP_RUNS;
+    Pack<u32, 4> terms[OCTETS];
+#pragma unroll
+    for (int o = 0; o < OCTETS; ++o)
+      terms[o] = shared_at<Pack<u32, 4>>(a + (own_terms ^ run % 2 * 64) + run / 2 * BOX_BYTES + o * 1024);
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) {
+      if (run % 2 == 0) read_codes(words[slab], codes + slab * 2048, run);
+      u32 pairs[2][4];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int h = i / 4, p = i % 4;
+        pairs[h][p] = decoder.pair<true>(words[slab][run % 2][h][p * RUN_WORDS / 4], p % (4 / RUN_WORDS),
+                                         groups[slab][h].offset(group));
+        if constexpr (SCALES_NUMBERS) {
+          const float scale = groups[slab][h].scale(2 * run, lane() % 4 / 2);
+          pairs[h][p] = multiply_pairs(pairs[h][p], narrow_pair<In>(scale, scale));
+        }
+      }
+#pragma unroll
+      for (int o = 0; o < OCTETS; ++o) {
+#pragma unroll
+        for (int e = 0; e < 4; ++e)
+          if (run % GROUP_RUNS == 0) parts[slab][o][e] = 0;
+#pragma unroll
+        for (int p = 0; p < 4; p += 2)
+          mma(target[slab][o], pairs[0][p], pairs[1][p], pairs[0][p + 1], pairs[1][p + 1], terms[o].at[p],
+              terms[o].at[p + 1]);
+#pragma unroll
+        for (int e = 0; e < 4; ++e)
+          if (SCALES_PARTS && (run + 1) % GROUP_RUNS == 0)
+            sums[slab][o][e] += parts[slab][o][e] * groups[slab][e / 2].scale(group);
+      }
+    }
+  }
+}
+
+DEVICE void consume(const Packed& weight, const Result& result, const Task& task, Steps steps, Ring ring,
+                    const Decoder& decoder, const Meeting& meeting, int warp) {
+  const Tile tile = task.tile;
+  const int way = warp / TEAM, first_slab = warp % TEAM * SLABS, last_row = result.sizes.n - 1;
+  const GroupSource source(weight, tile.batch, result.sizes.k);
+  int rows[2 * SLABS];
+#pragma unroll
+  for (int r = 0; r < 2 * SLABS; ++r) rows[r] = min(tile.n + 16 * (first_slab + r / 2) + row_in_slab(r % 2), last_row);
+  prefetch_and_wait(weight, result, tile, steps);
+
+  StageGroups next;
+  RowFactor factors[2 * SLABS];
+#pragma unroll
+  for (int r = 0; r < 2 * SLABS; ++r) {
+    source.load(next[r / 2][r % 2], rows[r], (steps.begin + way) * STAGE_K);
+    factors[r].load(weight, tile.batch, rows[r]);
+  }
+  Sums sums = {};
+  ring.advance(way);
+  int previous = -1;
+#pragma unroll 1
+  for (int step = steps.begin + way; step < steps.end; step += WAYS, ring.advance(WAYS)) {
+    // An arrival does not wait for loads from shared memory. By the next pass, their values have all been used.
+    __syncwarp();
+    ring.empty(previous).arrive_if(previous >= 0 && lane() == 0);
+    ring.full(previous = ring.stage).wait(ring.lap);
+    StageGroups groups;
+#pragma unroll
+    for (int r = 0; r < 2 * SLABS; ++r) {
+      groups[r / 2][r % 2] = next[r / 2][r % 2];
+      if (GROUP) source.load(next[r / 2][r % 2], rows[r], (step + WAYS) * STAGE_K);
+    }
+    multiply_stage(sums, ring.a(), ring.codes() + first_slab * 2048, groups, decoder);
+  }
+#pragma unroll
+  for (int i = 0; i < SLABS * OCTETS * 4; ++i)
+    sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] *= factors[i / 4 / OCTETS * 2 + i % 4 / 2].value();
+  meeting.send(sums[0][0], warp);
+  meeting.finish<4>(result, task, warp, lane() % 4, row_in_slab(0));
+}
+
+// A block takes one tile. Of a ragged product the grid covers as many as there can be.
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, LEAST_BLOCKS)
+    packed_rows(const __grid_constant__ Source a, const __grid_constant__ Source codes,
+                const __grid_constant__ Packed weight, const __grid_constant__ Result result,
+                const __grid_constant__ Tables tables, const __grid_constant__ Schedule schedule) {
+  extern __shared__ __align__(1024) char shared[];
+  Ring ring(shared_address(shared), schedule);
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+  const Tasks tasks{tables, result.sizes};
+  const Meeting meeting(shared_address(shared), ring, HAS_TMA);
+  if (FORM != DENSE) {
+    wait_for_predecessor();
+    if (blockIdx.x >= tables.count(result.sizes, TILE_N)) return;
+  }
+  const Decoder decoder(shared_address(shared), 32 * WARPS);
+  meeting.open(ring, warp);
+  if (warp == WARPS) {
+    produce({a, codes}, tasks, schedule, ring);
+    meeting.wait_for_others();
+  } else {
+    meeting.wait_for_others();
+    consume(weight, result, tasks.at(blockIdx.x), schedule, ring, decoder, meeting, warp);
+  }
+}

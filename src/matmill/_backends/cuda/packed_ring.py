@@ -1,0 +1,209 @@
+"""What the two families for packed weights share: the stages, the constants and the arguments of packed_ring.cuh."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from matmill._backends.cuda import packed, tables
+from matmill._backends.cuda.builder import Builder, Matrix, matrix_argument
+from matmill._backends.cuda.costs import copy_us, factor_bytes, result_bytes, smooth_max, transfer_us
+from matmill._backends.cuda.family import Family
+from matmill._backends.cuda.tma import tensor_map
+from matmill._plan.machine import Machine
+from matmill._plan.plan import Argument, struct
+from matmill._plan.problem import Layout, Problem, ceil_div
+from matmill._plan.slots import Address, K, M, N, Value, count_of, minimum
+
+MOST_STAGES, HEAD_BYTES = 16, 1024
+RESERVED_BYTES = 1024  # of shared memory, for each block
+LONGEST = 2**30
+
+
+def has_tma(machine: Machine) -> bool:
+    return machine.capability == 90
+
+
+def takes(problem: Problem) -> bool:
+    return bool(problem.scales) and problem.a.bits == 16 and max(problem.m, problem.n, problem.k) <= LONGEST
+
+
+def _is_aligned(a: Layout) -> bool:
+    return a.aligned and a.order == "row_major"
+
+
+@dataclass(frozen=True)
+class RingCosts:
+    """The fields of each family's `Costs`. A unit is 128 terms of 64 rows of the weight."""
+
+    launch_us: float = 1.5  # The least time of the kernel.
+    crowded_us: float = 0.7  # What is lost if the next kernel's blocks find no room beside its own.
+    cluster_us: float = 0.4  # Adding up within a cluster.
+    tile_us: float = 0.5  # Starting and ending a tile.
+    chunk_us: float = 0.01  # Each chunk that a team sends to the meeting.
+    decode_us: float = 0.08  # Decoding a unit of 4-bit whole numbers, with a multiprocessor to share.
+    table: float = 1.2  # How many times longer that takes with a table,
+    whole8: float = 0.9  # or for 8-bit whole numbers,
+    float8: float = 1.5  # or for float8.
+    group: float = 0.08  # The share that each scale in a unit's row adds to it.
+    row_us: float = 0.0023  # Multiplying a unit by one row of a.
+    slab: float = 0.3  # The share of that which goes to loading a, and which a warp's slabs share.
+    kilobyte_us: float = 0.012  # Bringing a kilobyte from the L2 cache to a multiprocessor.
+    overlap: float = 1.5  # The norm of `smooth_max` over these three.
+    chain: float = 2.0  # How many times longer decoding takes a warp that has the multiprocessor to itself.
+    chain_row_us: float = 0.002  # Such a warp's multiplying of a unit by one row.
+    trip_us: float = 0.5  # From freeing a stage to its landing again.
+    memory: float = 1.0  # The time of its reads, over that of the tile kernel's.
+    sharpness: float = 4.0  # The norm of `smooth_max` over the multiprocessor, its slowest warp and the memory.
+
+
+@dataclass(frozen=True)
+class PackedFamily(Family):
+    costs: ClassVar[Any]  # a subclass of both RingCosts and Costs
+    height: int  # of a tile, in rows of a
+    width: int  # and in rows of the weight
+    slabs: int
+    stage_k: int
+    together: int  # the blocks that the registers of a multiprocessor must hold
+    ways: int
+    sharers: int = 1  # the blocks that its shared memory is to hold
+    cluster: int = 1  # the slices of K
+    swap = False
+
+    def placements(self, problem: Problem, machine: Machine) -> Iterator[Self]:
+        """The ways to run this kernel. K is split only while all the blocks can run at once."""
+        for cluster in (1, 2, 4, 8) if problem.form == "dense" and has_tma(machine) else (1,):
+            for sharers in range(1, self.together + 1):
+                each = replace(self, sharers=sharers, cluster=cluster)
+                at_once = each.tiles(problem) * cluster <= sharers * machine.multiprocessors
+                may_split = at_once and each.steps(problem) >= 2 * self.ways
+                if (cluster == 1 or may_split) and each.stages(problem, machine) >= 2:
+                    yield each
+
+    @property
+    def placement(self) -> str:
+        """The end of its name."""
+        return f"-by{self.sharers}" + (f"-split{self.cluster}" if self.cluster > 1 else "")
+
+    @property
+    def warps(self) -> int:
+        """The consumers."""
+        return self.width // 16 // self.slabs * self.ways
+
+    def buffer_bytes(self, problem: Problem) -> int:
+        """Of packed_meeting.cuh."""
+        chunks = ceil_div(self.width // 16 * self.height // 8, self.cluster) * self.cluster
+        return ceil_div(chunks * self.ways, 2) * 1024
+
+    def tiles(self, problem: Problem) -> int:
+        return problem.batches * ceil_div(problem.m, self.height) * ceil_div(problem.n, self.width)
+
+    def steps(self, problem: Problem) -> int:
+        """Of the longest slice."""
+        return ceil_div(problem.k, self.stage_k * self.cluster)
+
+    def stage_bytes(self, problem: Problem) -> int:
+        return self.stage_k * (16 * self.height + problem.b.bits * self.width) // 8
+
+    def _fixed_bytes(self, problem: Problem) -> int:
+        return packed.table_bytes(problem) + self.buffer_bytes(problem) + HEAD_BYTES
+
+    def stages(self, problem: Problem, machine: Machine) -> int:
+        room = (machine.shared_bytes + RESERVED_BYTES) // self.sharers - RESERVED_BYTES - self._fixed_bytes(problem)
+        needed = max(2, self.steps(problem)) + self.ways - 1
+        return min(MOST_STAGES, needed, room // self.stage_bytes(problem)) // self.ways * self.ways
+
+    def sends_to_meeting(self, problem: Problem) -> bool:
+        return True
+
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        fit: RingCosts = self.costs.on(machine)
+        steps, blocks, group = self.steps(problem), self.tiles(problem) * self.cluster, packed.group_of(problem)
+        kind = {"uint4": 1, "uint8": fit.whole8, "float8_e4m3fn": fit.float8}.get(problem.b.dtype, fit.table)
+        decoding = fit.decode_us * (kind + (fit.group * 128 / group if group else 0))
+        multiplying = fit.row_us * self.height * (1 + fit.slab / self.slabs)
+        units = self.stage_k / 128 * self.width / 64
+        kilobytes = self.stage_k * (2 * min(problem.m, self.height) + self.width * problem.b.bits / 8) / 1024
+        each_step = smooth_max(fit.overlap, units * decoding, units * multiplying, kilobytes * fit.kilobyte_us)
+        turns = -(-blocks // machine.filled_by(self.cluster))  # the blocks of the busiest multiprocessor
+        waves = -(-turns // self.sharers)
+        own_step = self.slabs * self.stage_k / 128 * (fit.chain * decoding + fit.chain_row_us * self.height)
+        chain = ceil_div(steps, self.ways) * (own_step + fit.trip_us * self.ways / self.stages(problem, machine))
+        traffic = packed.weight_bytes(problem) * problem.distinct(problem.b) + factor_bytes(
+            problem, problem.a, problem.m
+        )
+        memory = fit.memory * transfer_us(traffic, machine)
+        chunks = self.width // 16 * self.height // 8 * self.ways if self.sends_to_meeting(problem) else 0
+        return (
+            fit.launch_us
+            + smooth_max(fit.sharpness, turns * steps * each_step, waves * chain, memory)
+            + waves * fit.tile_us
+            + turns * chunks * fit.chunk_us
+            + fit.cluster_us * math.log2(self.cluster)
+            + fit.crowded_us * min(1, max(0, 2 * blocks / (self.sharers * machine.multiprocessors) - 1))
+            + (0 if _is_aligned(problem.a) else copy_us(problem, problem.a, problem.m, machine))
+            + (0 if problem.b.aligned else copy_us(problem, problem.b, problem.n, machine))
+        )
+
+    def add_step(
+        self,
+        builder: Builder,
+        source: Path,
+        threads: int,
+        most_blocks: Value,
+        arguments: dict[str, Argument],
+        *headers: tuple[str, str],
+        **choices: Any,
+    ) -> None:
+        """Adds the kernel's step, and before it any copy of a factor whose rows are not aligned, and any tables."""
+        problem, machine, a = builder.problem, builder.machine, builder.a
+        row_bytes, stages = self.stage_k * problem.b.bits // 8, self.stages(problem, machine)
+        layout = replace(problem.b.transposed(), dtype="uint8")
+        codes = Matrix("b", layout, N, count_of(K, 8 // problem.b.bits), packed.codes_address(problem))
+        if not _is_aligned(a.layout):
+            a = builder.padded(a, problem.k)
+        if not layout.aligned:
+            codes = builder.padded(codes, problem.k * problem.b.bits // 8)
+        found, tiles, _ = tables.prepare(builder, (self.height, self.width))
+        box_rows = minimum(M, self.height)
+        if has_tma(machine):
+            factors = tensor_map(a, problem, box_rows), tensor_map(codes, problem, self.width, box_bytes=row_bytes)
+        else:
+            in_bytes = Address(a.address.data, *(2 * stride for stride in a.address[1:4]), 1)
+            factors = matrix_argument(in_bytes), codes.argument()
+        typical = problem.typical()
+        running = min(self.sharers * machine.multiprocessors, self.tiles(typical) * self.cluster)
+        readers = ceil_div(typical.m, self.height)
+        last_a, last_codes = ({"outer": x.batch[0] - 1, "inner": x.batch[1] - 1} for x in (a, codes))
+        steps = count_of(K, self.stage_k)
+        schedule = struct(
+            32,
+            stages=stages,
+            buffer_bytes=self.buffer_bytes(problem),
+            box_rows=box_rows,
+            prefetch_steps=machine.chip.prefetch_bytes // 2 * readers // (running * self.width * row_bytes),
+            evicts_codes=int(readers == 1 and row_bytes == 128),
+            each=steps // self.cluster,
+            longer=steps - steps // self.cluster * self.cluster,
+            last_a=last_a,
+            last_codes=last_codes,
+        )
+        kernel = builder.kernel(
+            source,
+            *headers,
+            TILE_M=self.height,
+            TILE_N=self.width,
+            STAGE_K=self.stage_k,
+            SLABS=self.slabs,
+            WAYS=self.ways,
+            HAS_TMA=has_tma(machine),
+            LEAST_BLOCKS=self.together,
+            **choices,
+        )
+        arguments = arguments | {"a": factors[0], "codes": factors[1], "weight": packed.weight_argument(problem)}
+        arguments |= {"result": builder.result, "tables": found, "schedule": schedule}
+        purpose = "decode b and multiply" + (f", with K in {self.cluster} slices" if self.cluster > 1 else "")
+        shared_bytes = self._fixed_bytes(problem) + stages * self.stage_bytes(problem)
+        grid = (minimum(tiles, most_blocks), self.cluster, 1)
+        builder.steps.append(kernel.step(purpose, grid, threads, arguments, (1, self.cluster), shared_bytes))

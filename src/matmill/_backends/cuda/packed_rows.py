@@ -1,0 +1,53 @@
+"""The family of packed_rows.cu: a few rows against a packed weight, on any NVIDIA GPU from sm_80 on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from matmill._backends.cuda import packed
+from matmill._backends.cuda.builder import MOST_GRID_X, Builder
+from matmill._backends.cuda.costs import Costs
+from matmill._backends.cuda.nvrtc import KERNELS
+from matmill._backends.cuda.packed_ring import PackedFamily, RingCosts, takes
+from matmill._plan.machine import Machine
+from matmill._plan.problem import Problem
+from matmill._plan.slots import M, N, count_of
+
+OLDEST_CAPABILITY, MOST_ROWS = 80, 32
+# The width of a tile, the slabs of a warp, the ways, and the blocks that share a multiprocessor's registers.
+_SHAPES = ((32, 1, 4, 2), (48, 1, 3, 2), (64, 1, 2, 2), (64, 2, 2, 3), (112, 1, 1, 2))
+
+
+class PackedRowsCosts(RingCosts, Costs):
+    """Of packed_rows.cu."""
+
+
+@dataclass(frozen=True)
+class PackedRows(PackedFamily):
+    costs = PackedRowsCosts
+
+    def __str__(self) -> str:
+        return f"decode-rows-{self.height}x{self.width}{'-slabs2' if self.slabs > 1 else ''}{self.placement}"
+
+    @classmethod
+    def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
+        rows = problem.typical().m
+        if not takes(problem) or machine.capability < OLDEST_CAPABILITY or rows > MOST_ROWS:
+            return
+        if packed.group_of(problem) == 16 and packed.pack_of(problem.scales) == 1:  # a lane picks its scale from a pair
+            return
+        for width, slabs, ways, together in _SHAPES:
+            first = cls(8 if rows <= 8 else 16, width, slabs, 1024 // problem.b.bits, together, ways)
+            yield from first.placements(problem, machine)
+
+    def least_blocks(self, problem: Problem) -> int:
+        return self.tiles(problem) * self.cluster
+
+    def accumulates_in_order(self) -> bool:
+        return False
+
+    def add_steps(self, builder: Builder) -> None:
+        # Each tile of a ragged product has a row of its own.
+        most = MOST_GRID_X if builder.problem.form == "dense" else M * count_of(N, self.width)
+        packs = packed.packs(builder.problem, self.stage_k)
+        self.add_step(builder, KERNELS / "packed_rows.cu", 32 * (self.warps + 1), most, {}, **packs)
