@@ -14,7 +14,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -23,13 +23,15 @@ from torch import Tensor
 
 import matmill
 from matmill import _native
-from matmill._backends.cuda import nvrtc
+from matmill._backends.cuda import dequantizer, nvrtc
+from matmill._call.arrays import STORED_CODES
+from matmill._call.call import ARRAYS, Description, with_arrays
 from matmill._call.quantization import scale_shape
 from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.machine import Machine
 from matmill._plan.operands import SCALE_BLOCK
 from matmill._plan.plan import Plan
-from matmill._plan.problem import Problem, Quantization
+from matmill._plan.problem import Problem, Quantization, problem_of
 from matmill._planner import loading, ranking
 from matmill.compat import wgmma
 
@@ -124,6 +126,46 @@ class Product:
 
 
 @dataclass(frozen=True)
+class PackedProduct:
+    """With the plan "dequantize", it only writes the weight out."""
+
+    name: str
+    plan: str
+    sizes: tuple[int, int, int]
+    format: str = "int4"
+    is_ragged: bool = False
+    sm_limit: int = 0
+
+    def tensors(self) -> dict[str, Any]:
+        (m, n, k), ends = self.sizes, [0, 1, 20, 20, self.sizes[0] - 3]
+        weight = matmill.pack(whole_numbers((*([len(ends)] if self.is_ragged else []), n, k), BF16), self.format)
+        offsets = {"offsets": torch.tensor(ends, dtype=torch.int32)} if self.is_ragged else {}
+        return {"a": whole_numbers((m, k), BF16), "b": weight.mT} | offsets
+
+    def problem(self) -> Any:
+        x = self.tensors()
+        call = x.pop("b")._product(False, x.pop("a"), **x)
+        described = [
+            each if each is None else Description(0, STORED_CODES[each.dtype], 0, tuple(each.shape), each.stride())
+            for each in call[:ARRAYS]
+        ]
+        problem = problem_of(_native.signature(with_arrays(call, described))[0])
+        return replace(problem, backend=backend_of(self), sm_limit=self.sm_limit)
+
+    def is_right(self, device: str) -> bool:
+        here = self.tensors()
+        there = {name: x.to(device) if name == "b" else moved(x, device) for name, x in here.items()}
+        if self.plan == "dequantize":
+            return torch.equal(there["b"].dequantize().cpu(), here["b"].dequantize())
+        multiply: Any = matmill.ragged_matmul if self.is_ragged else matmill.matmul
+        with matmill.options(sm_limit=self.sm_limit or None):
+            result = multiply(**there).cpu().double()
+        values = here | {"b": here["b"].dequantize(torch.float64), "out": result}
+        expected = Product(self.name, self.plan, self.sizes).expected(values)
+        return bool((result - expected).norm() <= 2**-8 * expected.norm())
+
+
+@dataclass(frozen=True)
 class Quantizer:
     name: str
     plan: str
@@ -152,7 +194,7 @@ class SingleTile:
         return torch.equal(wgmma.unpack_result(result.cpu()).double(), a.double() @ b.double())
 
 
-Case = Product | Quantizer | SingleTile
+Case = Product | PackedProduct | Quantizer | SingleTile
 BOTH, BIAS = ("c", "bias"), ("bias",)
 ROWS_AND_COLUMNS: tuple[Block, Block] = ((1, None), (None, 1))
 SQUARES: tuple[Block, Block] = ((1, 128), (128, 128))
@@ -184,6 +226,15 @@ CASES: list[Case] = [
     Product("ragged plain", "plain", (77, 35, 37), "Nu Nu Nu", form="rows"),
     Product("list", "persistent-.*", (144, 176, 208), form="list", addends=BIAS, sm_limit=3),
     Product("list plain", "plain", (51, 53, 55), "Nu Nu Nu", form="list"),
+    PackedProduct("packed_rows", "decode-rows-8x32-by2", (3, 67, 4131)),
+    PackedProduct("packed_rows cluster", "decode-rows-16x64-slabs2-by2-split2", (13, 67, 1040), "fp8"),
+    PackedProduct("packed_rows ragged", "decode-rows-16x48-by1", (29, 67, 416), "mxfp4", is_ragged=True),
+    PackedProduct("packed_tile", "decode-tile-256x128-by1", (259, 136, 672), "nvfp4", sm_limit=2),
+    PackedProduct("packed_tile cluster", "decode-tile-64x64-ways2-by1-split2", (61, 67, 2080), "nf4"),
+    PackedProduct("packed_tile ragged", "decode-tile-64x64-by1", (159, 72, 203), "int8", is_ragged=True, sm_limit=3),
+    PackedProduct("packed plain", "plain", (33, 35, 137)),
+    PackedProduct("dequantize", "dequantize", (1, 35, 160)),
+    PackedProduct("dequantize narrow", "dequantize", (1, 35, 137), "nvfp4"),
     Quantizer("quantize_rows", "rows", (3, 1031), (1, None)),
     Quantizer("quantize_rows blocks", "rows", (3, 1031), (1, 128), "Nu"),
     Quantizer("quantize_tiles", "tiles", (131, 139), (128, 128)),
@@ -201,6 +252,8 @@ def backend_of(case: Case) -> str:
 
 
 def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
+    if case.plan == "dequantize":
+        return dequantizer.plan(problem, machine)  # type: ignore[arg-type]
     if isinstance(problem, Quantization):
         plan = ranking.cheapest(problem, machine)
         builders: dict[str, Any] = {plan._configuration: lambda: plan}
@@ -214,7 +267,9 @@ def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
 
 def planned(case: Case, machine: Machine) -> Plan:
     """Needs no GPU."""
-    return wgmma._plan() if isinstance(case, SingleTile) else pick(case, case.record().problem(), machine)
+    if isinstance(case, SingleTile):
+        return wgmma._plan()
+    return pick(case, case.problem() if isinstance(case, PackedProduct) else case.record().problem(), machine)
 
 
 def missing_from(plans: list[Plan]) -> set[str]:

@@ -11,16 +11,17 @@ from dataclasses import replace
 import pytest
 import torch
 from support.edge_cases import EDGES, TF32_EDGES, Edge
-from support.plans import H100, problem_of, quantization_of
+from support.plans import H100, packed_problem, problem_of, quantization_of
 from support.ragged_cases import RAGGED_EDGES
 from support.tensors import FLOAT8S, FLOATS
 
 from matmill import _native
-from matmill._backends.cuda import nvrtc
+from matmill._backends.cuda import dequantizer, nvrtc
 from matmill._backends.cuda.builder import Builder
 from matmill._backends.hopper import planner, quantizer
 from matmill._cli.bench.roofline import probe_plan
 from matmill._plan.plan import word32, word64
+from matmill._planner import ranking
 from matmill.compat import wgmma
 
 
@@ -57,6 +58,10 @@ def kernels_of_the_edge_cases():
         problem = replace(problem_of(a, a.mT, **keywords), form="list")
         plans = (each.plan(problem, H100) for each in planner.candidates(problem, H100))
         kernels.update(step.kernel for plan in plans for step in plan._steps)
+    for format, m, dtype in (("int4", 1, torch.bfloat16), ("fp8", 16, torch.float16), ("nf4", 256, torch.bfloat16)):
+        problem = packed_problem(format, m, 4096, 4096, dtype=dtype)
+        kernels.add(ranking.cheapest(problem, H100)._steps[0].kernel)
+        kernels.add(dequantizer.plan(problem, H100)._steps[0].kernel)
     blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])
     for source, block, layout in itertools.product(FLOATS[1:], blocks, ("N", "Tu")):
         plan = quantizer.plan(quantization_of(source, next(targets), block, layout), H100)

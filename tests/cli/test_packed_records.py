@@ -95,7 +95,7 @@ def test_every_command_takes_packed_calls(record, tmp_path, own_cache):
 
 
 def test_warm_finds_a_kernel_for_each_packed_call(record):
-    assert all(kernels_for([each], A100) for each in read_shapes(record))
+    assert all(kernels_for([each], gpu) for each in read_shapes(record) for gpu in (A100, H100))
 
 
 @pytest.mark.parametrize(

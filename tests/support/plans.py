@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 
+import torch
+
 from matmill import PackedWeight, _native
 from matmill._call import quantization, runtime
 from matmill._call.arrays import STORED_CODES
@@ -13,6 +15,7 @@ from matmill._plan.machine import Machine
 from matmill._plan.plan import Loaded, program_of
 from matmill._plan.slots import Encoder
 from matmill._planner import loading, ranking
+from support.packed_cases import Codes, random_codes
 from support.tensors import assert_right, laid_out, poison, reference, surroundings_intact
 
 WORKSPACE = 1 << 50  # a made-up address
@@ -84,14 +87,26 @@ def _on_gpu(x, number):
     return Description(address, STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
 
 
+def _moved_to_gpu(call):
+    return with_arrays(call, [None if x is None else _on_gpu(x, number) for number, x in enumerate(call[:ARRAYS], 1)])
+
+
 def as_if_on_gpu(a, b, **keywords):
     """The call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
-    call = call_of(a, b, **keywords)
-    return with_arrays(call, [None if x is None else _on_gpu(x, number) for number, x in enumerate(call[:ARRAYS], 1)])
+    return _moved_to_gpu(call_of(a, b, **keywords))
 
 
 def problem_of(a, b, **keywords):
     return problem_of_call(as_if_on_gpu(a, b, **keywords))
+
+
+def packed_problem(format, m, n, k, group_size=0, dtype=torch.bfloat16, scale_dtype=torch.bfloat16):
+    def grown(x):
+        return torch.empty(n, x.shape[1], dtype=x.dtype, device="meta") if isinstance(x, torch.Tensor) else x
+
+    row = random_codes((1, k), format, group_size, scale_dtype=scale_dtype)
+    call = Codes(*map(grown, vars(row).values())).call(torch.empty(m, k, dtype=dtype, device="meta"))
+    return problem_of_call(_moved_to_gpu(call))
 
 
 def quantization_of(source, dtype, block, layout="N"):

@@ -130,9 +130,7 @@ class PackedFamily(Family):
         waves = -(-turns // self.sharers)
         own_step = self.slabs * self.stage_k / 128 * (fit.chain * decoding + fit.chain_row_us * self.height)
         chain = ceil_div(steps, self.ways) * (own_step + fit.trip_us * self.ways / self.stages(problem, machine))
-        traffic = packed.weight_bytes(problem) * problem.distinct(problem.b) + factor_bytes(
-            problem, problem.a, problem.m
-        )
+        traffic = packed.weight_bytes(problem) + factor_bytes(problem, problem.a, problem.m) + result_bytes(problem)
         memory = fit.memory * transfer_us(traffic, machine)
         chunks = self.width // 16 * self.height // 8 * self.ways if self.sends_to_meeting(problem) else 0
         return (
@@ -197,6 +195,7 @@ class PackedFamily(Family):
             STAGE_K=self.stage_k,
             SLABS=self.slabs,
             WAYS=self.ways,
+            IS_BATCHED=problem.batches > 1,
             HAS_TMA=has_tma(machine),
             LEAST_BLOCKS=self.together,
             **choices,

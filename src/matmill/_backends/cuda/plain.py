@@ -34,9 +34,8 @@ class Plain(Family):
 
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
-        if problem.scales or (
-            needs_no_decoding(problem) and all(size % TILE == 0 for size in problem.k_group_sizes if size)
-        ):
+        blocks_fit = all(size % TILE == 0 for size in problem.k_group_sizes if size)
+        if problem.scales or (needs_no_decoding(problem) and blocks_fit):
             yield cls()
 
     def least_blocks(self, problem: Problem) -> int:

@@ -51,9 +51,12 @@ class PackedTile(PackedFamily):
         for height, width, stage_k, together, ways in _SHAPES:
             if (height == 32 and rows <= 32) or 32 < height < 2 * rows:
                 first = cls(height, width, 1, min(stage_k, 1024 // problem.b.bits), together, ways)
-                yield from (
-                    x for x in first.placements(problem, machine) if x.buffer_bytes(problem) <= _MOST_BUFFER_BYTES
-                )
+                yield from (each for each in first.placements(problem, machine) if each._fits(problem, machine))
+
+    def _fits(self, problem: Problem, machine: Machine) -> bool:
+        """A team frees a stage only once it has begun its next, so it needs two, unless it has only one step."""
+        needed = min(2 * self.ways, self.steps(problem))
+        return self.stages(problem, machine) >= needed and self.buffer_bytes(problem) <= _MOST_BUFFER_BYTES
 
     def sends_to_meeting(self, problem: Problem) -> bool:
         out = problem.out
@@ -85,9 +88,7 @@ class PackedTile(PackedFamily):
             builder,
             KERNELS / "packed_tile.cu",
             32 * self.warps + (128 if redistributes else 32),
-            MOST_GRID_X
-            if not self.accumulates_in_order()
-            else problem.sm_limit or self.sharers * builder.machine.multiprocessors,
+            resident if self.accumulates_in_order() else MOST_GRID_X,
             {"out": out},
             Wgmma(problem.a.dtype, problem.a.dtype).from_registers(self.height),
             BATCH_K=min(64, self.stage_k // 2),

@@ -9,7 +9,7 @@
 // take turns on the stages.
 //
 // Constants: TILE_M, the rows of a; TILE_N, the rows of the weight; STAGE_K; SLABS; WAYS, which divides the number of
-// stages; HAS_TMA, whether the GPU has it; LEAST_BLOCKS, that must fit a multiprocessor's registers.
+// stages; IS_BATCHED; HAS_TMA, whether the GPU has it; LEAST_BLOCKS, that must fit a multiprocessor's registers.
 #pragma once
 #include "decode.cuh"
 
@@ -148,7 +148,7 @@ struct Tasks {
     if (FORM != DENSE) return tables.find<TILE_M, 1>(sizes, TILE_N, index);
     const u32 tiles_m = (u32(sizes.m) + TILE_M - 1) / TILE_M, tiles_n = (u32(sizes.n) + TILE_N - 1) / TILE_N;
     Task task{{}, 0, int(sizes.m)};
-    if (index >= tiles_m * tiles_n)
+    if (IS_BATCHED)
       task.tile.batch = sizes.batch(index / (tiles_m * tiles_n)), index %= tiles_m * tiles_n;
     if (tiles_m == 1) {
       task.tile.n = index * TILE_N;
