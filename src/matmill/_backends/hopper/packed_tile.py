@@ -32,6 +32,13 @@ _SHAPES = (
 _MOST_BUFFER_BYTES = 96 * 1024
 
 
+def _has_heavy_scales(problem: Problem, stage_k: int) -> bool:
+    """Whether a stage has many, or each is applied as two terms. Then four warpgroups lack the registers."""
+    assert problem.scales
+    group, dtype = packed.group_of(problem), problem.scales.dtype
+    return bool(group) and (stage_k > 2 * group or dtype not in ("bfloat16", problem.a.dtype))
+
+
 class PackedTileCosts(RingCosts, Costs):
     """Of packed_tile.cu."""
 
@@ -50,7 +57,9 @@ class PackedTile(PackedFamily):
         rows = problem.typical().m
         for height, width, stage_k, together, ways in _SHAPES:
             if (height == 32 and rows <= 32) or 32 < height < 2 * rows:
-                first = cls(height, width, 1, min(stage_k, 1024 // problem.b.bits), together, ways)
+                stage_k = min(stage_k, 1024 // problem.b.bits)
+                is_cramped = width // 64 * ways > 1 and _has_heavy_scales(problem, stage_k)
+                first = cls(height, width, 1, stage_k, 1 if is_cramped else together, ways)
                 yield from (each for each in first.placements(problem, machine) if each._fits(problem, machine))
 
     def _fits(self, problem: Problem, machine: Machine) -> bool:
