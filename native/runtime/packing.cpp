@@ -32,9 +32,6 @@ void check_shape(const Call& call, Operand operand, i64 groups, bool broadcasts)
   if (!fits)
     throw ValueError(call.named(operand).has_shape() + ", but must " + (broadcasts ? "broadcast to " : "be ") +
                      tuple_text(wanted, b.rank));
-  for (int d = std::max(x.rank - 2, 0); d < x.rank; ++d)
-    if (x.shape[d] > 1 && x.strides[d] >> 30)  // kernels keep such a stride's bytes in 32 bits
-      throw ValueError(call.name(operand) + std::string(" has a stride of 2^30 or more; make it contiguous"));
 }
 
 }  // namespace

@@ -75,10 +75,13 @@ def test_the_hardest_builds_keep_their_wgmmas_overlapped_and_hardly_spill():
     [
         ("int4", 128, BF16, BF16, 9216),
         ("int4", 32, F32, F16, 4640),
+        ("int4", 32, F16, BF16, 4608),
         ("int8", None, F16, F16, 4624),
         ("fp8", 128, F16, BF16, 4864),
         ("mxfp4", 32, None, F16, 8640),
+        ("mxfp4", 32, None, BF16, 4608),
         ("nvfp4", 16, None, BF16, 8704),
+        ("nf4", 64, F32, BF16, 4608),
     ],
 )
 def test_every_candidate_on_a_sum_that_goes_round_the_ring(format, group_size, scale_dtype, dtype, k, m):

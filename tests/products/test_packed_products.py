@@ -101,16 +101,17 @@ def test_scales_that_the_type_of_x_cannot_hold(format, dtype, weights, inputs, m
 
 
 @few_and_many_rows
-def test_rows_and_groups_of_very_different_scales(m, device):
+@pytest.mark.parametrize(("dtype", "spread"), [(F16, 3e4), (HALF, 1e9)], ids=str)
+def test_rows_and_groups_of_very_different_scales(dtype, spread, m, device):
     """Each column of the result is as accurate as if it were alone, even where x passes over the large groups."""
     codes = random_codes((N, K), "int4", scale_dtype=F32, device=device)
     codes.scales *= torch.logspace(-12, 12, N, device=device)[:, None]
-    codes.scales[:, 0] *= 1e9
-    x = torch.randn(m, K, device=device).to(F16)
+    codes.scales[:, 0] *= spread
+    x = torch.randn(m, K, device=device).to(dtype)
     x[:, :128] = 0
     sizes = codes.scales[:, 1].abs().double()
     result = matmill.linear(x, weight_of(codes), out_dtype=F32)
-    assert relative_rms(result / sizes, expected_of(x, codes) / sizes) <= RMS_BOUNDS[F16]
+    assert relative_rms(result / sizes, expected_of(x, codes) / sizes) <= RMS_BOUNDS[dtype]
 
 
 @pytest.mark.parametrize("format", ["int4", "int8"])

@@ -42,6 +42,7 @@ class RingCosts:
     cluster_us: float = 0.4  # Adding up within a cluster.
     tile_us: float = 0.5  # Starting and ending a tile.
     chunk_us: float = 0.01  # Each chunk that a team sends to the meeting.
+    remote_us: float = 0.01  # What it adds if the chunk goes to another block.
     decode_us: float = 0.08  # Decoding a unit of 4-bit whole numbers, with a multiprocessor to share.
     table: float = 1.2  # How many times longer that takes with a table,
     whole8: float = 0.9  # or for 8-bit whole numbers,
@@ -137,7 +138,7 @@ class PackedFamily(Family):
             fit.launch_us
             + smooth_max(fit.sharpness, turns * steps * each_step, waves * chain, memory)
             + waves * fit.tile_us
-            + turns * chunks * fit.chunk_us
+            + turns * chunks * (fit.chunk_us + fit.remote_us * (1 - 1 / self.cluster))
             + fit.cluster_us * math.log2(self.cluster)
             + fit.crowded_us * min(1, max(0, 2 * blocks / (self.sharers * machine.multiprocessors) - 1))
             + (0 if _is_aligned(problem.a) else copy_us(problem, problem.a, problem.m, machine))

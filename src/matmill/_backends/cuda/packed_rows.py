@@ -37,6 +37,8 @@ class PackedRows(PackedFamily):
         if packed.group_of(problem) == 16 and packed.pack_of(problem.scales) == 1:  # a lane picks its scale from a pair
             return
         for width, slabs, ways, together in _SHAPES:
+            if slabs > 1 and rows <= 8:  # half the sums take fewer registers
+                together += 1
             first = cls(8 if rows <= 8 else 16, width, slabs, 1024 // problem.b.bits, together, ways)
             yield from first.placements(problem, machine)
 

@@ -92,8 +92,8 @@ struct Neighbours {
   DEVICE void load(const Matrix<const T>& x, int n, int first, int total) {
 #pragma unroll
     for (int p = 0; p < COUNT / PACK; ++p) {
-      const u64 offset = u64(u32(min(first + p * PACK, total - PACK))) * (MOST_PACK > 1 ? 1 : u32(x.column));
-      const void* source = x.data + u64(u32(n)) * u32(x.row) + offset;
+      const i64 offset = u32(min(first + p * PACK, total - PACK)) * (MOST_PACK > 1 ? i64(1) : x.column);
+      const void* source = x.data + u32(n) * x.row + offset;
       if constexpr (BYTES < 4) {
         packs[p].at[0] = BYTES == 1 ? *reinterpret_cast<const u8*>(source) : *reinterpret_cast<const u16*>(source);
       } else {
@@ -109,10 +109,18 @@ struct Neighbours {
     words[WORDS - 1] = rest >> 32, words[0] = rest;
   }
 
-  // Only `further` may vary at run time, and it must not lead out of a word.
+  // Only `further` may vary at run time, and it must not lead out of a word. NVRTC 13.0 turns some bytes of a 16-byte
+  // pack into zeros if shifts take them apart, so an instruction that it cannot see through does.
   DEVICE T get(int index, int further = 0) const {
     const int byte = index % PACK * sizeof(T);
-    return bit_cast<T>(packs[index / PACK].at[byte / 4] >> further * 8 * sizeof(T) >> byte % 4 * 8);
+    const u32 word = packs[index / PACK].at[byte / 4];
+    if constexpr (sizeof(T) == 4) {
+      return bit_cast<T>(word);
+    } else if constexpr (sizeof(T) == 2) {
+      return {u16(pick_bytes(word, 0, 0x4410 + byte % 4 * 0x11))};
+    } else {
+      return {u8(pick_bytes(word, 0, 0x4440 + byte % 4 + further))};
+    }
   }
 };
 
