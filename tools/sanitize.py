@@ -229,7 +229,7 @@ CASES: list[Case] = [
     PackedProduct("packed_rows", "decode-rows-8x32-by2", (3, 67, 4131)),
     PackedProduct("packed_rows cluster", "decode-rows-16x64-slabs2-by2-split2", (13, 67, 1040), "fp8"),
     PackedProduct("packed_rows ragged", "decode-rows-16x48-by1", (29, 67, 416), "mxfp4", is_ragged=True),
-    PackedProduct("packed_tile", "decode-tile-256x128-by1", (259, 136, 672), "nvfp4", sm_limit=2),
+    PackedProduct("packed_tile", "decode-tile-256x128-by1-pairs", (259, 328, 672), "nvfp4", sm_limit=2),
     PackedProduct("packed_tile cluster", "decode-tile-64x64-ways2-by1-split2", (61, 67, 2080), "nf4"),
     PackedProduct("packed_tile ragged", "decode-tile-64x64-by1", (159, 72, 203), "int8", is_ragged=True, sm_limit=3),
     PackedProduct("packed plain", "plain", (33, 35, 137)),

@@ -68,6 +68,16 @@ def test_the_hardest_builds_keep_their_wgmmas_overlapped_and_hardly_spill():
             assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 160
 
 
+def test_no_scale_is_lost_in_compiling():
+    """A stage of these has 16 scales in one load. A lost one shows as a register that is picked from but never set."""
+    problem = packed_problem("nvfp4", 64, 328, 8704)
+    for name in ("decode-tile-64x64-ways2-by1-split4", "decode-tile-64x128-by1-split8"):
+        ptx = ptx_of(ranking.ranked(problem, H100)[name]()._steps[0].kernel).decode()
+        written = set(re.findall(r"%r\d+", " ".join(re.findall(r"\t(?!prmt|st\.)[a-z][\w.]*\s+(\{.*?\}|%r\d+),", ptx))))
+        picked = set(re.findall(r"prmt\.b32 (%r\d+), \1,", ptx))
+        assert picked and picked <= written
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [13, 200])
 @pytest.mark.parametrize(

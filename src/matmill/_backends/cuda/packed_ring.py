@@ -40,6 +40,7 @@ class RingCosts:
     launch_us: float = 1.5  # The least time of the kernel.
     crowded_us: float = 0.7  # What is lost if the next kernel's blocks find no room beside its own.
     cluster_us: float = 0.4  # Adding up within a cluster.
+    pair_us: float = 0.3  # Starting and ending a pair together.
     tile_us: float = 0.5  # Starting and ending a tile.
     chunk_us: float = 0.01  # Each chunk that a team sends to the meeting.
     remote_us: float = 0.01  # What it adds if the chunk goes to another block.
@@ -70,6 +71,7 @@ class PackedFamily(Family):
     ways: int
     sharers: int = 1  # the blocks that its shared memory is to hold
     cluster: int = 1  # the slices of K
+    pair: int = 1  # the blocks that share their rows of a
     swap = False
 
     def placements(self, problem: Problem, machine: Machine) -> Iterator[Self]:
@@ -85,7 +87,11 @@ class PackedFamily(Family):
     @property
     def placement(self) -> str:
         """The end of its name."""
-        return f"-by{self.sharers}" + (f"-split{self.cluster}" if self.cluster > 1 else "")
+        return (
+            f"-by{self.sharers}"
+            + (f"-split{self.cluster}" if self.cluster > 1 else "")
+            + ("-pairs" if self.pair > 1 else "")
+        )
 
     @property
     def warps(self) -> int:
@@ -98,7 +104,9 @@ class PackedFamily(Family):
         return ceil_div(chunks * self.ways, 2) * 1024
 
     def tiles(self, problem: Problem) -> int:
-        return problem.batches * ceil_div(problem.m, self.height) * ceil_div(problem.n, self.width)
+        return (
+            problem.batches * ceil_div(problem.m, self.height) * ceil_div(problem.n, self.width * self.pair) * self.pair
+        )
 
     def steps(self, problem: Problem) -> int:
         """Of the longest slice."""
@@ -125,7 +133,9 @@ class PackedFamily(Family):
         decoding = fit.decode_us * (kind + (fit.group * 128 / group if group else 0))
         multiplying = fit.row_us * self.height * (1 + fit.slab / self.slabs)
         units = self.stage_k / 128 * self.width / 64
-        kilobytes = self.stage_k * (2 * min(problem.m, self.height) + self.width * problem.b.bits / 8) / 1024
+        kilobytes = (
+            self.stage_k * (2 * min(problem.m, self.height) / self.pair + self.width * problem.b.bits / 8) / 1024
+        )
         each_step = smooth_max(fit.overlap, units * decoding, units * multiplying, kilobytes * fit.kilobyte_us)
         turns = -(-blocks // machine.filled_by(self.cluster))  # the blocks of the busiest multiprocessor
         waves = -(-turns // self.sharers)
@@ -138,6 +148,7 @@ class PackedFamily(Family):
             fit.launch_us
             + smooth_max(fit.sharpness, turns * steps * each_step, waves * chain, memory)
             + waves * fit.tile_us
+            + (fit.pair_us if self.pair > 1 else 0)
             + turns * chunks * (fit.chunk_us + fit.remote_us * (1 - 1 / self.cluster))
             + fit.cluster_us * math.log2(self.cluster)
             + fit.crowded_us * min(1, max(0, 2 * blocks / (self.sharers * machine.multiprocessors) - 1))
@@ -164,10 +175,13 @@ class PackedFamily(Family):
             a = builder.padded(a, problem.k)
         if not layout.aligned:
             codes = builder.padded(codes, problem.k * problem.b.bits // 8)
-        found, tiles, _ = tables.prepare(builder, (self.height, self.width))
-        box_rows = minimum(M, self.height)
+        found, tiles, _ = tables.prepare(builder, (self.height, self.width * self.pair))
+        box_rows = minimum(M, self.height) if self.pair == 1 else self.height
         if has_tma(machine):
-            factors = tensor_map(a, problem, box_rows), tensor_map(codes, problem, self.width, box_bytes=row_bytes)
+            factors = (
+                tensor_map(a, problem, box_rows // self.pair),
+                tensor_map(codes, problem, self.width, box_bytes=row_bytes),
+            )
         else:
             in_bytes = Address(a.address.data, *(2 * stride for stride in a.address[1:4]), 1)
             factors = matrix_argument(in_bytes), codes.argument()
@@ -196,6 +210,7 @@ class PackedFamily(Family):
             STAGE_K=self.stage_k,
             SLABS=self.slabs,
             WAYS=self.ways,
+            PAIR=self.pair,
             IS_BATCHED=problem.batches > 1,
             HAS_TMA=has_tma(machine),
             LEAST_BLOCKS=self.together,
@@ -205,5 +220,5 @@ class PackedFamily(Family):
         arguments |= {"result": builder.result, "tables": found, "schedule": schedule}
         purpose = "decode b and multiply" + (f", with K in {self.cluster} slices" if self.cluster > 1 else "")
         shared_bytes = self._fixed_bytes(problem) + stages * self.stage_bytes(problem)
-        grid = (minimum(tiles, most_blocks), self.cluster, 1)
-        builder.steps.append(kernel.step(purpose, grid, threads, arguments, (1, self.cluster), shared_bytes))
+        grid = (minimum(tiles, most_blocks // self.pair) * self.pair, self.cluster, 1)
+        builder.steps.append(kernel.step(purpose, grid, threads, arguments, (self.pair, self.cluster), shared_bytes))

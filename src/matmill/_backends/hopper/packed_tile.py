@@ -1,7 +1,7 @@
 """The family of packed_tile.cu: any number of rows against a packed weight."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from matmill._backends.cuda import packed
@@ -60,7 +60,11 @@ class PackedTile(PackedFamily):
                 stage_k = min(stage_k, 1024 // problem.b.bits)
                 is_cramped = width // 64 * ways > 1 and _has_heavy_scales(problem, stage_k)
                 first = cls(height, width, 1, stage_k, 1 if is_cramped else together, ways)
-                yield from (each for each in first.placements(problem, machine) if each._fits(problem, machine))
+                for each in first.placements(problem, machine):
+                    if each._fits(problem, machine):
+                        yield each
+                        if problem.form == "dense" and problem.m > height == 256 and not each.sends_to_meeting(problem):
+                            yield replace(each, pair=2)
 
     def _fits(self, problem: Problem, machine: Machine) -> bool:
         """A team frees a stage only once it has begun its next, so it needs two, unless it has only one step."""
@@ -81,7 +85,7 @@ class PackedTile(PackedFamily):
         return max(self.stage_k, packed.group_of(problem) * min(8 // bytes_of(problem.scales.dtype), *packs))
 
     def least_blocks(self, problem: Problem) -> int:
-        return 1 if self.accumulates_in_order() else self.tiles(problem) * self.cluster
+        return self.pair if self.accumulates_in_order() else self.tiles(problem) * self.cluster
 
     def accumulates_in_order(self) -> bool:
         return self.cluster == self.ways == 1

@@ -81,6 +81,18 @@ struct Decoder {
   }
 };
 
+template <int VALUE>
+struct Constant {
+  static constexpr int value = VALUE;
+};
+
+// Calls visit(Constant<i>()) for each i below END. NVRTC 13.0 loses some scales of a pack if their indices become
+// constants only by its own unrolling of nested loops.
+template <int END, class Visit>
+DEVICE void unrolled(Visit&& visit) {
+  if constexpr (END > 0) unrolled<END - 1>(visit), visit(Constant<END - 1>());
+}
+
 // COUNT neighbours in a row of scales or zero points. They stay as they were loaded until they are used, so that
 // nothing waits for the loads before then.
 template <class T, int COUNT, int MOST_PACK>
@@ -109,17 +121,17 @@ struct Neighbours {
     words[WORDS - 1] = rest >> 32, words[0] = rest;
   }
 
-  // Only `further` may vary at run time, and it must not lead out of a word. NVRTC 13.0 turns some bytes of a 16-byte
-  // pack into zeros if shifts take them apart, so an instruction that it cannot see through does.
-  DEVICE T get(int index, int further = 0) const {
-    const int byte = index % PACK * sizeof(T);
-    const u32 word = packs[index / PACK].at[byte / 4];
+  // Of bytes, it may take one that lies `further` on in the same word.
+  template <int INDEX>
+  DEVICE T get(int further = 0) const {
+    constexpr int BYTE = INDEX % PACK * sizeof(T);
+    const u32 word = packs[INDEX / PACK].at[BYTE / 4];
     if constexpr (sizeof(T) == 4) {
       return bit_cast<T>(word);
     } else if constexpr (sizeof(T) == 2) {
-      return {u16(pick_bytes(word, 0, 0x4410 + byte % 4 * 0x11))};
+      return {u16(pick_bytes(word, 0, 0x4410 + BYTE % 4 * 0x11))};
     } else {
-      return {u8(pick_bytes(word, 0, 0x4440 + byte % 4 + further))};
+      return {u8(pick_bytes(word, 0, 0x4440 + BYTE % 4 + further))};
     }
   }
 };
@@ -131,8 +143,14 @@ struct Groups {
   Neighbours<ScaleElement, COUNT, SCALE_PACK> scales;
   Neighbours<u8, COUNT, ZERO_PACK> zeros;
 
-  DEVICE float scale(int group, int further = 0) const { return widen(scales.get(group, further)); }
-  DEVICE u32 offset(int group) const { return Decoder::offset_of(HAS_ZEROS ? zeros.get(group) : MIDDLE_CODE); }
+  template <int INDEX>
+  DEVICE float scale(int further = 0) const {
+    return widen(scales.template get<INDEX>(further));
+  }
+  template <int INDEX>
+  DEVICE u32 offset() const {
+    return Decoder::offset_of(HAS_ZEROS ? zeros.template get<INDEX>() : MIDDLE_CODE);
+  }
 };
 
 DEVICE int groups_in(int terms) { return GROUP ? (u32(terms) + GROUP - 1) / max(GROUP, 1) : 1; }

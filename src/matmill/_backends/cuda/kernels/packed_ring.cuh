@@ -3,13 +3,14 @@
 //
 //   barrier    completes when        arrivals                                       waited on by
 //   full[s]    stage s has landed    the producer and the bytes, or else its lanes   consumers
-//   empty[s]   stage s is reusable   each warp that read it                         the producer
+//   empty[s]   stage s is reusable   each warp that read it, in both of a pair      the producer
 //
 // A consumer warp takes SLABS slabs of 16 neighbouring rows of the weight, and a team of warps a whole tile. WAYS teams
-// take turns on the stages.
+// take turns on the stages. The two blocks of a pair have the same rows of a, and each loads half of them for both.
 //
 // Constants: TILE_M, the rows of a; TILE_N, the rows of the weight; STAGE_K; SLABS; WAYS, which divides the number of
-// stages; IS_BATCHED; HAS_TMA, whether the GPU has it; LEAST_BLOCKS, that must fit a multiprocessor's registers.
+// stages; PAIR, which is 1 or 2; IS_BATCHED; HAS_TMA, whether the GPU has it; LEAST_BLOCKS, that must fit a
+// multiprocessor's registers.
 #pragma once
 #include "decode.cuh"
 
@@ -60,7 +61,7 @@ struct Ring {
 
   // The producer's warp calls this.
   DEVICE void init() const {
-    if (lane() < MOST_STAGES) full(lane()).init(HAS_TMA ? 1 : 32), empty(lane()).init(TEAM);
+    if (lane() < MOST_STAGES) full(lane()).init(HAS_TMA ? 1 : 32), empty(lane()).init(TEAM * PAIR);
   }
   // `steps` is at most the number of stages.
   DEVICE void advance(int steps = 1) {
@@ -95,9 +96,13 @@ struct Factors<true> {
     codes.load(ring.codes(), landed, {step * ROW_BYTES, tile.n, clamped(tile.batch, schedule.last_codes)},
                policy(schedule));
 #pragma unroll
-    for (int box = 0; box < STAGE_K / 64; ++box)
-      a.load(ring.a() + box * BOX_BYTES, landed,
-             {step * STAGE_K + 64 * box, tile.m, clamped(tile.batch, schedule.last_a)}, EVICT_NORMAL);
+    for (int i = 0; i < STAGE_K / 64; ++i) {
+      const int half = blockIdx.x % PAIR * TILE_M / 2;
+      const u32 target = ring.a() + i * BOX_BYTES + half * 128;
+      const Box box{step * STAGE_K + 64 * i, tile.m + half, clamped(tile.batch, schedule.last_a)};
+      PAIR == 1 ? a.load(target, landed, box, EVICT_NORMAL)
+                : a.load_for_cluster(target, landed, box, PAIR, EVICT_NORMAL);
+    }
   }
 };
 
@@ -140,21 +145,23 @@ struct Tasks {
   DEVICE void for_each(Visit&& visit) const {
     if (FORM != DENSE) wait_for_predecessor();
 #pragma unroll 1
-    for (u32 index = blockIdx.x, count = tables.count(sizes, TILE_N); index < count; index += gridDim.x)
+    for (u32 index = blockIdx.x, count = tables.count(sizes, TILE_N) * PAIR; index < count; index += gridDim.x)
       visit(at(index), index == blockIdx.x);
   }
 
   DEVICE Task at(u32 index) const {
     if (FORM != DENSE) return tables.find<TILE_M, 1>(sizes, TILE_N, index);
-    const u32 tiles_m = (u32(sizes.m) + TILE_M - 1) / TILE_M, tiles_n = (u32(sizes.n) + TILE_N - 1) / TILE_N;
+    constexpr int WIDTH = TILE_N * PAIR;
+    const u32 tiles_m = (u32(sizes.m) + TILE_M - 1) / TILE_M, tiles_n = (u32(sizes.n) + WIDTH - 1) / WIDTH;
+    index /= PAIR;
     Task task{{}, 0, int(sizes.m)};
-    if (IS_BATCHED)
-      task.tile.batch = sizes.batch(index / (tiles_m * tiles_n)), index %= tiles_m * tiles_n;
+    if (IS_BATCHED) task.tile.batch = sizes.batch(index / (tiles_m * tiles_n)), index %= tiles_m * tiles_n;
     if (tiles_m == 1) {
-      task.tile.n = index * TILE_N;
+      task.tile.n = index * WIDTH;
     } else {
-      place_in_bands<TILE_M>(task.tile, TILE_N, index, tiles_m, tiles_n);
+      place_in_bands<TILE_M>(task.tile, WIDTH, index, tiles_m, tiles_n);
     }
+    task.tile.n += blockIdx.x % PAIR * TILE_N;
     return task;
   }
 };

@@ -54,9 +54,8 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
   u32 words[SLABS][2][2][RUN_WORDS];
   Sums parts;
   Sums& target = SCALES_PARTS ? parts : sums;
-#pragma unroll
-  for (int run = 0; run < RUNS; ++run) {
-    const int group = run / GROUP_RUNS;
+  unrolled<RUNS>([&](auto of_run) {
+    constexpr int run = decltype(of_run)::value, group = run / GROUP_RUNS;
     Pack<u32, 4> terms[OCTETS];
 #pragma unroll
     for (int o = 0; o < OCTETS; ++o)
@@ -69,9 +68,9 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
       for (int i = 0; i < 8; ++i) {
         const int h = i / 4, p = i % 4;
         pairs[h][p] = decoder.pair<true>(words[slab][run % 2][h][p * RUN_WORDS / 4], p % (4 / RUN_WORDS),
-                                         groups[slab][h].offset(group));
+                                         groups[slab][h].template offset<group>());
         if constexpr (SCALES_NUMBERS) {
-          const float scale = groups[slab][h].scale(2 * run, lane() % 4 / 2);
+          const float scale = groups[slab][h].template scale<SCALES_NUMBERS ? 2 * run : 0>(lane() % 4 / 2);
           pairs[h][p] = multiply_pairs(pairs[h][p], narrow_pair<In>(scale, scale));
         }
       }
@@ -87,10 +86,10 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
 #pragma unroll
         for (int e = 0; e < 4; ++e)
           if (SCALES_PARTS && (run + 1) % GROUP_RUNS == 0)
-            sums[slab][o][e] += parts[slab][o][e] * groups[slab][e / 2].scale(group);
+            sums[slab][o][e] += parts[slab][o][e] * groups[slab][e / 2].template scale<group>();
       }
     }
-  }
+  });
 }
 
 DEVICE void consume(const Packed& weight, const Result& result, const Task& task, Steps steps, Ring ring,

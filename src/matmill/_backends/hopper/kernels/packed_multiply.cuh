@@ -55,8 +55,8 @@ struct WeightRows {
       for (int h = 0; h < 2; ++h) {
         Neighbours<ScaleElement, RUN, SCALE_PACK> scales;
         scales.load(source.scales, rows[h], start + lane() % 4 * RUN, source.total);
-#pragma unroll
-        for (int e = 0; e < RUN; ++e) largest[h] = max(largest[h], abs(widen(scales.get(e))));
+        unrolled<RUN>(
+            [&](auto e) { largest[h] = max(largest[h], abs(widen(scales.template get<decltype(e)::value>()))); });
       }
     }
 #pragma unroll
@@ -125,18 +125,17 @@ struct Consumer {
     BatchCodes codes;
     codes.read(ring.codes(), own_offset, 0);
     const u64 a = descriptor(ring.a(), 16, 1024, SWIZZLE_128);
-#pragma unroll
-    for (int batch = 0; batch < BATCHES; ++batch) {
+    unrolled<BATCHES>([&](auto of_batch) {
+      constexpr int batch = decltype(of_batch)::value;
       u32 fragments[BATCH_K / 16][4];
-#pragma unroll
-      for (int w = 0; w < BATCH_K / 8; ++w) {
-        const int group = (batch * BATCH_K + 8 * w) / RoundGroups::SIZE;
+      unrolled<BATCH_K / 8>([&](auto of_word) {
+        constexpr int w = decltype(of_word)::value, group = (batch * BATCH_K + 8 * w) / RoundGroups::SIZE;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          const u32 pair = decoder.pair<false>(codes.words[h][w], own_pair, groups[h].offset(group));
-          pin(fragments[w / 2][w % 2 * 2 + h] = rows.scaled(pair, groups[h].scale(group), h));
+          const u32 pair = decoder.pair<false>(codes.words[h][w], own_pair, groups[h].template offset<group>());
+          pin(fragments[w / 2][w % 2 * 2 + h] = rows.scaled(pair, groups[h].template scale<group>(), h));
         }
-      }
+      });
       if (batch + 1 < BATCHES) codes.read(ring.codes(), own_offset, batch + 1);
       begin_wgmmas();
 #pragma unroll
@@ -147,9 +146,12 @@ struct Consumer {
       commit_wgmmas();
       wait_for_wgmmas<1>();
       if (batch == 0) release(previous);
-    }
+    });
   }
-  DEVICE void release(int stage) const { ring.empty(stage).arrive_if(stage >= 0 && lane() == 0); }
+  DEVICE void release(int stage) const {
+    if (PAIR == 1) return ring.empty(stage).arrive_if(stage >= 0 && lane() == 0);
+    Barrier{in_block(ring.empty(stage).address, lane() % PAIR)}.arrive_in_cluster_if(stage >= 0 && lane() < PAIR);
+  }
 
   // Multiplies every WAYSth of the steps, from `first` on. `terms` is K.
   DEVICE void multiply(Accumulators& accumulators, WeightRows& rows, Steps steps, int first, int terms) const {

@@ -40,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + (REDISTRIBUTES ? 128 :
   if (TMA_STORE && threadIdx.x == 0) out.prefetch_descriptor();
   const Decoder decoder(shared_address(shared), 32 * WARPS);
   meeting.open(ring, warp);
+  if (PAIR > 1) arrive_at_cluster(), wait_for_cluster();  // the other block's barriers are set up
 
   if (warp >= WARPS) {
     if constexpr (REDISTRIBUTES) give_up_registers<40>();
@@ -50,4 +51,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + (REDISTRIBUTES ? 128 :
     meeting.wait_for_others();
     consume(weight, result, out, tasks, schedule, {ring, decoder, warp}, meeting, warp);
   }
+  __syncwarp();
+  if (PAIR > 1) outlive_cluster();
 }
