@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.edge_cases import Edge
-from support.plans import H100, problem_of
+from support.plans import H100, packed_problem, problem_of
 from support.ragged_cases import Ragged
 
 from matmill._backends.cuda import nvrtc
@@ -30,6 +30,7 @@ KINDS = [
     {"dtype": torch.float32},
 ]
 SIZES = [(4096, 4096, 4096), (16, 4096, 4096), (128, 1024, 8192), (300, 14336, 4096), (2048, 768, 768)]
+PACKED = [("int4", 64), ("int4", 2048), ("fp8", 256), ("nvfp4", 2048)]
 GROUPED = [
     Ragged("rows", 4096, 2048),
     Ragged("rows", 4096, 2048, dtype=E4M3, out_dtype=BF16, scales="run square"),
@@ -52,6 +53,7 @@ def test_the_default_tile_kernels_overlap_their_wgmmas_and_do_not_spill():
     plans = [next(iter(ranking.ranked(each, H100, [planner.candidates]).values()))() for each in problems]
     names = " ".join(plan._configuration for plan in plans)
     assert all(word in names for word in ("tile-", "-split", "persistent-", "-pingpong", "-pairs", "-pairs-swap"))
+    plans += [ranking.cheapest(packed_problem(format, m, 4096, 4096), H100) for format, m in PACKED]
     kernels = {step.kernel for plan in (*plans, wgmma._plan()) for step in plan._steps if "tile" in step.kernel.name}
     reports = {kernel.headers[0][1]: kernel.compile()[1] for kernel in kernels}
     assert not [(key, x) for key, x in reports.items() if "(C75" in x or " 0 bytes spill stores" not in x]
