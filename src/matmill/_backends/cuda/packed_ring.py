@@ -37,27 +37,30 @@ def _is_aligned(a: Layout) -> bool:
 class RingCosts:
     """The fields of each family's `Costs`. A unit is 128 terms of 64 rows of the weight."""
 
-    launch_us: float = 1.5  # The least time of the kernel.
-    crowded_us: float = 0.7  # What is lost if the next kernel's blocks find no room beside its own.
-    cluster_us: float = 0.4  # Adding up within a cluster.
-    pair_us: float = 0.3  # Starting and ending a pair together.
-    tile_us: float = 0.5  # Starting and ending a tile.
-    chunk_us: float = 0.01  # Each chunk that a team sends to the meeting.
-    remote_us: float = 0.01  # What it adds if the chunk goes to another block.
-    decode_us: float = 0.08  # Decoding a unit of 4-bit whole numbers, with a multiprocessor to share.
-    table: float = 1.2  # How many times longer that takes with a table,
-    whole8: float = 0.9  # or for 8-bit whole numbers,
-    float8: float = 1.5  # or for float8.
-    group: float = 0.08  # The share that each scale in a unit's row adds to it.
-    row_us: float = 0.0023  # Multiplying a unit by one row of a.
-    slab: float = 0.3  # The share of that which goes to loading a, and which a warp's slabs share.
-    kilobyte_us: float = 0.012  # Bringing a kilobyte from the L2 cache to a multiprocessor.
-    overlap: float = 1.5  # The norm of `smooth_max` over these three.
-    chain: float = 2.0  # How many times longer decoding takes a warp that has the multiprocessor to itself.
-    chain_row_us: float = 0.002  # Such a warp's multiplying of a unit by one row.
-    trip_us: float = 0.5  # From freeing a stage to its landing again.
-    memory: float = 1.0  # The time of its reads, over that of the tile kernel's.
-    sharpness: float = 4.0  # The norm of `smooth_max` over the multiprocessor, its slowest warp and the memory.
+    launch_us: float  # The least time of the kernel.
+    crowded_us: float  # What is lost if the next kernel's blocks find no room beside its own.
+    cluster_us: float  # Adding up within a cluster.
+    pair_us: float  # Starting and ending a pair together.
+    tile_us: float  # Starting and ending a tile.
+    chunk_us: float  # Each chunk that a team sends to the meeting.
+    remote_us: float  # What it adds if the chunk goes to another block.
+    scatter: float  # How many times its time in memory a result takes to leave the meeting.
+    decode_us: float  # Decoding a unit of 4-bit whole numbers, with a multiprocessor to share.
+    table: float  # How many times longer that takes with a table,
+    whole8: float  # or for 8-bit whole numbers,
+    float8: float  # or for float8.
+    group: float  # The share that each scale in a unit's row adds to it.
+    row_us: float  # Multiplying a unit by one row of a.
+    slab: float  # The share of that which goes to loading a, and which a warp's slabs share.
+    kilobyte_us: float  # Bringing a kilobyte from the L2 cache to a multiprocessor.
+    overlap: float  # The norm of `smooth_max` over these three.
+    chain: float  # How many times longer decoding takes a warp that has the multiprocessor to itself.
+    chain_row_us: float  # Such a warp's multiplying of a unit by one row.
+    trip_us: float  # From freeing a stage to its landing again.
+    memory: float  # The time of its reads, over that of the tile kernel's.
+    uneven: float  # The power of the busiest multiprocessor's blocks, over the mean, that multiplies it.
+    flight_mb: float  # With so many megabytes of codes on their way, it is twice as long.
+    sharpness: float  # The norm of `smooth_max` over the multiprocessor, its slowest warp and the memory.
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,10 @@ class PackedFamily(Family):
         own_step = self.slabs * self.stage_k / 128 * (fit.chain * decoding + fit.chain_row_us * self.height)
         chain = ceil_div(steps, self.ways) * (own_step + fit.trip_us * self.ways / self.stages(problem, machine))
         traffic = packed.weight_bytes(problem) + factor_bytes(problem, problem.a, problem.m) + result_bytes(problem)
-        memory = fit.memory * transfer_us(traffic, machine)
+        running = min(blocks, self.sharers * machine.multiprocessors)
+        flight = running * self.stages(problem, machine) * self.width * self.stage_k * problem.b.bits / 8e6
+        uneven = (turns * machine.multiprocessors / blocks) ** fit.uneven
+        memory = fit.memory * transfer_us(traffic, machine) * uneven * (1 + fit.flight_mb / flight)
         chunks = self.width // 16 * self.height // 8 * self.ways if self.sends_to_meeting(problem) else 0
         return (
             fit.launch_us
@@ -150,6 +156,7 @@ class PackedFamily(Family):
             + waves * fit.tile_us
             + (fit.pair_us if self.pair > 1 else 0)
             + turns * chunks * (fit.chunk_us + fit.remote_us * (1 - 1 / self.cluster))
+            + (fit.scatter * transfer_us(result_bytes(problem), machine) if chunks else 0)
             + fit.cluster_us * math.log2(self.cluster)
             + fit.crowded_us * min(1, max(0, 2 * blocks / (self.sharers * machine.multiprocessors) - 1))
             + (0 if _is_aligned(problem.a) else copy_us(problem, problem.a, problem.m, machine))
@@ -188,6 +195,9 @@ class PackedFamily(Family):
         typical = problem.typical()
         running = min(self.sharers * machine.multiprocessors, self.tiles(typical) * self.cluster)
         readers = ceil_div(typical.m, self.height)
+        # A long predecessor would push the prefetched codes out of L2 again. It is taken to be about as long as this.
+        is_short = packed.weight_bytes(problem) <= 3 * machine.chip.prefetch_bytes
+        prefetched = machine.chip.prefetch_bytes // 2 if is_short else 0
         last_a, last_codes = ({"outer": x.batch[0] - 1, "inner": x.batch[1] - 1} for x in (a, codes))
         steps = count_of(K, self.stage_k)
         schedule = struct(
@@ -195,7 +205,7 @@ class PackedFamily(Family):
             stages=stages,
             buffer_bytes=self.buffer_bytes(problem),
             box_rows=box_rows,
-            prefetch_steps=machine.chip.prefetch_bytes // 2 * readers // (running * self.width * row_bytes),
+            prefetch_steps=prefetched * readers // (running * self.width * row_bytes),
             evicts_codes=int(readers == 1 and row_bytes == 128),
             each=steps // self.cluster,
             longer=steps - steps // self.cluster * self.cluster,
