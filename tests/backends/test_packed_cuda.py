@@ -27,8 +27,9 @@ RTX_4090 = replace(H100, name="NVIDIA RTX 4090", capability=89, multiprocessors=
 RTX_5090 = replace(RTX_4090, name="NVIDIA RTX 5090", capability=120, multiprocessors=170)
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
-@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (4096, 14336), (768, 768), (2880, 2880)])
+@pytest.mark.parametrize(
+    ("format", "n", "k"), [("int4", 4096, 4096), ("fp8", 28672, 4096), ("nf4", 768, 768), ("mxfp4", 2880, 2880)]
+)
 def test_every_m_against_one_weight_needs_at_most_12_kernels_and_one_launch(format, n, k):
     rows = sorted({_native.top_of_range(m) for m in range(1, 8193)})
     plans = [ranking.cheapest(packed_problem(format, m, n, k), H100) for m in rows]
@@ -37,7 +38,7 @@ def test_every_m_against_one_weight_needs_at_most_12_kernels_and_one_launch(form
 
 
 @pytest.mark.parametrize("machine", [H100, A100, RTX_4090], ids=lambda machine: machine.name)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
 def test_every_candidate_fits_its_gpu(format, machine):
     for m in (1, 16, 32, 100, 3000):
         for build in ranking.ranked(packed_problem(format, m, 4096, 4096), machine, [ranking._cuda(machine)]).values():

@@ -190,7 +190,8 @@ class PackedFamily(Family):
                 tensor_map(codes, problem, self.width, box_bytes=row_bytes),
             )
         else:
-            in_bytes = Address(a.address.data, *(2 * stride for stride in a.address[1:4]), 1)
+            data, outer, inner, row, _ = a.address
+            in_bytes = Address(data, 2 * outer, 2 * inner, 2 * row, 1)
             factors = matrix_argument(in_bytes), codes.argument()
         typical = problem.typical()
         running = min(self.sharers * machine.multiprocessors, self.tiles(typical) * self.cluster)

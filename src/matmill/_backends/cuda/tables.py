@@ -60,7 +60,7 @@ def prepare(
 ) -> tuple[Argument, Value, Value]:
     """Adds the steps that the problem's form needs. Returns a `Tables`, the most tiles, and the address of any maps."""
     if builder.problem.form == "dense":
-        tiles = count_of(M, tile[0]) * count_of(N, tile[1]) * OUTER * INNER
+        tiles: Value = count_of(M, tile[0]) * count_of(N, tile[1]) * OUTER * INNER
         return _tables(tiles=tiles), tiles, 0
     if builder.problem.form == "list":
         entries, owners, maps = upload(builder, tile, models)

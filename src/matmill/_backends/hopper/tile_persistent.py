@@ -9,7 +9,7 @@ from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.family import Family
 from matmill._backends.hopper import persistent_costs
 from matmill._backends.hopper.persistent_tilings import Tiling, tilings
-from matmill._backends.hopper.tile_ring import Mainloop, is_k_major, shared_bytes_of_block, tensor_map
+from matmill._backends.hopper.tile_ring import Mainloop, is_k_major, shared_bytes_of_block
 from matmill._backends.hopper.tile_store import Store
 from matmill._plan.machine import Machine
 from matmill._plan.plan import word64
