@@ -7,6 +7,7 @@ from typing import Self
 from matmill._backends.cuda import tables
 from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.family import Family
+from matmill._backends.cuda.tma import tensor_map
 from matmill._backends.hopper import persistent_costs
 from matmill._backends.hopper.persistent_tilings import Tiling, tilings
 from matmill._backends.hopper.tile_ring import Mainloop, is_k_major, shared_bytes_of_block

@@ -178,9 +178,9 @@ struct GroupSource {
   DEVICE void prefetch(int n, int begin, int end, int turn, int sharers) const {
     const int first = GROUP ? u32(begin) / max(GROUP, 1) : 0, last = groups_in(end);
     constexpr int EACH = 64 / sizeof(ScaleElement);
+    // All lanes make the same passes, as a warp that has diverged loses its uniform registers.
 #pragma unroll 1
-    for (int start = first; start < last;
-         start += sharers * EACH) {  // a warp that diverged would lose its uniform registers
+    for (int start = first; start < last; start += sharers * EACH) {
       const int group = min(start + turn * EACH, last - 1);
       prefetch_to_l2(scales.at(Batch{}, n, group));
       if (HAS_ZEROS) prefetch_to_l2(zeros.at(Batch{}, n, group));

@@ -8,11 +8,11 @@ constexpr int RUN = 8, THREADS = 256;
 extern "C" __global__ void __launch_bounds__(THREADS)
     dequantize(const Packed weight, const Matrix<Out> target, const Sizes sizes) {
   const u32 runs = (sizes.k + RUN - 1) / RUN, blocks_in_row = (runs + THREADS - 1) / THREADS;
-  const i64 n = i64(blockIdx.x / blocks_in_row);
+  const i64 n = blockIdx.x / blocks_in_row;
   const i64 k = i64(blockIdx.x % blocks_in_row * THREADS + threadIdx.x) * RUN;
   wait_for_predecessor();
   admit_successor();
-  if (n >= sizes.n || k >= sizes.k) return;
+  if (k >= sizes.k) return;
   for (Batch batch = {0, blockIdx.y}; batch.inner < sizes.inner; batch.inner += gridDim.y) {
     if constexpr (WIDE) {
       constexpr int PER_WORD = 32 / CODE_BITS;
