@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstring>
 #include <iterator>
+#include <limits>
 #include <type_traits>
 #include <utility>
 
@@ -166,8 +167,8 @@ struct InPlaceKernels {
                                 bool add);
 
   // For the codes of a packed weight, multiply_along(), up to CODES_SLICE_K deep. It may round a
-  // to fixed point, where that has a relative error within `tolerance`. `spare` has two rows for each of a, which start
-  // on cache lines and have room for the words of whole multiples of CODES_STEP_K.
+  // to fixed point, where that has a relative error within `tolerance`. `spare` has three rows for each of a, which
+  // start on cache lines and have room for the words of whole multiples of CODES_STEP_K.
   void (*multiply_codes)(int rows, Words a, const PackedSlice& b, float tolerance, Accumulators acc, bool add,
                          Rows<char> spare);
 };

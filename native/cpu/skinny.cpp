@@ -83,7 +83,7 @@ void multiply_packed(const Job& job) {
     const PackedSlice b = packed_columns_of_b(part.product, part.column, part.k, part.columns, part.depth);
     job.in_place().multiply_codes(job.m, a, b, tolerance_of(job), acc, add, {spare, pitch});
   };
-  for_each_slice(job, CODES_SLICE_K, SECTION_K, false, 2 * job.m * pitch, dots);
+  for_each_slice(job, CODES_SLICE_K, SECTION_K, false, 3 * job.m * pitch, dots);
 }
 
 void multiply_across(const Job& job) {

@@ -23,6 +23,7 @@ struct Format {
   std::array<GroupSize, 4> group_sizes;  // the default first
 };
 
+// A new format goes last: the `version` buffer of a packed layer stores its format's index here.
 constexpr Format FORMATS[] = {
     {"int4", DType::uint4, {}, true, false, 4, {128, 64, 32, WHOLE_AXIS}},
     {"int8", DType::uint8, {}, true, false, 4, {WHOLE_AXIS, 128, 64, 32}},

@@ -72,6 +72,24 @@ def test_outliers_whose_weights_are_zero_do_not_drown_the_rest(format, group_siz
         assert_within_bound(weight, x.to(dtype))
 
 
+@pytest.mark.parametrize(("format", "group_size"), [("int4", 128), ("int4", 32), ("mxfp4", 32), ("nvfp4", 16)])
+@every_half
+def test_small_inputs_beside_large_ones_may_be_all_that_counts(format, group_size, dtype):
+    most_are_dead, x = random_codes((66, 1024), format, group_size, zeros=False), torch.randn(2, 1024)
+    is_dead = torch.arange(1024) % 8 > 0
+    most_are_dead.codes[:, is_dead] = 8
+    for size in (100, 10_000):
+        assert_within_bound(most_are_dead, torch.where(is_dead, x * size, x).to(dtype))
+
+    one_group_counts = random_codes((66, 1024), format, group_size, zeros=False)
+    one_group_counts.codes[:, 5] = 8
+    one_group_counts.scales.view(torch.uint8)[:, one_group_counts.scales.itemsize :] = 0
+    x[:, :128] /= 100
+    for size in (10, 100):
+        x[:, 5] = size
+        assert_within_bound(one_group_counts, x.to(dtype))
+
+
 @every_half
 def test_fixed_point_holds_every_value_beside_its_equals(dtype):
     weight = random_codes((1, 128), "int4", zeros=False)

@@ -65,9 +65,9 @@ struct Groups {
   alignas(CACHE_LINE) float scales[COLUMNS][PITCH], zeros[COLUMNS][PITCH];
 };
 
-// DOT_N columns of b from `first` on, or as many as it has.
+// DOT_N columns of b from `first` on, or as many as it has. Lane j of results[i] is for row i and column j.
 template <class Codes, class Step>
-void code_tile(Words a, const PackedSlice& b, int first, const Groups& groups, Accumulators acc, bool add) {
+void code_tile(Words a, const PackedSlice& b, int first, const Groups& groups, F32* results) {
   constexpr int ROWS = Step::ROWS, B_BYTES = Step::B_BYTES;
   const Slice codes = columns_from(b.codes, first, DOT_N);
   const int bytes = ceil_div(codes.depth * Codes::BITS, 8), shift = b.group_shift;
@@ -108,12 +108,40 @@ void code_tile(Words a, const PackedSlice& b, int first, const Groups& groups, A
   }
   MATMILL_UNROLL
   for (int i = 0; i < ROWS; ++i) {
-    char* place = acc.from(i).data + first * sizeof(float);
-    F32 sums = sums_of_lanes(totals[i]) * Step::UNIT;
-    if (b.divisors.data) sums /= read_scales<LANES>(b.divisors, first, codes.count);
-    if (add) sums += gather_along<WordFormat<float>>(place, sizeof(float), codes.count);
-    copy_short<sizeof(float), 2 * DOT_N>(place, reinterpret_cast<const char*>(&sums), codes.count);
+    results[i] = sums_of_lanes(totals[i]) * Step::UNIT;
+    if (b.divisors.data) results[i] /= read_scales<LANES>(b.divisors, first, codes.count);
   }
+}
+
+MATMILL_INLINE void put_results(F32 results, const PackedSlice& b, int first, Accumulators row, bool add) {
+  char* place = row.data + first * sizeof(float);
+  const int count = std::min(DOT_N, b.codes.count - first);
+  if (add) results += gather_along<WordFormat<float>>(place, sizeof(float), count);
+  copy_short<sizeof(float), 2 * DOT_N>(place, reinterpret_cast<const char*>(&results), count);
+}
+
+// Whether a row's `errors` in each group, times a tile's scales, are within `tolerance` of its results. They are not if
+// the tile's weights are large where the row lost its bits, and small or zero where it kept them.
+MATMILL_INLINE bool outweigh(F32 results, const char* errors, const PackedSlice& b, int first, const Groups& groups,
+                             float tolerance) {
+  constexpr float LARGE_CODE = 8;
+  F32 squares[DOT_N] = {};
+  for (int at = 0; at < b.scales.depth * int(sizeof(float)); at += VECTOR_BYTES) {
+    MATMILL_UNROLL
+    for (int j = 0; j < DOT_N; ++j) {
+      const char* scales = reinterpret_cast<const char*>(groups.scales[first % Groups::COLUMNS + j]);
+      const F32 error = load<F32>(errors + at) * load<F32>(scales + at);
+      squares[j] = multiply_add(error, error, squares[j]);
+    }
+  }
+  const int count = std::min(DOT_N, b.codes.count - first);
+  F32 lost = sums_of_lanes(squares) + std::numeric_limits<float>::min();  // for what has underflowed
+  if (b.divisors.data) {
+    const F32 divisors = read_scales<LANES>(b.divisors, first, count);
+    lost = lost / divisors / divisors;
+  }
+  const F32 allowed = results * (tolerance / LARGE_CODE);
+  return sum_of_lanes(lane_numbers() < count ? allowed * allowed - lost : F32{}) > 0;
 }
 
 // A tile's scales or zero points, if they are contiguous along K.
@@ -123,12 +151,9 @@ MATMILL_INLINE void prefetch_columns(const Slice& x, int first) {
     for (i64 at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(x.data + j * x.stride + at);
 }
 
-using CodeTile = void(Words a, const PackedSlice& b, int first, const Groups& groups, Accumulators acc, bool add);
-
-// tiles[i] takes i + 1 rows, up to `tile_rows`.
-template <class Codes>
-void for_each_code_tile(int rows, Words a, const PackedSlice& b, Accumulators acc, bool add, int tile_rows,
-                        CodeTile* const* tiles) {
+// `multiply(first, groups)` does one tile of columns.
+template <class Codes, class Multiply>
+void for_each_code_tile(const PackedSlice& b, const Multiply& multiply) {
   Groups groups;
   for (int j = 0; Codes::TAKES_ZEROS && !b.zeros.data && j < Groups::COLUMNS; ++j)
     std::fill_n(groups.zeros[j], round_up(b.scales.depth, LANES), Codes::ZERO);
@@ -143,8 +168,7 @@ void for_each_code_tile(int rows, Words a, const PackedSlice& b, Accumulators ac
     for (int j = b.codes.count; j < first + DOT_N; ++j)  // these columns' sums are dropped
       for (float* unused : {groups.scales[j % Groups::COLUMNS], groups.zeros[j % Groups::COLUMNS]})
         std::fill_n(unused, Groups::PITCH, 0.0f);
-    for (int i = 0; i < rows; i += tile_rows)
-      tiles[std::min(rows - i, tile_rows) - 1](a.from(i), b, first, groups, acc.from(i), add);
+    multiply(first, groups);
   }
 }
 
@@ -152,10 +176,19 @@ void for_each_code_tile(int rows, Words a, const PackedSlice& b, Accumulators ac
 template <class Codes, class Step>
 bool multiply_whole(int rows, Words a, const PackedSlice& b, float tolerance, Accumulators acc, bool add,
                     Rows<char> fixed) {
+  const Rows<char> errors = fixed.from(rows);
   for (int i = 0; i < rows; ++i)
-    if (!to_fixed_point<Step::READS>(a.from(i).data, b.codes.depth, tolerance, fixed.from(i).data)) return false;
-  CodeTile* const tile = code_tile<Codes, Step>;
-  for_each_code_tile<Codes>(rows, fixed, b, acc, add, 1, &tile);
+    if (!to_fixed_point<Step::READS>(a.from(i).data, b, tolerance, fixed.from(i).data, errors.from(i).data))
+      return false;
+  for_each_code_tile<Codes>(b, [&](int first, const Groups& groups) {
+    for (int i = 0; i < rows; ++i) {
+      F32 results;
+      code_tile<Codes, Step>(fixed.from(i), b, first, groups, &results);
+      if (!outweigh(results, errors.from(i).data, b, first, groups, tolerance))
+        code_tile<Codes, FloatStep<Codes, 1>>(a.from(i), b, first, groups, &results);
+      put_results(results, b, first, acc.from(i), add);
+    }
+  });
   return true;
 }
 
@@ -179,9 +212,16 @@ void multiply_codes(int rows, Words a, const PackedSlice& b, float tolerance, Ac
       if (1 << b.group_shift >= CODES_STEP_K) multiply = multiply_whole<Codes, WholeStep<Codes, false>>;
     if (tolerance > 0 && multiply(rows, spare, b, tolerance, acc, add, spare.from(rows))) return;
   }
-  static constexpr CodeTile* TILES[] = {code_tile<Codes, OneRow>, code_tile<Codes, FloatStep<Codes, 2>>,
-                                        code_tile<Codes, FloatStep<Codes, 3>>};
-  for_each_code_tile<Codes>(rows, spare, b, acc, add, std::size(TILES), TILES);
+  static constexpr decltype(&code_tile<Codes, OneRow>) TILES[] = {
+      code_tile<Codes, OneRow>, code_tile<Codes, FloatStep<Codes, 2>>, code_tile<Codes, FloatStep<Codes, 3>>};
+  for_each_code_tile<Codes>(b, [&](int first, const Groups& groups) {
+    for (int top = 0; top < rows; top += std::size(TILES)) {
+      const int count = std::min<int>(rows - top, std::size(TILES));
+      F32 results[std::size(TILES)];
+      TILES[count - 1](spare.from(top), b, first, groups, results);
+      for (int i = 0; i < count; ++i) put_results(results[i], b, first, acc.from(top + i), add);
+    }
+  });
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ struct FixedPoint {
   F32 negated_sums, units;   // of each lane's integers, and what 1 stands for there
 };
 
-constexpr float SMALLEST_UNIT = 0x1p-60f;  // a smaller error could not be squared
+constexpr float SMALLEST_UNIT = 0x1p-40f;  // a smaller error, times a scale, could not be squared
 
 // Adds the squares of what it rounds away to `lost`, which any NaN or infinity makes NaN.
 template <int READS>
@@ -60,15 +60,21 @@ MATMILL_INLINE FixedPoint<READS> to_fixed_point(const char* step, F32& lost) {
 
 // Takes a row from order_by_runs(). Returns whether the RMS error is within `tolerance` of three quarters of the
 // elements that are not zero. Unlike a norm, that measure is not raised by outliers, whose weights may well be zero.
+// `errors` gets the norm of the error in each group of b, in whole vectors.
 template <int READS>
-bool to_fixed_point(const char* steps, int depth, float tolerance, char* fixed) {
-  const int bytes = round_up(depth, CODES_STEP_K) * sizeof(float);
+bool to_fixed_point(const char* steps, const PackedSlice& b, float tolerance, char* fixed, char* errors) {
+  const int bytes = round_up(b.codes.depth, CODES_STEP_K) * sizeof(float);
+  float squares[CODES_SLICE_K / SMALLEST_GROUP] = {};
   F32 lost = {};
   for (int at = 0; at < bytes; at += READS * STEP_BYTES, fixed += sizeof(FixedPoint<READS>)) {
     F32 own = {};
     *reinterpret_cast<FixedPoint<READS>*>(fixed) = to_fixed_point<READS>(steps + at, own);
     lost += own;
+    for (int lane = 0; lane < LANES; ++lane)
+      squares[(at / sizeof(float) + lane * NIBBLE_RUN) >> b.group_shift] += own[lane];
   }
+  for (int group = 0; group < round_up(b.scales.depth, LANES); ++group)
+    store(errors + group * sizeof(float), std::sqrt(squares[group]) + SMALLEST_UNIT);
   I32 nonzero = {}, precise = {};
   for (int at = 0; at < bytes; at += VECTOR_BYTES) nonzero -= load<F32>(steps + at) != 0.0f;
   const int count = sum_of_lanes(nonzero);
