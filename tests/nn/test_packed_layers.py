@@ -82,7 +82,7 @@ def test_packing_again():
 def test_a_failure_at_the_last_layer_changes_nothing(fault, monkeypatch):
     model = small_model()
     before = [*map(type, model), *map(id, model.parameters())]
-    keywords, kind, message = {}, ValueError, "^3 cannot be quantized: "
+    keywords, kind, message = {}, ValueError, "^the layer '3' cannot be quantized: "
     if fault == "NaN":
         model[3].weight.data[5, 7], message = torch.nan, message + "weight holds NaN .* `skip`"
     elif fault == "group size":  # which is the row of the other layers

@@ -135,6 +135,11 @@ def test_an_index_that_would_cut_k_or_drop_the_rows(index):
         pack(torch.ones(3, 4, 16))[index]
 
 
+def test_one_matrix_is_not_an_empty_sequence():
+    with pytest.raises(TypeError, match="no experts to iterate over"):
+        list(pack(torch.ones(4, 16)))
+
+
 def through_torch_save(x, **keywords):
     torch.save(x, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True, **keywords)
@@ -208,6 +213,13 @@ def test_the_search_of_int4_beats_rounding_between_the_extremes(dtype, where):
     weight = pack(wide)
     assert (values_of(weight) - wide).square().sum() < 0.92 * (plain - wide).square().sum()
     assert weight.nbytes * 8 / wide.numel() <= 4.4
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_search_of_int4_does_not_clip_outliers(symmetric):
+    wide = torch.randn(2048, 128).clamp(-3, 3)
+    wide[:, 7] = 5
+    assert pack(wide, symmetric=symmetric).dequantize()[:, 7].mean() > 4.8
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -290,7 +302,7 @@ BAD_WEIGHTS = [
     (ValueError, "weight holds NaN or infinity", lambda: pack(X.index_fill(1, ENDS.long(), -torch.inf), "fp8")),
     (ValueError, r"weight has shape \(256,\), but must be \(N, K\)", lambda: pack(X[0])),
     (TypeError, "weight has dtype torch.float64, but must be float16, bfloat16 or float32", lambda: pack(X.double())),
-    (TypeError, "weight is a ndarray", lambda: pack(X.numpy())),
+    (TypeError, "weight is a NumPy array.*as_tensor", lambda: pack(X.numpy())),
     (TypeError, "weight is a packed weight", lambda: pack(W)),
     (TypeError, "weight has no strided data", lambda: pack(X.to_sparse())),
     (TypeError, "codes has dtype torch.int64, but must be uint8", lambda: from_codes(codes=X.long())),

@@ -48,7 +48,13 @@ def shape_of_scales(shape: tuple[int, ...], group_size: int) -> tuple[int, ...]:
     return *shape[:-1], -(-shape[-1] // max(group_size, 1))
 
 
+def _refuse_numpy(name: str) -> NoReturn:
+    raise TypeError(f"{name} is a NumPy array, but a packed weight takes tensors; use torch.as_tensor({name})")
+
+
 def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...]) -> None:
+    if isinstance(x, np.ndarray):
+        _refuse_numpy(name)
     Tensors.check_dense(name, x)
     Tensors.check_plain(name, x)
     if x.dtype not in dtypes:
@@ -109,7 +115,7 @@ def check_codes(codes: Any, scales: Any, zeros: Any, global_scale: Any, format: 
 def refuse_product(linear: bool, a: Any, transposed: bool, a_scale: Any) -> NoReturn:
     left, right = ("x", "weight") if linear else ("a", "b")
     if isinstance(a, np.ndarray):
-        raise TypeError(f"{left} is a NumPy array, but a packed weight takes tensors; use torch.as_tensor({left})")
+        _refuse_numpy(left)
     Tensors.check_dense(left, a)
     if transposed == linear:
         wanted = "(..., N, K)" if linear else "(..., K, N)"

@@ -46,13 +46,22 @@ def _levels(groups: Tensor, scales: Tensor, zeros: Tensor, out: Tensor) -> Tenso
     return torch.div(groups, scales, out=out).round_().clamp_min_(-zeros).clamp_max_(15 - zeros)
 
 
+def _has_outlier(unit: Tensor) -> Tensor:
+    """For groups whose peak is 1: whether that is further out than in nine of ten groups of normal weights."""
+    size = unit.shape[-1]
+    rms = torch.linalg.vector_norm(unit, dim=-1, keepdim=True) / math.sqrt(size)
+    return rms * (math.sqrt(2 * math.log(size)) + 0.2) < 1
+
+
 def _int4(source: Source) -> Quantized:
     """Tries a few ranges, fits each one's scale to its codes by least squares, and keeps the best."""
     low, high = source.groups.amin(-1, keepdim=True).clamp_max_(0), source.groups.amax(-1, keepdim=True).clamp_min_(0)
     peaks = torch.maximum(-low, high).clamp_min_(SMALLEST_SCALE)
     unit, low, high = source.groups / peaks, low / peaks, high / peaks  # so that no sum overflows or vanishes
     widest = (torch.maximum(low / -8, high / 7) if source.symmetric else (high - low) / 15).clamp_min_(2**-30)
-    steps = torch.stack([widest * shrink for shrink in _SHRINKS])
+    # A model needs its outliers more than squared error tells: clipping them adds 20% to distilgpt2's KL divergence.
+    keeps_range = _has_outlier(unit)
+    steps = torch.stack([torch.where(keeps_range, widest, widest * shrink) for shrink in _SHRINKS])
     zeros = torch.full_like(steps, 8) if source.symmetric else (7.5 - (low + high) / 2 / steps).round_().clamp_(0, 15)
     sums, levels = [], torch.empty_like(unit)
     for step, zero in zip(steps, zeros, strict=True):

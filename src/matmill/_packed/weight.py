@@ -1,6 +1,6 @@
 """The holder of a packed weight's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, final
 
 import torch
@@ -148,6 +148,12 @@ class PackedWeight(Packed):
         if global_scale is not None:
             global_scale = indexing.select_broadcast(global_scale, entries)
         return self._with((selected[0], selected[1], selected[2], global_scale))
+
+    def __iter__(self) -> Iterator["PackedWeight"]:
+        """Without this, Python would take the IndexError of a single matrix for the end of an empty sequence."""
+        if len(self.shape) == 2:
+            raise TypeError("a packed weight of two dimensions has no experts to iterate over; use dequantize()")
+        return (self[expert] for expert in range(self.shape[0]))
 
     def __repr__(self) -> str:
         settings = f"format={self._format!r}, group_size={self._group_size}, dtype={self._dtype}"

@@ -144,9 +144,12 @@ def _pack(names: _Names, ties: list[list[Any]], format: str, group_size: int | N
     waiting = []
     for first, *_ in ties:
         try:
-            waiting.append(packed_weight(_matrix(first), format, group_size).to(_waiting_place(first.weight)))
+            place = "meta" if first.weight.is_meta else "cpu"
+            waiting.append(packed_weight(_matrix(first), format, group_size).to(place))
         except ValueError as error:
-            raise ValueError(f"{_name(names, first)} cannot be quantized: {error}, or name it in `skip`") from None
+            name = names[first][0]
+            layer, remedy = (f"the layer {name!r}", ". To leave it wide, name it in `skip`") if name else ("model", "")
+            raise ValueError(f"{layer} cannot be quantized: {error}{remedy}") from None
     for tied in ties:
         with torch.inference_mode(False):  # a backward pass could not save an inference tensor
             weight = waiting.pop(0).to(tied[0].weight.device)
@@ -154,18 +157,10 @@ def _pack(names: _Names, ties: list[list[Any]], format: str, group_size: int | N
             quantize_layer(layer, PACKED, weight)
 
 
-def _waiting_place(weight: torch.Tensor) -> str:
-    return "meta" if weight.is_meta else "cpu"
-
-
-def _name(names: _Names, module: nn.Module) -> str:
-    return names[module][0] or "the model itself"
-
-
 def _warn(names: _Names, notes: dict[nn.Module, str]) -> None:
     by_note = defaultdict(list)
     for layer, note in notes.items():
-        by_note[note].append(_name(names, layer))
+        by_note[note].append(names[layer][0] or "the model itself")
     lines = (f"\n  {note}: {', '.join(layers)}" for note, layers in by_note.items())
     warnings.warn(f"matmill.nn.convert could not do all that was asked:{''.join(lines)}", stacklevel=3)
 
