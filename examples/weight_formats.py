@@ -3,8 +3,9 @@
     python examples/weight_formats.py [MODEL] [--tokens N] [--formats FORMAT ...]
 
 MODEL is a causal language model: a name on huggingface.co, or a folder. It runs in bfloat16, on the GPU if there is
-one. The text is Python's own description of its execution model. The speed is that of `generate` in eager mode, which
-on a GPU the host limits.
+one. The text is Python's own description of its execution model. KL is the divergence of a format's predictions from
+those in bfloat16, which on a short text depends less on luck than the perplexity does. The speed is that of `generate`
+in eager mode, which on a GPU the host limits.
 """
 
 import argparse
@@ -23,8 +24,17 @@ FORMATS = ("int8", "fp8", "int8-weights", "fp8-weights", "int4", "nf4", "nvfp4",
 NEW_TOKENS = 8
 
 
-def perplexity(model: Any, tokens: torch.Tensor) -> float:
-    return float(model(tokens, labels=tokens).loss.exp())
+def quantized(wide: Any, format: Any) -> Any:
+    """A copy that runs on matmill. Its head stays wide."""
+    model = matmill.nn.convert(copy.deepcopy(wide))
+    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
+    return matmill.nn.convert(model, quantize=format, skip=head)
+
+
+def predict(model: Any, tokens: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """The perplexity, and the logarithms of the probabilities at each position."""
+    output = model(tokens, labels=tokens)
+    return float(output.loss.exp()), output.logits[0].float().log_softmax(-1)
 
 
 def megabytes(model: Any) -> float:
@@ -57,19 +67,22 @@ def main() -> None:
     text = " ".join(topics["execmodel"].split())
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     tokens = tokenizer(text, return_tensors="pt", truncation=True, max_length=arguments.tokens).input_ids.to(device)
-    head = [name for name, module in wide.named_modules() if module is wide.get_output_embeddings()]
 
     print(f"{arguments.model} on {tokens.numel()} tokens, on {device}. The embedding and the head stay in bfloat16.")
-    print(f"{'':13}{'perplexity':>11}{'change':>9}{'MB':>8}{'tokens/s':>10}")
-    before = perplexity(wide, tokens)
-    name: Any
+    print(f"{'':13}{'perplexity':>11}{'change':>9}{'KL':>8}{'MB':>8}{'tokens/s':>10}")
+    before, expected = predict(wide, tokens)
+    ruined = []
     for name in ("PyTorch", *arguments.formats):
-        model = wide if name == "PyTorch" else matmill.nn.convert(copy.deepcopy(wide), quantize=name, skip=head)
-        after = before if model is wide else perplexity(model, tokens)
+        model = wide if name == "PyTorch" else quantized(wide, name)
+        after, predicted = (before, expected) if model is wide else predict(model, tokens)
+        divergence = torch.nn.functional.kl_div(predicted, expected, reduction="batchmean", log_target=True)
         speed = tokens_per_second(model, tokens[:, :1])
-        print(f"{name:13}{after:11.3f}{after / before - 1:+9.1%}{megabytes(model):8.0f}{speed:10.1f}", flush=True)
-        if not after < 2 * before:
-            sys.exit(f"{name} has more than doubled the perplexity.")
+        accuracy = f"{after:11.3f}{after / before - 1:+9.1%}{divergence:8.3f}"
+        print(f"{name:13}{accuracy}{megabytes(model):8.0f}{speed:10.1f}", flush=True)
+        if not divergence < 2:
+            ruined.append(name)
+    if ruined:
+        sys.exit(f"The model's predictions are ruined in {', '.join(ruined)}.")
 
 
 if __name__ == "__main__":
