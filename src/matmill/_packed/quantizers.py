@@ -49,7 +49,7 @@ def _levels(groups: Tensor, scales: Tensor, zeros: Tensor, out: Tensor) -> Tenso
 def _has_outlier(unit: Tensor) -> Tensor:
     """For groups whose peak is 1: whether that is further out than in nine of ten groups of normal weights."""
     size = unit.shape[-1]
-    rms = torch.linalg.vector_norm(unit, dim=-1, keepdim=True) / math.sqrt(size)
+    rms: Tensor = torch.linalg.vector_norm(unit, dim=-1, keepdim=True) / math.sqrt(size)
     return rms * (math.sqrt(2 * math.log(size)) + 0.2) < 1
 
 
