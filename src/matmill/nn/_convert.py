@@ -35,6 +35,15 @@ _TIED = "the weight is tied to a module that needs it whole"
 _SHARDED = "a DTensor cannot be packed, but takes 'int8' and 'fp8'"
 
 
+def module_names(model: Any) -> _Names:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    names: _Names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return names
+
+
 def _skipped(names: _Names, skip: Any) -> set[nn.Module]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     skipped: set[nn.Module] = set()
@@ -50,7 +59,7 @@ def _skipped(names: _Names, skip: Any) -> set[nn.Module]:
     return skipped
 
 
-def _never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
+def never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
     """The layers of PyTorch's own modules that only hold a weight for their parent."""
     parents = (nn.MultiheadAttention, loaded_class("torch.nn", "LinearCrossEntropyLoss"))
     forwards = {parent.forward for parent in parents if parent}
@@ -67,7 +76,7 @@ def _difference(layer: Quantized, quantize: str | None, group_size: int | None) 
     return None if is_alike else f"{layer._scheme()!r} in groups of {own_size}"
 
 
-def _obstacle(layer: nn.Module, quantize: str | None, group_size: int | None) -> str | None:
+def obstacle_of(layer: nn.Module, quantize: str | None, group_size: int | None) -> str | None:
     """Why matmill cannot stand in for this layer's forward."""
     if isinstance(layer, loaded_class("torch.ao.nn.quantized", "Linear")):
         return "already quantized by torch.ao"
@@ -96,18 +105,16 @@ def _obstacle(layer: nn.Module, quantize: str | None, group_size: int | None) ->
     return None
 
 
-def _refuse_wrapped(names: _Names, layers: set[nn.Module]) -> None:
+def refuse_wrapped(names: _Names, layers: set[nn.Module], cause: str, remedy: str) -> None:
     """These wrappers keep the parameters that they found, and would put them back or wait for their gradients."""
     fsdp = (loaded_class("torch.distributed.fsdp", name) for name in ("FSDPModule", "FullyShardedDataParallel"))
     wrappers = (nn.parallel.DistributedDataParallel, *fsdp)
     for each in names:
         if isinstance(each, wrappers) and not layers.isdisjoint(each.modules()):
-            raise ValueError(
-                f"quantize is given, but {type(each).__name__} already manages the weights; convert before wrapping"
-            )
+            raise ValueError(f"{cause}, but {type(each).__name__} already manages the weights; {remedy}")
 
 
-def _place(tensor: torch.Tensor) -> Hashable:
+def place_of(tensor: torch.Tensor) -> Hashable:
     """Tied tensors have one place, even where load_state_dict(assign=True) has made them two Parameters."""
     address = tensor.data_ptr() if type(tensor) in ORDINARY_TENSORS and tensor.layout == torch.strided else 0
     return (tensor.device, address) if address else id(tensor)
@@ -121,7 +128,7 @@ def _ties(names: _Names, layers: set[nn.Module]) -> list[list[nn.Module]]:
             if tensor is not None:
                 is_weight = name == "weight" and each in layers
                 form = (tensor.shape, tensor.stride(), tensor.dtype, is_conv1d(type(each))) if is_weight else None
-                uses[_place(tensor)].append((each, form))
+                uses[place_of(tensor)].append((each, form))
     alike = (group for group in uses.values() if all(form and form == group[0][1] for _, form in group))
     return [[layer for layer, _ in group] for group in alike]
 
@@ -165,9 +172,7 @@ def _warn(names: _Names, notes: dict[nn.Module, str]) -> None:
     warnings.warn(f"matmill.nn.convert could not do all that was asked:{''.join(lines)}", stacklevel=3)
 
 
-def _check_arguments(model: Any, quantize: Any, group_size: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+def _check_arguments(quantize: Any, group_size: Any) -> None:
     schemes = (*DTYPES, *PACKED_FORMATS)
     if quantize is not None and not (isinstance(quantize, str) and quantize in schemes):
         error = ValueError if isinstance(quantize, str) else TypeError
@@ -201,19 +206,15 @@ def convert(
         TypeError, ValueError: for a wrong argument, such as a pattern that matches nothing, and for a weight that
             cannot be packed. Nothing has changed.
     """
-    _check_arguments(model, quantize, group_size)
-    names: _Names = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-    skipped, never_called = _skipped(names, skip), _never_called(names)
+    names = module_names(model)
+    _check_arguments(quantize, group_size)
+    skipped, uncalled = _skipped(names, skip), never_called(names)
     linears = (nn.Linear, loaded_class("torch.ao.nn.quantized", "Linear"))
     layers, notes = [], {}
     for module in names:
         is_done = quantize is None and isinstance(module, Linear) and not has_own_forward(type(module))
         if (isinstance(module, linears) or is_conv1d(type(module))) and not is_done and module not in skipped:
-            obstacle = (
-                "its parent never calls it" if module in never_called else _obstacle(module, quantize, group_size)
-            )
+            obstacle = "its parent never calls it" if module in uncalled else obstacle_of(module, quantize, group_size)
             if obstacle:
                 notes[module] = f"left alone ({obstacle})"
             elif not isinstance(module, Quantized):
@@ -223,7 +224,7 @@ def convert(
     if quantize is not None:
         spared = kept_wide(names) & set(layers)
         wanted = [layer for layer in layers if layer not in spared]
-        _refuse_wrapped(names, set(wanted))
+        refuse_wrapped(names, set(wanted), "quantize is given", "convert before wrapping")
         sharded = {each for each in wanted if quantize in PACKED_FORMATS and type(each.weight) not in ORDINARY_TENSORS}
         ties = _ties(names, set(wanted) - sharded)
         grouped = set(chain(*ties))

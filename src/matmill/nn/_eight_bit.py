@@ -109,6 +109,11 @@ class EightBit(Quantized):
             self._parameters[name] = parameter
         self._freeze()
 
+    def forget(self) -> None:
+        for name in _FROZEN:
+            del self._parameters[name]
+        del self._last_dtype
+
     def _freeze(self) -> None:
         """torch makes ordinary Parameters when it moves, loads or unpickles them. Changing the class keeps ties."""
         for parameter in map(self._parameters.get, _FROZEN):

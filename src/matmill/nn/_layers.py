@@ -131,6 +131,12 @@ def _converted_class(original: Any, form: Form) -> type[nn.Module]:
     return type(name, bases, members)
 
 
+def plain_class(cls: type) -> type | None:
+    """What a class of ours was made from. None for any other, such as one that somebody has derived from ours."""
+    original = vars(cls).get("_original", Linear if cls is Linear else None)
+    return nn.Linear if original is Linear else original
+
+
 def change_class(layer: Any, form: Form) -> None:
     layer.__class__ = _converted_class(layer.__class__, form)
 

@@ -118,6 +118,11 @@ class Packed(Quantized):
         self._packing, self._weight_dtype = (weight.format, weight.group_size, weight.shape[-1]), wide_dtype
         self._renew_version()
 
+    def forget(self) -> None:
+        for name in self._TENSORS:
+            del self._buffers[name]
+        del self._packing, self._weight_dtype
+
     def _moved(self, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         """torch moves a parameter in place, but would give each layer that shares a buffer a copy of its own."""
         moved = super()._moved(fn, tensor)

@@ -1,6 +1,6 @@
 """What all quantized layers share: the read-only `weight`, moving without casting, and the checks on a state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NoReturn, Protocol, Self
 
 import torch
@@ -79,6 +79,10 @@ class Quantized(nn.Module):
         """Takes the very tensors of the weight, so that layers can share them."""
         raise NotImplementedError
 
+    def forget(self) -> None:
+        """Removes all that `store` has added."""
+        raise NotImplementedError
+
     def _product(self, x: Tensor) -> Any:
         raise NotImplementedError
 
@@ -118,6 +122,10 @@ class Quantized(nn.Module):
         weight.held, weight.codes, weight.form = held, tensors[0], (self._scheme(), transposed)  # for a tied layer
         weight._is_param = True  # isinstance() then takes it for a Parameter
         return weight
+
+    def weight_identity(self) -> Hashable:
+        """The same for layers that share their weight."""
+        return id(getattr(self, self._TENSORS[0])), self._transposed, self._wide_dtype()
 
     def _can_share(self, weight: Any) -> bool:
         """Whether it is the `weight` of a layer that is quantized and oriented like this one."""
@@ -224,3 +232,9 @@ def check_states_first(model: nn.Module) -> None:
     hooks = (getattr(each, "hook", None) for each in model._load_state_dict_pre_hooks.values())
     if not isinstance(model, Quantized) and _check_whole_state not in hooks:
         model.register_load_state_dict_pre_hook(_check_whole_state)
+
+
+def stop_checking_states(model: nn.Module) -> None:
+    hooks = model._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is _check_whole_state]:
+        del hooks[key]

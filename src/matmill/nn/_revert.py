@@ -1,0 +1,71 @@
+"""Takes a converted model back to plain PyTorch."""
+
+import warnings
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from matmill.nn._convert import module_names, refuse_wrapped
+from matmill.nn._layers import Linear, plain_class
+from matmill.nn._quantized import Quantized, stop_checking_states
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def _is_trainable(model: nn.Module) -> bool:
+    """Whether all its parameters are, quantized weights aside. A model that is being fine-tuned in part stays so."""
+    return all(
+        parameter.requires_grad or not parameter.is_floating_point()
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "bias" or not isinstance(module, Quantized)
+    )
+
+
+def _wide_weights(layers: list[Quantized], is_trainable: bool) -> dict[nn.Module, nn.Parameter]:
+    """Layers that share their codes get one weight."""
+    by_codes: dict[Hashable, nn.Parameter] = {}
+    for layer in layers:
+        if (key := layer.weight_identity()) not in by_codes:
+            with torch.inference_mode(False), torch.no_grad():
+                wide = layer._held().dequantize(layer._wide_dtype())
+                by_codes[key] = nn.Parameter((wide.mT if layer._transposed else wide).contiguous(), is_trainable)
+    return {layer: by_codes[layer.weight_identity()] for layer in layers}
+
+
+def revert(model: _Model) -> _Model:
+    """Makes every layer that runs on matmill a plain one of PyTorch or transformers again, in place. Returns the model.
+
+    Quantized weights are dequantized, so they keep their rounding. They are trainable if all the model's other
+    parameters are. One warning names any layers whose own class derives from one of matmill's, which stay as they are.
+
+    Raises:
+        TypeError, ValueError: for what is no module, and for quantized layers that DDP or FSDP manages. Nothing has
+            changed.
+    """
+    names = module_names(model)
+    classes: dict[Any, Any] = {each: plain_class(type(each)) for each in names if isinstance(each, Linear)}
+    quantized = [layer for layer, cls in classes.items() if cls and isinstance(layer, Quantized)]
+    refuse_wrapped(names, set(quantized), "some layers are quantized", "revert the model before wrapping it")
+    if staying := [
+        names[each][0] or "the model itself" for each, cls in classes.items() if issubclass(cls or Linear, Linear)
+    ]:
+        message = f"matmill.nn.revert leaves layers whose class derives from one of matmill's: {', '.join(staying)}"
+        warnings.warn(message, stacklevel=2)  # before any change, as a filter may make it an error
+    weights = _wide_weights(quantized, _is_trainable(model))
+    for layer, cls in classes.items():
+        if layer in weights:
+            layer.forget()
+            layer._parameters["weight"] = weights[layer]
+        if cls:
+            vars(layer).pop("_spared_dtype", None)
+            layer.__class__ = cls
+    for module in names:
+        if not any(isinstance(each, Quantized) for each in module.modules()):
+            stop_checking_states(module)
+    return model
+
+
+revert.__module__ = "matmill.nn"
