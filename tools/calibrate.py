@@ -34,9 +34,8 @@ from matmill import _api, _cache, _native
 from matmill._backends.cuda.costs import Costs
 from matmill._backends.cuda.packed_ring import RingCosts
 from matmill._backends.hopper import planner
-from matmill._call import runtime
-from matmill._call.arrays import STORED_CODES
-from matmill._call.call import ARRAYS, Call, Description, with_arrays
+from matmill._call import runtime, triton_launcher
+from matmill._call.call import Call
 from matmill._cli.bench.case import LAYOUTS, Case
 from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.suites import SUITES
@@ -57,11 +56,13 @@ _FILLER_BYTES_PER_US = 10**6  # reading and writing them takes 0.7 of the produc
 app = typer.Typer(add_completion=False, help=__doc__)
 
 
+def _between(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
+    return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
+
+
 def random_case(rng: random.Random) -> Case:
     """From the ranges that models use: decoding, prefill, training, batches of heads or experts, and thin sums."""
-
-    def between(low: int, high: int, multiple: int = 1) -> int:
-        return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
+    between = functools.partial(_between, rng)
 
     def width(low: int, high: int) -> int:
         return between(low, high, rng.choices((1, 8, 64, 256, 1024), (1, 1, 3, 6, 5))[0] if low >= 256 else 8)
@@ -96,10 +97,7 @@ def random_case(rng: random.Random) -> Case:
 
 def random_packed_case(rng: random.Random) -> Case:
     """Mostly of a few rows, and half of them in int4."""
-
-    def between(low: int, high: int, multiple: int = 1) -> int:
-        return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high))) / multiple)) * multiple
-
+    between = functools.partial(_between, rng)
     m = between(*rng.choices(((1, 16), (16, 256), (256, 3000)), (5, 5, 1.5))[0])
     n, k = (between(low, high, rng.choice((128, 512, 1024))) for low, high in ((1024, 32768), (1536, 16384)))
     case = Packed(m, n, k, format="int4" if rng.random() < 0.4 else rng.choice(list(FORMATS)))
@@ -120,11 +118,7 @@ def _call(case: Case, device: torch.device) -> Call:
 def _problem(case: Case) -> Any:
     """It needs no GPU."""
     call = _call(case, torch.device("meta"))
-    described = [
-        None if x is None else Description(0, STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
-        for x in call[:ARRAYS]
-    ]
-    return problem_of(_native.signature(with_arrays(call, described))[0])
+    return problem_of(_native.signature(triton_launcher._described(call))[0])
 
 
 def _rehearsals(case: Case) -> list[Call]:
@@ -165,9 +159,13 @@ def measure(
     With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0. With --packed,
     they have packed weights.
     """
-    cases = [x for x in sweep(seed, count) if x.dtype != "float32"] if models else random_cases(seed, count, least_mb)
     if packed:
-        cases = list(map(random_packed_case, [random.Random(seed)] * count))
+        rng = random.Random(seed)
+        cases = [random_packed_case(rng) for _ in range(count)]
+    elif models:
+        cases = [x for x in sweep(seed, count) if x.dtype != "float32"]
+    else:
+        cases = random_cases(seed, count, least_mb)
     machine = loading.machine_of(0)
     work = [(case, _contenders(case, machine)) for case in cases]
     loading.load_kernels((plan for _, plans in work for plan in plans), 0)

@@ -24,8 +24,7 @@ from torch import Tensor
 import matmill
 from matmill import _native
 from matmill._backends.cuda import dequantizer, nvrtc
-from matmill._call.arrays import STORED_CODES
-from matmill._call.call import ARRAYS, Description, with_arrays
+from matmill._call import triton_launcher
 from matmill._call.quantization import scale_shape
 from matmill._cli.shapes.record import Record, Stored
 from matmill._plan.machine import Machine
@@ -145,11 +144,7 @@ class PackedProduct:
     def problem(self) -> Any:
         x = self.tensors()
         call = x.pop("b")._product(False, x.pop("a"), **x)
-        described = [
-            each if each is None else Description(0, STORED_CODES[each.dtype], 0, tuple(each.shape), each.stride())
-            for each in call[:ARRAYS]
-        ]
-        problem = problem_of(_native.signature(with_arrays(call, described))[0])
+        problem = problem_of(_native.signature(triton_launcher._described(call))[0])
         return replace(problem, backend=backend_of(self), sm_limit=self.sm_limit)
 
     def is_right(self, device: str) -> bool:

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STORED_FILES
+from support.damage import damaged_lines
 from support.plans import H100, problem_of_call
 from support.processes import output_of, start_python
 from typer.testing import CliRunner
@@ -125,17 +126,10 @@ def test_a_damaged_packed_call_is_refused(record, old, new, message):
 
 
 @settings(max_examples=200)
-@given(st.data())
-def test_fuzzed_packed_calls_are_refused_or_planned(data):
-    fields = part = json.loads(data.draw(st.sampled_from(STORED.splitlines())))
-    while True:
-        key = data.draw(st.sampled_from(list(part) if isinstance(part, dict) else range(len(part))))
-        if not isinstance(part[key], dict | list) or data.draw(st.integers(0, 5)) == 5:
-            break
-        part = part[key]
-    part[key] = data.draw(st.none() | st.integers() | st.integers(-3, 300) | st.floats() | st.lists(st.integers()))
+@given(damaged_lines(STORED, st.none() | st.integers() | st.integers(-3, 300) | st.floats() | st.lists(st.integers())))
+def test_fuzzed_packed_calls_are_refused_or_planned(line):
     try:
-        records = parse_records([json.dumps(fields)], print)
+        records = parse_records([line], print)
     except ValueError as error:
         assert str(error).startswith("line 1 is not a recorded call")
     else:

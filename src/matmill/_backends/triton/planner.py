@@ -19,7 +19,7 @@ _LAUNCH_US = 2.5
 _ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
 
 # By the method of multiplying: the tile, warps, the most stages, and the blocks that share a multiprocessor. A chip's
-# file has the rate of each, which is only estimated for 8bit, int32, packed and the 16-row tile of 16bit.
+# file has the rate of each, which is only estimated for 8bit, int32 and the 16-row tile of 16bit.
 _TILINGS = {
     "16bit": [
         (128, 256, 64, 8, 3, 1),
