@@ -69,6 +69,7 @@ double work_of(const Problem& problem) {
 }
 
 void multiply(const Problem& problem, int threads, Forced forced) {
+  if (problem.gate) return multiply_gated(problem, threads, forced);
   const Team team = team_for(threads, work_of(problem));
   for_each_launch(problem, [&](const Matrices& matrices) { run(problem, matrices, team, forced); });
 }

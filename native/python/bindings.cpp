@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "runtime/error.h"
+#include "runtime/indexed.h"
 #include "runtime/ragged.h"
 
 namespace nb = nanobind;
@@ -29,7 +30,7 @@ static nb::object to_python(const Layout& x, Role role) {
   if (role == Role::scale || role == Role::decoding)
     return nb::make_tuple(size(0), size(1), name_of(x.dtype), x.vector_bytes);
   return nb::make_tuple(name_of(x.dtype), ORDERS[int(x.order)], x.aligned, x.whole_vectors, x.on_cache_lines,
-                        nb::make_tuple(x.repeats[0], x.repeats[1], x.repeats[2], x.repeats[3]));
+                        nb::make_tuple(x.repeats[0], x.repeats[1], x.repeats[2], x.repeats[3]), x.interleaved);
 }
 
 nb::dict to_python(const Signature& x) {
@@ -50,6 +51,7 @@ nb::dict to_python(const Signature& x) {
   fields["accumulator_dtype"] = name_of(x.accumulator_dtype), fields["epilogue_dtype"] = name_of(x.epilogue_dtype);
   fields["allow_tf32"] = x.options.allow_tf32, fields["batch_invariant"] = x.options.batch_invariant;
   fields["sm_limit"] = x.options.sm_limit;
+  if (x.gating != Gating::none) fields["gate"] = nb::make_tuple(GATINGS[int(x.gating)], x.has_full_gate);
   return fields;
 }
 
@@ -124,7 +126,8 @@ void run_on_cpu(const Problem& problem) {
     return cpu::multiply(problem, 1, forced_on_cpu);
   const int threads = nb::cast<int>(hooks.cpu_threads());
   const nb::gil_scoped_release unlocked;
-  if (!is_dense) return cpu::multiply_all(groups_of(problem), threads, forced_on_cpu);
+  if (!is_dense)
+    return cpu::multiply_all((problem.form == Form::indexed ? rows_of : groups_of)(problem), threads, forced_on_cpu);
   (is_product ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
 }
 

@@ -57,6 +57,7 @@ Problem read_problem(nb::handle record, bool runs) {
 // Returns false, with nothing launched, if only Triton's own launcher can run it.
 bool run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
   if (problem.device == CPU) return run_on_cpu(problem), true;
+  if (problem.form == Form::indexed && problem.empty()) return true;
   const ProgramCache::Entry program = forced ? forced->program : program_for(signature_of(problem));
   if (program) launch(*program, problem, allocate);
   return bool(program);
@@ -164,6 +165,15 @@ void make_program(ProgramHandle* self, const std::vector<i64>& words, const std:
   new (self) ProgramHandle{std::make_shared<Program>(words, functions)};
 }
 
+void launch_with(const ProgramHandle& self, Device device, nb::tuple given) {
+  Inputs inputs{};
+  if (given.size() > inputs.size()) throw ValueError("a program has too many inputs");
+  for (std::size_t i = 0; i < given.size(); ++i) inputs[i] = nb::cast<i64>(given[i]);
+  const driver::Stream stream = current_stream(device);
+  const nb::gil_scoped_release unlocked;
+  self.program->launch(device, inputs, stream);
+}
+
 nb::bytes to_bytes(const std::string& content) { return nb::bytes(content.data(), content.size()); }
 std::string from_bytes(const nb::bytes& content) { return {content.c_str(), content.size()}; }
 
@@ -212,17 +222,10 @@ void connect(nb::handle given) {
   connect_arrays(given);
   connect_call_type(given.attr("Call"));
   const auto hold = [&](const char* name) { return nb::getattr(given, name).release(); };
-  hooks = {hold("dtypes"),
-           hold("view"),
-           hold("checked_settings"),
-           hold("check_backend"),
-           hold("torch_allows_tf32"),
-           hold("is_native"),
-           hold("allocate_numpy"),
-           hold("empty_on_cpu"),
-           hold("deliver"),
-           hold("mark_written"),
-           hold("find_program"),
+  hooks = {hold("dtypes"),           hold("view"),           hold("view_second"),
+           hold("checked_settings"), hold("check_backend"),  hold("torch_allows_tf32"),
+           hold("is_native"),        hold("allocate_numpy"), hold("empty_on_cpu"),
+           hold("deliver"),          hold("mark_written"),   hold("find_program"),
            hold("cpu_threads")};
 }
 
@@ -250,6 +253,7 @@ void define_tables(nb::module_& module) {
   module.attr("DTYPES") = dtypes;
   module.attr("ACTIVATIONS") = activations;
   module.attr("BACKENDS") = names(BACKENDS);
+  module.attr("GATINGS") = names(GATINGS);
   module.attr("FORMS") = names(FORMS);
   module.attr("OPERATIONS") = names(OPERATIONS);
   module.attr("ARGUMENTS") = names(ARGUMENTS);
@@ -280,6 +284,7 @@ void define(nb::module_& module) {
 
   nb::class_<ProgramHandle>(module, "Program")
       .def("__init__", make_program)
+      .def("launch", launch_with)
       .def("evaluate", [](const ProgramHandle& self, nb::handle record, std::uintptr_t workspace) {
         const Problem problem = read_problem(record, true);
         std::vector<std::vector<i64>> launches;

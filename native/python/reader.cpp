@@ -10,7 +10,20 @@ namespace matmill::python {
 namespace {
 
 // What follows the operands in a record.
-enum Field { OUT_DTYPE = OPERANDS, ALPHA, BETA, ACTIVATION, LINEAR, FORMAT, GROUP_SIZE, IN_FEATURES, OPTIONS, FIELDS };
+enum Field {
+  OUT_DTYPE = OPERANDS,
+  ALPHA,
+  BETA,
+  ACTIVATION,
+  LINEAR,
+  FORMAT,
+  GROUP_SIZE,
+  IN_FEATURES,
+  GATE,
+  INDEXED,
+  OPTIONS,
+  FIELDS
+};
 constexpr int OPTION_COUNT = 4;
 
 // Held for the life of the process.
@@ -97,6 +110,7 @@ Reader::Reader(nb::handle record, nb::handle view, bool gradients)
     : Call{}, record_(record), view_(view), gradients_(gradients) {
   if (!is_call(record)) throw TypeError("the runtime takes a Call");
   linear = bool(nb::bool_(field(LINEAR)));
+  indexed = field(INDEXED).is(Py_True);
 }
 
 bool Reader::read(Py_ssize_t index) {
@@ -126,6 +140,7 @@ bool Reader::read(Py_ssize_t index) {
   }
   if (index > 0) return true;
   if (!field(FORMAT).is_none()) read_packing();
+  if (!field(GATE).is_none()) read_gate();
   if (!read_settings(record_)) read_settings(hooks.checked_settings(record_));
   read_options(is_description(index < 0 ? field(A) : nb::handle(PyTuple_GET_ITEM(field(A).ptr(), 0))));
   return arrays[A]->device != CPU || options.backend != Backend::triton;
@@ -137,12 +152,16 @@ bool Reader::read_directly(nb::handle x, Operand operand, Array& array) const {
   const bool is_read = source_ == Source::tensors
                            ? read_ordinary(x, array) && !(gradients_ && requires_grad(x))
                            : source_ == Source::numpy && read_numpy(x, role == Role::result, array);
+  if (indexed && role == Role::index) return is_read;
   return is_read &&
          (role == Role::scale ? array.dtype == DType::float32 : is_packed || int(array.dtype) < ARRAY_DTYPES);
 }
 
 nb::handle Reader::viewed(Operand operand, Py_ssize_t index) {
-  const nb::object made = index < 0 ? view_(record_, int(operand)) : view_(record_, int(operand), index);
+  return held(index < 0 ? view_(record_, int(operand)) : view_(record_, int(operand), index));
+}
+
+nb::handle Reader::held(nb::object made) {
   if (!held_) held_ = nb::list();
   nb::borrow<nb::list>(held_).append(made);
   return made;
@@ -177,6 +196,26 @@ void Reader::read_packing() {
   if (!nb::try_cast(field(GROUP_SIZE), group_size) || !nb::try_cast(field(IN_FEATURES), k))
     throw TypeError("group_size and in_features must be whole numbers");
   view_as_codes(storage_[B], *format, k, linear);
+}
+
+// It is a `Gate` of _call/call.py.
+void Reader::read_gate() {
+  const auto given = nb::cast<nb::tuple>(field(GATE));
+  const nb::handle up = given[0], limit = given[1], slopes = given[4];
+  if (!is_call(up)) throw TypeError("a gate's up must be a Call");
+  for (int x = 0; x < OPERANDS; ++x) {
+    nb::handle second = PyTuple_GET_ITEM(up.ptr(), x);
+    if (second.is_none() || x == A || x == OFFSETS) continue;
+    if (!read_directly(second, Operand(x), seconds_[x]))
+      read_array(is_description(second) ? second : held(hooks.view_second(record_, x)), "up", seconds_[x]);
+    gate_.seconds[x] = &seconds_[x];
+  }
+  if (format && gate_.seconds[B]) view_as_codes(seconds_[B], *format, storage_[B].shape[b_k_axis()], linear);
+  gate_.gating = !gate_.seconds[B] ? Gating::gradient : slopes.is_none() ? Gating::result : Gating::result_and_slopes;
+  if (!limit.is_none()) gate_.limit = nb::cast<double>(limit);
+  gate_.alpha = nb::cast<double>(given[2]), gate_.offset = nb::cast<double>(given[3]);
+  if (!slopes.is_none()) gate_.slopes_array = &read_array(slopes, "the slopes", slopes_), gate_.slopes = slopes_.data;
+  gate = &gate_;
 }
 
 // They are a `Passed` of _options.py. Python has no array to check the back end against, if it gave a Description.

@@ -39,16 +39,19 @@ class Reader : public Call {
 
   bool read_directly(nanobind::handle x, Operand operand, Array& array) const;
   nanobind::handle viewed(Operand operand, Py_ssize_t index);
+  nanobind::handle held(nanobind::object made);
   void read_viewed(nanobind::handle x, Operand operand, Py_ssize_t index);
   bool read_settings(nanobind::handle record);
   void read_packing();
+  void read_gate();
   void read_options(bool from_description);
 
   nanobind::handle record_, view_;
   bool gradients_;
   Source source_ = Source::tensors;
   nanobind::object held_;  // a list of what `view_` has made
-  Array storage_[OPERANDS];
+  Array storage_[OPERANDS], seconds_[OPERANDS], slopes_;
+  GivenGate gate_;
 };
 
 }  // namespace matmill::python

@@ -22,10 +22,11 @@ enum class DType : std::uint8_t {
   int32,
   float8_e4m3fn,
   float8_e5m2,
-  uint8,  // this and the rest occur only in packed weights
+  uint8,  // this and the next three occur only in packed weights
   uint4,
   float4_e2m1,
   nf4,
+  int64,  // only of the ids of experts
 };
 constexpr int ARRAY_DTYPES = int(DType::uint8);  // those before it are the types of ordinary operands
 constexpr struct {
@@ -47,6 +48,7 @@ constexpr struct {
     {"uint4", 4, true, 15, -1},
     {"float4_e2m1", 4, false, 6, -1},
     {"nf4", 4, false, 1, -1},
+    {"int64", 64, true, 0x1p63, 0},
 };
 
 inline std::string name_of(DType dtype) { return DTYPES[int(dtype)].name; }

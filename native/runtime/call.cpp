@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/error.h"
+#include "runtime/indexed.h"
 #include "runtime/ragged.h"
 
 namespace matmill {
@@ -118,7 +119,11 @@ void check(const Call& call, Array& result) {
   result.data = nullptr;
   result.device = a->device;
   result.dtype = result_dtype(call, a, b);
-  call[OFFSETS] ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
+  if (call.indexed) {
+    check_indexed_shapes(call, result);
+  } else {
+    call[OFFSETS] ? check_ragged_shapes(call, result) : check_dense_shapes(call, a, b, result);
+  }
   for (Named x : {a, b})  // no other input is larger than these or the result
     if (is_too_large(*x.array)) throw ValueError(x.has_shape() + ", but must have and span fewer than 2^56 elements");
   std::fill_n(result.strides, result.rank, 0);
@@ -130,6 +135,7 @@ void check(const Call& call, Array& result) {
   });
   if (result.dtype == DType::int32) check_integer_epilogue(call);
   if (call[OUT]) check_out(call.named(OUT), result);
+  if (call.gate) check_gate(call, result);
 }
 
 bool out_clobbers_input(const Call& call) {

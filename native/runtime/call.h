@@ -4,6 +4,7 @@
 #include <array>
 #include <optional>
 
+#include "runtime/gate.h"
 #include "runtime/operands.h"
 #include "runtime/packing.h"
 
@@ -50,6 +51,8 @@ struct Call {
   bool linear;                     // b is a weight, stored as (N, K), and messages call the operands x and weight
   const Format* format = nullptr;  // if b is a packed weight
   i64 group_size = 0;              // of such a weight; K or more stands for the row
+  const GivenGate* gate = nullptr;
+  bool indexed = false;  // see indexed.h
 
   const Array* operator[](int operand) const { return arrays[operand]; }
   const char* name(int operand) const {

@@ -25,6 +25,8 @@ struct OperandInfo {
   constexpr bool has_shape_of_result() const { return rows == Dimension::m && columns == Dimension::n; }
   // Whether the epilogue reads one element of it for each element of the result, to which it broadcasts.
   constexpr bool is_elementwise() const { return has_shape_of_result() && role != Role::result; }
+  // Whether it belongs to b. Such an operand differs from one expert to the next, and from a gate to its up.
+  constexpr bool is_of_weight() const { return rows == Dimension::k || partner == BIAS; }
   // Whether kernels depend on its order and alignment. They read the others through any strides.
   constexpr bool has_layout() const { return role == Role::factor || role == Role::addend || role == Role::result; }
 };

@@ -60,7 +60,7 @@ void check_packing(const Call& call) {
     if (call[scale])
       throw TypeError(std::string(call.name(scale)) + " is given, but " + b.name +
                       " is a packed weight, which has its own scales; use alpha");
-  if (call[OFFSETS] && (a->rank != 2 || b->rank != 3))
+  if (call[OFFSETS] && !call.indexed && (a->rank != 2 || b->rank != 3))
     throw ValueError(a.has_shape() + " and " + b.has_shape() +
                      ", but with a packed weight they must be (T, K) and (G, K, N)");
 

@@ -55,7 +55,7 @@ void version_1_fields(Signature& x, Field& field) {
     scale = present ? Layout::strided(DType::float32, scale.group_size[0], scale.group_size[1]) : Layout{};
   }
   field(x.accumulator_dtype, 1, ARRAY_DTYPES), field(x.epilogue_dtype, 1, ARRAY_DTYPES);
-  field(x.activation, 1, std::size(ACTIVATIONS)), field(x.form, 1, std::size(FORMS)),
+  field(x.activation, 1, std::size(ACTIVATIONS)), field(x.form, 1, int(Form::list) + 1),
       field(x.kind, 1, int(Kind::quantization) + 1);
   field(x.options.backend, 1, std::size(BACKENDS)), field(x.options.allow_tf32), field(x.options.batch_invariant);
   field(zero), field(x.options.sm_limit, 2), field(zero, 6);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "runtime/error.h"
+
 namespace matmill {
 namespace {
 
@@ -183,6 +185,55 @@ Problem ragged(const Call& call, const Array& out) {
   return problem.form == Form::ragged_rows && !problem.batch[1] ? zeros_for(problem) : problem;
 }
 
+Problem indexed(const Call& call, const Array& out) {
+  const Arrays arrays = arrays_of(call, out);
+  Problem problem = as_written(call, arrays);
+  problem.form = Form::indexed;
+  problem.batch[0] = out.shape[0], problem.batch[1] = out.shape[1], problem.m = 1;
+  problem.experts = call[B]->shape[0];
+  for_each_operand([&](Operand x, const OperandInfo& info) {
+    Matrix& matrix = problem.matrices[x];
+    if (!arrays[x]) return;
+    if (info.is_of_weight()) {
+      matrix.batch[1] = stride_from_end(arrays[x], x == BIAS ? 2 : 3);
+    } else {
+      const int rank = arrays[x]->rank;
+      matrix.batch[0] = stride_from_end(arrays[x], rank);
+      matrix.batch[1] = rank == 3 || x == OFFSETS ? stride_from_end(arrays[x], rank - 1) : 0;
+    }
+    if (info.rows == Dimension::m) matrix.row = 0;
+  });
+  settle(problem);
+  return problem;
+}
+
+Problem dense(const Call& call, const Array& out) {
+  const Arrays arrays = arrays_of(call, out);
+  Problem problem = as_written(call, arrays);
+  Axes axes = batch_axes(arrays, (call[A]->rank > 1) + (call[B]->rank > 1));
+  if (is_packed(problem.matrices) || call.gate) {
+    fold_into_rows(problem, axes);
+  } else {
+    for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
+      fold_into_rows(problem, axes);
+      transpose(problem, axes);
+    }
+    const Matrix& result = problem.matrices[OUT];
+    if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
+  }
+  if (call.gate && !axes.empty()) throw ValueError("the rows of a gated product must lie at one stride; reshape x");
+  settle(problem);
+  place_axes(problem, axes);
+  return problem;
+}
+
+void add_gate(Problem& problem, const Call& call) {
+  problem.gate = *call.gate;
+  for (int x = 0; x < OPERANDS; ++x)
+    if (problem.gate.doubles(x) && problem.matrices[x].present)
+      problem.matrices[x].batch[0] = distance_to_second(call, x);
+}
+
 }  // namespace
 
 void transpose(Matrices& matrices) {
@@ -214,22 +265,9 @@ void settle_unit_axes(Matrix& x, i64 rows, i64 columns) {
 }
 
 Problem canonical(const Call& call, const Array& out) {
-  if (call[OFFSETS]) return ragged(call, out);
-  const Arrays arrays = arrays_of(call, out);
-  Problem problem = as_written(call, arrays);
-  Axes axes = batch_axes(arrays, (call[A]->rank > 1) + (call[B]->rank > 1));
-  if (is_packed(problem.matrices)) {
-    fold_into_rows(problem, axes);
-  } else {
-    for (int sides = axes.empty() ? 0 : 2; sides > 0; --sides) {
-      fold_into_rows(problem, axes);
-      transpose(problem, axes);
-    }
-    const Matrix& result = problem.matrices[OUT];
-    if (problem.m > 1 && (problem.n == 1 || std::abs(result.row) < std::abs(result.column))) transpose(problem, axes);
-  }
-  settle(problem);
-  place_axes(problem, axes);
+  Problem problem = (call.indexed ? indexed : call[OFFSETS] ? ragged : dense)(call, out);
+  const bool has_no_groups = call[OFFSETS] && problem.form == Form::dense;
+  if (call.gate && !has_no_groups) add_gate(problem, call);
   return problem;
 }
 
@@ -247,6 +285,7 @@ Problem zeros_for(Problem problem) {
   if (is_packed_b) problem.matrices[B].dtype = problem.matrices[A].dtype;
   problem.form = Form::dense;
   problem.activation = Activation::none;
+  problem.gate = {};
   problem.batch[1] = 1, problem.k = 0;
   return problem;
 }

@@ -19,9 +19,10 @@ constexpr Operand SOURCE = A, QUANTIZED = OUT, NEW_SCALE = A_SCALE;
 // A dequantization has a packed b, as a product does, and writes its transpose to this matrix of N x K.
 constexpr Operand DEQUANTIZED = A;
 
-// How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h and list.h.
-enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list };
-constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list"};
+// How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h, list.h and
+// indexed.h.
+enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list, indexed };
+constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list", "indexed"};
 constexpr i64 LONGEST_IN_GROUPS = i64(1) << 30;  // their kernels count in 32 bits
 
 // A batch of matrices, with strides in elements. A scale, and what decodes a packed b, lies over its factor, with
@@ -79,7 +80,7 @@ struct OuterAxes {
 // Canonical means:
 // - batch axes are merged with each other, and into M or N, wherever the strides allow;
 // - the product is transposed if that gives `out` the smaller stride along N, or turns one column into one row,
-//   unless b is packed;
+//   unless b is packed, or the product is gated or indexed;
 // - the stride of an axis of length 1 does not depend on what the caller had there;
 // - c is absent if beta is 0, and scales are if K is. Without terms b is not packed either.
 struct Problem {
@@ -93,10 +94,13 @@ struct Problem {
   OuterAxes outer;  // kernels take two batch axes, and for_each_launch() walks any others
   Form form = Form::dense;
   Kind kind = Kind::product;
+  Gate gate;
+  i64 experts;  // of an indexed product
 
   bool empty() const {
     const auto vanishes = [](const BatchAxis& axis) { return axis.size == 0; };
-    return !m || !n || !batch[0] || !batch[1] || std::any_of(outer.begin(), outer.end(), vanishes);
+    return !m || !n || !batch[0] || !batch[1] || (form == Form::indexed && !experts) ||
+           std::any_of(outer.begin(), outer.end(), vanishes);
   }
   i64 size(Dimension along) const { return std::array<i64, 4>{1, m, n, k}[int(along)]; }
   i64 rows(int operand) const { return size(OPERAND_INFO[operand].rows); }

@@ -19,6 +19,23 @@ i64 bit_pattern(double value, DType dtype) {
   return bits;
 }
 
+Inputs inputs_of(const Problem& problem, const Matrices& matrices, void* workspace) {
+  const DType real = epilogue_dtype(matrices);
+  const Gate& gate = problem.gate;
+  Inputs inputs;
+  i64* next = inputs.data();
+  for (i64 input :
+       {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bit_pattern(problem.alpha, real),
+        bit_pattern(problem.beta, real), reinterpret_cast<i64>(workspace)})
+    *next++ = input;
+  for (const Matrix& x : matrices)
+    for (i64 input : {reinterpret_cast<i64>(x.data), x.batch[0], x.batch[1], x.row, x.column}) *next++ = input;
+  for (double input : {gate.limit, gate.alpha, 1 / gate.alpha, gate.offset})
+    *next++ = gate ? bit_pattern(input, real) : 0;
+  for (i64 input : {reinterpret_cast<i64>(gate.slopes), problem.experts}) *next++ = input;
+  return inputs;
+}
+
 // A multiplier in the low word and a shift in the high one, with which `x * multiplier >> shift` is `x / divisor`
 // for all 31-bit numbers.
 i64 reciprocal_of(i64 divisor) {
@@ -160,16 +177,8 @@ Program::Program(const std::vector<i64>& words, const std::vector<driver::Functi
   Reader::require(reader.done());
 }
 
-void Program::fill_slots(const Problem& problem, const Matrices& matrices, void* workspace, i64* values) const {
-  const DType real = epilogue_dtype(matrices);
-  i64 inputs[INPUTS], *next = inputs;
-  for (i64 input :
-       {problem.batch[0], problem.batch[1], problem.m, problem.n, problem.k, bit_pattern(problem.alpha, real),
-        bit_pattern(problem.beta, real), reinterpret_cast<i64>(workspace)})
-    *next++ = input;
-  for (const Matrix& x : matrices)
-    for (i64 input : {reinterpret_cast<i64>(x.data), x.batch[0], x.batch[1], x.row, x.column}) *next++ = input;
-  next = values;
+void Program::fill_slots(const Inputs& inputs, i64* values) const {
+  i64* next = values;
   for (const auto& [kind, x, y] : operations_)
     *next++ = kind == Operation::constant ? x
               : kind == Operation::input  ? inputs[x]
@@ -178,7 +187,7 @@ void Program::fill_slots(const Problem& problem, const Matrices& matrices, void*
 
 std::vector<i64> Program::evaluate(const Problem& problem, const Matrices& matrices, void* workspace) const {
   std::vector<i64> values(operations_.size());
-  fill_slots(problem, matrices, workspace, values.data());
+  fill_slots(inputs_of(problem, matrices, workspace), values.data());
   return values;
 }
 
@@ -193,10 +202,17 @@ void Program::launch(const Problem& problem, void* workspace, driver::Stream str
   const driver::DeviceScope scope(problem.device);
   for_each_launch(problem, [&](const Matrices& matrices) {
     i64 values[MAX_SLOTS];
-    fill_slots(problem, matrices, workspace, values);
+    fill_slots(inputs_of(problem, matrices, workspace), values);
     if (!uploads_.empty() && !table.empty()) upload(uploads_, table, problem.batch[1], values, scope, stream);
     for (const Step& step : steps_) launch_step(step, values, scope, stream);
   });
+}
+
+void Program::launch(Device device, const Inputs& inputs, driver::Stream stream) const {
+  const driver::DeviceScope scope(device);
+  i64 values[MAX_SLOTS];
+  fill_slots(inputs, values);
+  for (const Step& step : steps_) launch_step(step, values, scope, stream);
 }
 
 }  // namespace matmill

@@ -18,7 +18,10 @@ constexpr const char* OPERATIONS[] = {"constant", "add", "multiply", "divide", "
 
 // The inputs are first batch[0], batch[1], m, n, k, the bits of alpha and beta in the epilogue's type, and the
 // workspace's address; and then for each operand: data, batch[0], batch[1], row, column.
-constexpr int SCALAR_INPUTS = 8, MATRIX_INPUTS = 5, INPUTS = SCALAR_INPUTS + MATRIX_INPUTS * OPERANDS;
+// Last come those that no stored plan uses, whose numbers may change: a gate's limit, alpha, 1 / alpha and offset, in
+// the epilogue's type; the address of its slopes; and the number of experts.
+constexpr int SCALAR_INPUTS = 8, MATRIX_INPUTS = 5, INPUTS = SCALAR_INPUTS + MATRIX_INPUTS * OPERANDS + 6;
+using Inputs = std::array<i64, INPUTS>;
 
 // One kernel parameter: a struct of 32-bit or of 64-bit words, a tensor map, or a piece of a list's table.
 struct Argument {
@@ -59,10 +62,13 @@ class Program {
   // piece through the first of those steps that holds all the rest, or else through the last.
   void launch(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table = {}) const;
 
+  // For kernels that compute no Problem, and give the inputs a meaning of their own.
+  void launch(Device device, const Inputs& inputs, driver::Stream stream) const;
+
   std::array<i64, 2> tile;  // the rows and columns by which a list's table counts its tiles
 
  private:
-  void fill_slots(const Problem& problem, const Matrices& matrices, void* workspace, i64* values) const;
+  void fill_slots(const Inputs& inputs, i64* values) const;
 
   std::vector<Operation> operations_;
   std::vector<Step> uploads_, steps_;

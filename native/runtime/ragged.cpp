@@ -28,12 +28,21 @@ Problem part_of(Problem part, i64 group, i64 begin, i64 end) {
     if (info.columns == ragged) matrix.advance(index(1) * matrix.column);
     if (info.role == Role::scale && !part.k) matrix.present = false;
   });
+  if (part.gate.slopes) part.gate.slopes += bytes_of(part.matrices[OUT].dtype, begin * 2 * part.n);
   part.form = Form::dense;
   part.batch[1] = 1;
   return part;
 }
 
 }  // namespace
+
+void check_bias_of_groups(const Call& call, i64 groups) {
+  const Named bias = call.named(BIAS);
+  const i64 n = call[B]->shape[call.b_n_axis()];
+  if (bias.array && (bias->rank != 2 || bias->shape[0] != groups || bias->shape[1] != n))
+    throw ValueError(bias.has_shape() + ", but needs a row for each group: (" + std::to_string(groups) + ", " +
+                     std::to_string(n) + ")");
+}
 
 void check_ragged_shapes(const Call& call, Array& result) {
   const Named a = call.named(A), b = call.named(B), offsets = call.named(OFFSETS), bias = call.named(BIAS);
@@ -43,9 +52,9 @@ void check_ragged_shapes(const Call& call, Array& result) {
   if (offsets->shape[0] > MOST_GROUPS) throw ValueError(offsets.has_shape() + ", but there may be at most 2^20 groups");
   const auto both = [&] { return a.has_shape() + " and " + b.has_shape(); };
   if (std::min(a->rank, b->rank) != 2 || std::max(a->rank, b->rank) > 3 ||
-      a->shape[a->rank - 1] != b->shape[b->rank - 2])
+      a->shape[a->rank - 1] != b->shape[call.b_k_axis()])
     throw ValueError(both() + ", but they must be (T, K) and (G, K, N), (M, T) and (T, N), or (G, M, K) and (K, T)");
-  const i64 groups = offsets->shape[0], m = a->shape[a->rank - 2], n = b->shape[b->rank - 1];
+  const i64 groups = offsets->shape[0], m = a->shape[a->rank - 2], n = b->shape[call.b_n_axis()];
   for (Named x : {a, b}) {
     if (x->rank == 3 && x->shape[0] != groups)
       throw ValueError(x.has_shape() + " and " + offsets.has_shape() +
@@ -60,9 +69,7 @@ void check_ragged_shapes(const Call& call, Array& result) {
 
   if (bias.array && b->rank != 3)
     throw ValueError("bias is given and " + both() + ", but only (T, K) @ (G, K, N) takes a bias");
-  if (bias.array && (bias->rank != 2 || bias->shape[0] != groups || bias->shape[1] != n))
-    throw ValueError(bias.has_shape() + ", but needs a row for each group: (" + std::to_string(groups) + ", " +
-                     std::to_string(n) + ")");
+  check_bias_of_groups(call, groups);
   for (int x = 0; x < OPERANDS; ++x)
     if (call[x] && OPERAND_INFO[x].role == Role::scale)
       check_scale(call.scaled_by(x), *call[x], *call[OFFSETS], splits_sum);

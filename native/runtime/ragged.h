@@ -12,6 +12,9 @@ namespace matmill {
 // The part of check() that is about shapes, for a call with offsets.
 void check_ragged_shapes(const Call& call, Array& result);
 
+// A bias of a weight with `groups` matrices has a row for each.
+void check_bias_of_groups(const Call& call, i64 groups);
+
 // One dense product for each group, and one for the zeros past the last. It reads the offsets, which must be on the
 // CPU, and throws ValueError if they are out of order or out of range.
 std::vector<Problem> groups_of(const Problem& problem);

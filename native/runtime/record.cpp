@@ -139,7 +139,7 @@ std::string operand_field(const Call& call, int operand) {
 
 void record_product(const Call& call, bool in_place, const Problem& problem) {
   Log* const log = Log::instance();
-  if (!log || !log->is_new(problem)) return;
+  if (!log || call.gate || call.indexed || !log->is_new(problem)) return;
   std::string fields;
   for (int x = 0; x < OPERANDS; ++x)
     if (x == OUT ? in_place : call.reads(x)) fields += operand_field(call, x);

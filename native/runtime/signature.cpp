@@ -41,13 +41,19 @@ Layout layout_of(const Problem& problem, int operand) {
     return stride >= 0 && stride < (i64(8) << 40) / bits && stride * bits % 128 == 0;
   };
   const i64 pitch = by_rows ? x.row : x.column, length = by_rows ? columns : rows;
-  layout.aligned = layout.order != Order::strided && reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 &&
-                   pitch >= length && addressable(pitch) && addressable(x.batch[0]) && addressable(x.batch[1]);
+  const bool starts_well = reinterpret_cast<std::uintptr_t>(x.data) % 16 == 0 && addressable(x.batch[1]);
+  const bool is_gate = operand == B && problem.gate.has_up();  // the up gets a tensor map of its own
+  layout.aligned = layout.order != Order::strided && starts_well && pitch >= length && addressable(pitch) &&
+                   (is_gate ? x.batch[0] * bits % 128 == 0 : addressable(x.batch[0]));
+  layout.interleaved =
+      is_gate && x.batch[0] == 1 && x.column == 2 && starts_well && x.row >= 2 * columns && addressable(x.row);
   for (const BatchAxis& axis : problem.outer) layout.aligned &= axis.strides[operand] * bits % 128 == 0;
   layout.whole_vectors = layout.aligned && length * bits % 128 == 0;
   layout.on_cache_lines = layout.aligned && pitch * bits % 1024 == 0;
 
-  for (int d = 0; d < 2; ++d) layout.repeats[d] = problem.batch[d] > 1 && x.batch[d] == 0;
+  const bool has_own_batch =
+      OPERAND_INFO[operand].is_of_weight() && (problem.gate.has_up() || problem.form == Form::indexed);
+  for (int d = 0; d < 2; ++d) layout.repeats[d] = (problem.batch[d] > 1 || has_own_batch) && x.batch[d] == 0;
   layout.repeats[2] = rows > 1 && x.row == 0;
   layout.repeats[3] = columns > 1 && x.column == 0;
   return layout;
@@ -72,6 +78,8 @@ Signature signature_of(const Problem& problem) {
   signature.kind = problem.kind;
   signature.form = problem.form;
   signature.options = problem.options;
+  signature.gating = problem.gate.gating;
+  signature.has_full_gate = problem.gate.is_full();
   return signature;
 }
 

@@ -23,11 +23,12 @@ struct Layout {
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
   std::uint8_t
       vector_bytes;  // of what decodes a packed b: its rows are whole aligned vectors of so many bytes, up to 16
-  bool unused[2];
+  bool interleaved;  // of a gated b: its columns alternate with the up's, in aligned rows
+  bool unused;
   GroupSize group_size[2];  // of a scale, or of what decodes a packed b
 
   static Layout strided(DType dtype, GroupSize rows = 0, GroupSize columns = 0) {
-    return {dtype, Order::strided, false, false, false, {}, 0, {}, {rows, columns}};
+    return {dtype, Order::strided, false, false, false, {}, 0, false, false, {rows, columns}};
   }
 };
 
@@ -39,8 +40,10 @@ struct Signature {
   Form form;
   Activation activation;
   DType accumulator_dtype, epilogue_dtype;
-  bool unused;
+  Gating gating;
   Options options;
+  bool has_full_gate;
+  bool unused[7];
 
   bool operator==(const Signature& other) const;
   struct Hash {

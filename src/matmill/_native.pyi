@@ -11,6 +11,7 @@ FORMATS: dict[str, tuple[str, str | None, bool, bool, tuple[int | None, ...]]]
 CODE_VALUES: dict[str, tuple[float, ...]]
 ARRAY_DTYPES: int  # the first so many types are those of ordinary operands
 BACKENDS: tuple[str, ...]
+GATINGS: tuple[str, ...]
 FORMS: tuple[str, ...]
 OPERATIONS: tuple[str, ...]
 ARGUMENTS: tuple[str, ...]
@@ -21,6 +22,8 @@ class Program:
     """A plan whose kernels are loaded. See native/runtime/program.h."""
 
     def __init__(self, words: Sequence[int], functions: Sequence[int], /) -> None: ...
+    def launch(self, device: int, inputs: tuple[int, ...], /) -> None:
+        """Enqueues it on the current stream, with these as its first inputs."""
     def evaluate(self, call: tuple[Any, ...], workspace: int, /) -> tuple[list[list[int]], bool]:
         """The value of every slot in each launch of either kind of call, and whether a and b changed places."""
 

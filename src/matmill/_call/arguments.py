@@ -91,7 +91,14 @@ def view(call: Call, code: int, index: int | None = None) -> Any:
             left, right = names(call)[:2]
             raise ValueError(f"{left} is on {call.a.device} and {right} is on {call.b.device}; move them to one device")
         return Tensors.view(names(call)[code], arrays[code], is_packed=True)
+    if call.indexed and _OPERANDS[code].role == "index":
+        return Tensors.view("expert_ids", arrays[code], is_packed=True)
     if _OPERANDS[code].role != "scale":
         return kind.view(names(call)[code] + suffix, arrays[code])
     side = 0 if _OPERANDS[code].rows == "m" else 1
     return _scale_view(kind, names(call)[side], arrays[side], side == 0 or call.linear, arrays[code], suffix)
+
+
+def view_second(call: Call, code: int) -> Any:
+    """`view` for an array of a gate's up."""
+    return view(call._replace(**{_OPERANDS[code].name: call.gate.up[code]}), code)

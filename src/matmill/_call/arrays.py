@@ -15,7 +15,8 @@ from matmill._torch_internals import dispatch_keys
 DTYPE_NAMES = ARRAY_DTYPES
 TORCH_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 _TORCH_CODES = {dtype: code for code, dtype in enumerate(TORCH_DTYPES)}
-STORED_CODES = _TORCH_CODES | {torch.uint8: list(DTYPES).index("uint8")}  # with the bytes of a packed weight
+# With the bytes of a packed weight, and the ids of experts.
+STORED_CODES = _TORCH_CODES | {getattr(torch, name): list(DTYPES).index(name) for name in ("uint8", "int64")}
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
 
 
@@ -57,7 +58,7 @@ class Tensors:
 
     @staticmethod
     def code_of(name: str, x: torch.Tensor, is_packed: bool = False) -> int:
-        """`is_packed` is for any tensor of a packed weight."""
+        """`is_packed` is for any tensor of a packed weight, and for ids."""
         codes = STORED_CODES if is_packed else _TORCH_CODES
         if x.dtype not in codes:
             _refuse_dtype(f"{name} has dtype", x.dtype)

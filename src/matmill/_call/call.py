@@ -16,6 +16,8 @@ _DEFAULTS = dict.fromkeys(OPERANDS) | {
     "format": None,  # if b is the codes of a packed weight; those are (..., N, bytes), whatever `linear` is
     "group_size": 0,  # of that weight
     "in_features": 0,  # its K, which the count of its bytes does not tell
+    "gate": None,  # a Gate
+    "indexed": False,  # whether `offsets` has the ids of experts: see native/runtime/indexed.h
     "options": UNSET,
 }
 
@@ -47,6 +49,16 @@ def is_of_packed_weight(call: Call, name: str) -> bool:
 
 def with_arrays(call: Call, arrays: Any) -> Call:
     return Call(*arrays, *call[ARRAYS:])
+
+
+class Gate(NamedTuple):
+    """What makes a Call a gated product, or a gate's gradient. native/runtime/gate.h defines both."""
+
+    up: Call  # only the second of each array that there are two of: the weight's and the bias, or else c and out
+    limit: float | None = None
+    alpha: float = 1.0
+    offset: float = 0.0
+    slopes: Any = None  # a new (M, 2, N) tensor of the result's type, if they are to be written
 
 
 class Description(NamedTuple):

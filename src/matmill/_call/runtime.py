@@ -48,6 +48,7 @@ _native.connect(
         numpy_codes=NUMPY_CODES,
         # For the arguments that are not ordinary.
         view=arguments.view,
+        view_second=arguments.view_second,
         checked_settings=lambda call: arguments.checked_settings(call, kind_of(first_array(call))),
         check_backend=lambda call: arguments.check_backend(call.options[0], names(call)[0], first_array(call)),
         is_native=is_native,

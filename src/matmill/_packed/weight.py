@@ -191,7 +191,7 @@ class PackedWeight(Packed):
         codes, scales, zeros, global_scale = self._tensors
         return Call(
             a, codes, c, bias, out, None, None, offsets, scales, zeros, global_scale, out_dtype, alpha, beta,
-            activation, linear, self._format, self._group_size, self._in_features, passed(),
+            activation, linear, self._format, self._group_size, self._in_features, None, False, passed(),
         )  # fmt: skip
 
 

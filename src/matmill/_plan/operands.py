@@ -22,6 +22,11 @@ class Operand(NamedTuple):
         """Whether the epilogue reads one element of it for each element of the result, to which it broadcasts."""
         return self.has_shape_of_result and self.role != "result"
 
+    @property
+    def is_of_weight(self) -> bool:
+        """Whether it differs from one expert to the next, and from a gate to its up."""
+        return self.rows == "k" or self.name == "bias"
+
 
 class DType(NamedTuple):
     bits: int
@@ -42,7 +47,7 @@ class Format(NamedTuple):
 # Each is in the order of its codes.
 OPERANDS = {row[0]: Operand(*row) for row in _native.OPERANDS}
 DTYPES = {name: DType(*row) for name, row in _native.DTYPES.items()}
-ARRAY_DTYPES = tuple(DTYPES)[: _native.ARRAY_DTYPES]  # the others occur only in packed weights
+ARRAY_DTYPES = tuple(DTYPES)[: _native.ARRAY_DTYPES]  # the others occur only in packed weights, and as ids
 FORMATS = {name: Format(*row) for name, row in _native.FORMATS.items()}
 CODE_VALUES = _native.CODE_VALUES  # by the type of the codes, for those with a table
 ACTIVATION_EFFORTS = _native.ACTIVATIONS  # "piecewise_linear", "light" or "heavy"

@@ -21,6 +21,7 @@ class Layout:
     whole_vectors: bool = False  # it is aligned, and its contiguous rows or columns are whole 16 bytes
     on_cache_lines: bool = False
     repeats: tuple[bool, ...] = (False,) * 4  # it is broadcast along: the outer batch, the inner batch, rows, columns
+    interleaved: bool = False  # of a gated b: its columns alternate with the up's, in rows that TMA can address
 
     @property
     def bits(self) -> int:
@@ -39,6 +40,7 @@ class Layout:
     def __str__(self) -> str:
         """Tuning files store this. Their word for aligned rows that end inside a vector is "ragged"."""
         notes = {"aligned": self.aligned, "ragged": self.aligned and not self.whole_vectors}
+        notes["interleaved"] = self.interleaved
         notes |= zip(("same_outer", "same_inner", "same_rows", "same_columns"), self.repeats, strict=True)
         return " ".join([self.dtype, self.order, *(note for note, holds in notes.items() if holds)])
 
@@ -62,15 +64,27 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """See native/runtime/gate.h."""
+
+    gating: str  # "result", "result_and_slopes" or "gradient"
+    is_full: bool  # it has a limit, an alpha or an offset
+
+    def __str__(self) -> str:
+        """Tuning files store this."""
+        return self.gating + (" full" if self.is_full else "")
+
+
+@dataclass(frozen=True)
 class Problem:
     """A canonical product. Each size is the top of a range, and one plan serves the whole range."""
 
     batch: tuple[int, int]
     m: int
-    n: int
+    n: int  # the columns that are multiplied: with an up, twice those of the result
     k: int
     operands: tuple[Any, ...]  # a Layout, a Scale or None for each of OPERANDS; each is also an attribute, by its name
-    form: str  # "dense", "ragged_rows", "ragged_sum" or "list"; in the others than "dense", batch[1] counts the groups
+    form: str  # "dense" or "indexed"; or "ragged_rows", "ragged_sum" or "list", where batch[1] counts the groups
     activation: str
     multiply_dtype: str  # what the factors are multiplied in, whatever they are stored in
     accumulator_dtype: str
@@ -79,6 +93,7 @@ class Problem:
     allow_tf32: bool
     batch_invariant: bool
     sm_limit: int  # or 0
+    gate: Gate | None = None
 
     # The types of the operands that planners ask for by name.
     a: Layout = field(init=False)
@@ -88,6 +103,7 @@ class Problem:
     out: Layout = field(init=False)
     a_scale: Scale | None = field(init=False)
     b_scale: Scale | None = field(init=False)
+    offsets: Layout | None = field(init=False)
     scales: Scale | None = field(init=False)  # b is packed if it has these; its `rows` is the group size
     zeros: Scale | None = field(init=False)
     global_scale: Scale | None = field(init=False)
@@ -106,6 +122,11 @@ class Problem:
     @property
     def batches(self) -> int:
         return self.batch[0] * self.batch[1]
+
+    @property
+    def parts(self) -> int:
+        """The weights that are multiplied: b, and any up."""
+        return 2 if self.gate and self.gate.gating != "gradient" else 1
 
     @property
     def multiply_bits(self) -> int:
@@ -140,7 +161,9 @@ class Problem:
         if self.form == "dense":
             return self
         groups, m, n, k = self.batch[1], self.m, self.n, self.k
-        if self.form == "list":
+        if self.form == "indexed":
+            groups = self.batches
+        elif self.form == "list":
             groups, m, n, k = 64, 512, 512, 512
         elif self.form == "ragged_rows":  # uneven groups leave more of their last tiles empty than equal ones
             groups = min(groups, m)
@@ -163,7 +186,11 @@ class Problem:
             extras.insert(0, f"{self.b.dtype} codes")
         if self.activation != "none":
             extras.append(self.activation)
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.a.dtype}" + (f" with {', '.join(extras)}" if extras else "")
+        if self.gate:
+            extras.append("a gate" if self.parts > 1 else "a gate's slopes")
+        return f"{batch}{self.m}x{self.n // self.parts}x{self.k} {self.a.dtype}" + (
+            f" with {', '.join(extras)}" if extras else ""
+        )
 
 
 class Dequantization(Problem):
@@ -204,6 +231,9 @@ def problem_of(signature: Signature) -> Any:
         return Quantization(x=x, q=q, scale=scale, **fields)
     pairs = zip(OPERANDS.values(), fields.pop("operands"), strict=True)
     operands = tuple(x and (Scale if each.role in ("scale", "decoding") else Layout)(*x) for each, x in pairs)
+    if "gate" in fields:
+        fields["gate"] = Gate(*fields["gate"])
+        fields["n"] *= 1 if fields["gate"].gating == "gradient" else 2
     return (Problem if signature["kind"] == "product" else Dequantization)(operands=operands, **fields)
 
 

@@ -71,12 +71,20 @@ class Address(NamedTuple):
         return self._replace(row=self.column, column=self.row)
 
 
+def numbered(count: int) -> list[Live]:
+    """The first inputs, for a kernel that gives them a meaning of its own."""
+    return [Live("input", number) for number in range(count)]
+
+
 # The inputs, in the order of native/runtime/program.h.
-SCALARS = OUTER, INNER, M, N, K, ALPHA, BETA, WORKSPACE = tuple(Live("input", number) for number in range(8))
+SCALARS = OUTER, INNER, M, N, K, ALPHA, BETA, WORKSPACE = tuple(numbered(8))
 ADDRESSES = {
     name: Address(*(Live("input", len(SCALARS) + 5 * code + part) for part in range(5)))
     for code, name in enumerate(OPERANDS)
 }
+GATE_LIMIT, GATE_ALPHA, GATE_INVERSE_ALPHA, GATE_OFFSET, SLOPES, EXPERTS = (
+    Live("input", len(SCALARS) + 5 * len(OPERANDS) + number) for number in range(6)
+)
 ENTRIES, TILES = INNER, M  # of a list
 # Those of a quantization, as native/runtime/problem.h places them.
 QUANTIZATION_ADDRESSES = {"x": ADDRESSES["a"], "q": ADDRESSES["out"], "scale": ADDRESSES["a_scale"]}

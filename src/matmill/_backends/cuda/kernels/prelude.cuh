@@ -69,6 +69,17 @@ enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
 constexpr u32 WHOLE_WARP = ~0u;
 DEVICE int lane() { return threadIdx.x % 32; }
 
+// The largest value so far, or the sum so far, along the lanes of a warp.
+template <class Combine>
+DEVICE int scan(int x, Combine&& combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(WHOLE_WARP, x, distance);
+    if (lane() >= distance) x = combine(x, earlier);
+  }
+  return x;
+}
+
 // nvrtc.py follows a kernel with these, for each parameter and each member that the plan gives it.
 template <int INDEX, class Function>
 struct Parameter;

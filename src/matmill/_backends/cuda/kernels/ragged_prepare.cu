@@ -6,17 +6,6 @@
 
 constexpr int THREADS = 256;
 
-// The largest value so far, or the sum so far, along the lanes of a warp.
-template <class Combine>
-DEVICE int scan(int x, Combine&& combine) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(WHOLE_WARP, x, distance);
-    if (threadIdx.x % 32 >= distance) x = combine(x, earlier);
-  }
-  return x;
-}
-
 // One warp's work. An empty group has no strip of rows, so it loads no weights.
 DEVICE void write_strips(const Matrix<const int>& offsets, int groups, int length, int height, int alignment,
                          Strip* strips) {
