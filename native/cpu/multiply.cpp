@@ -49,6 +49,8 @@ Choice choose(const Problem& problem, bool main_path) {
   return {&BLOCKED, m <= SWAPPED_ROWS && n > m && b.row == 1 && k >= 4 * LONG_K};
 }
 
+}  // namespace
+
 void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
   const Choice choice = choose(problem, forced.main_path);
   Job job = job_of(problem, matrices, forced.chosen_isa(), team);
@@ -59,8 +61,6 @@ void run(const Problem& problem, const Matrices& matrices, Team team, Forced for
   }
   choice.path->run(job);
 }
-
-}  // namespace
 
 double work_of(const Problem& problem) {
   constexpr double MOVE = 4;  // reading an element or writing one

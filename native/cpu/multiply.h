@@ -25,7 +25,7 @@ void multiply_gated(const Problem& problem, int threads, Forced forced);
 // Allocates the scratch memory that multiply() would, for the calling thread. It reads no operand.
 void reserve(const Problem& problem, int threads);
 
-// multiply() for products whose results do not overlap. Any may be empty.
+// multiply() for products without outer axes, whose results do not overlap. Any may be empty.
 void multiply_all(const std::vector<Problem>& problems, int threads, Forced forced = {});
 
 // About how long a product takes, in multiply-adds.

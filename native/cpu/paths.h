@@ -1,7 +1,7 @@
 // The loop nests around the kernels. In each, the order of a sum depends on neither the threads nor the tasks.
 #pragma once
 
-#include "cpu/isas.h"
+#include "cpu/multiply.h"
 #include "cpu/threads.h"
 
 namespace matmill::cpu {
@@ -97,6 +97,9 @@ inline BlockScales block_scales(const Product& product, i64 row, i64 column, i64
 
 // The pitch for rows of `bytes`: an odd number of cache lines, so that they spread over the cache's sets.
 constexpr i64 pitch_for(i64 bytes) { return (ceil_div(bytes, CACHE_LINE) | 1) * CACHE_LINE; }
+
+// Chooses one of the paths below, and runs it on the matrices of one launch.
+void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced);
 
 // Any job.
 void multiply_blocked(const Job& job);
