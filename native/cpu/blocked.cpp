@@ -1,7 +1,7 @@
 // The main path: the five loops of BLIS around the micro-kernel.
 //
 //   a task         a block of the result, whose accumulators stay in its thread's scratch memory for all of K
-//    along K       a slice of a is packed, for the L3 cache
+//    along K       a slice of a is packed, for the L3 cache. In a gated product, both sides take it in turn.
 //     along N      panels of b are packed, for the L2 cache
 //      along M     a strip of rows, for the L1 cache
 //       along N    a register tile, in the micro-kernel
@@ -27,21 +27,25 @@ struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
   int slice_k, panels_n, transposed_rows;
   bool keeps_a, keeps_acc;  // whether they are used again after their strip
+  bool shares_a;            // between two sides
   bool carries;
-  i64 a_pitch, acc_pitch, a_offset, acc_offset, totals_offset, block_offset, scratch_bytes;
+  i64 a_pitch, acc_pitch, side_bytes, a_offset, acc_offset, totals_offset, block_offset, scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
   const MicroKernel& micro = job.micro();
   const int word = micro.word_bytes;
   Blocking x;
-  i64 parts_m = ceil_div(job.m, round_up(BLOCK_ROWS, micro.tile_m)), parts_n = ceil_div(job.n * word, BLOCK_ROW_BYTES);
+  x.shares_a = job.sides() > 1 && !job.matrices[A].batch[0];
+  const int columns_each = x.shares_a ? 2 : 1;  // of b, for a column of the result
+  i64 parts_m = ceil_div(job.m, round_up(BLOCK_ROWS, micro.tile_m)),
+      parts_n = ceil_div(job.sides() * job.n * word, BLOCK_ROW_BYTES);
   for (;;) {  // split the longer side, until the threads have even shares or many tasks each
     x.block_m = round_up(ceil_div(job.m, parts_m), micro.tile_m);
     x.block_n = round_up(ceil_div(job.n, parts_n), micro.tile_n);
     const i64 tasks = job.batches() * parts_m * parts_n;
     if (tasks % job.team.workers == 0 || tasks >= 6 * job.team.workers) break;
-    ++(x.block_m > x.block_n || x.block_n == micro.tile_n ? parts_m : parts_n);
+    ++(x.block_m > columns_each * x.block_n || x.block_n == micro.tile_n ? parts_m : parts_n);
   }
   x.blocks_m = ceil_div(job.m, x.block_m);
   x.blocks_n = ceil_div(job.n, x.block_n);
@@ -49,14 +53,15 @@ Blocking blocking_of(const Job& job) {
   const i64 depth_bytes = micro.words(std::clamp<i64>(job.k, 1, x.slice_k)) * word;
   x.panels_n = std::min(x.block_n, micro.panel_bytes / depth_bytes / micro.tile_n * micro.tile_n);
   x.transposed_rows = std::lcm(micro.tile_m, TRANSPOSED_ROWS);
-  x.keeps_a = x.block_n > x.panels_n;
-  x.keeps_acc = job.k > x.slice_k;
+  x.keeps_a = x.block_n > x.panels_n || x.shares_a;
+  x.keeps_acc = job.k > x.slice_k || job.sides() > 1;
   x.carries = job.carries(SECTION_K);
   x.a_pitch = pitch_for(depth_bytes);
   x.acc_pitch = round_up(x.panels_n * word, CACHE_LINE);
   x.a_offset = round_up(x.panels_n * depth_bytes, CACHE_LINE);
   x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : x.transposed_rows) * x.a_pitch;
-  const i64 acc_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : micro.tile_m) * x.acc_pitch;
+  x.side_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : micro.tile_m) * x.acc_pitch;
+  const i64 acc_bytes = job.sides() * x.side_bytes;
   x.totals_offset = x.acc_offset + acc_bytes;
   x.block_offset = x.totals_offset + (x.carries ? acc_bytes : 0);
   x.scratch_bytes = x.block_offset + (job.has_block_scales() ? micro.tile_m * x.acc_pitch : 0);
@@ -79,9 +84,12 @@ void multiply_scaled(const Job& job, int rows, int columns, int words, Words a, 
   }
 }
 
-void multiply_block(const Job& job, const Blocking& x, const Product& product, i64 row, i64 column, char* scratch) {
+// One slice of K for one side of a task's block. The last of them all finishes each strip while it is in the cache.
+void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int side, i64 row, i64 column, i64 k,
+                    char* scratch) {
   const MicroKernel& micro = job.micro();
   const Packer &a_packer = job.packer(A, micro.packed), &b_packer = job.packer(B, micro.packed);
+  const Product product = whole.side(side);
   Finish* const finish = job.finish();
   const int rows = std::min(x.block_m, job.m - row), columns = std::min(x.block_n, job.n - column);
   const bool contiguous = product.matrices[A].column == 1, in_place = job.a_is_words(micro) && !x.keeps_a;
@@ -89,41 +97,44 @@ void multiply_block(const Job& job, const Blocking& x, const Product& product, i
   const int source_step = CACHE_LINE / micro.word_bytes * micro.per_word * bytes_of(product.matrices[A].dtype);
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
   const auto acc_at = [&](i64 offset) { return Accumulators{scratch + offset, x.acc_pitch}; };
+  const Accumulators all_acc = acc_at(x.acc_offset + side * x.side_bytes);
+  const Accumulators all_totals = acc_at(x.totals_offset + side * x.side_bytes);
   const bool scaled = job.has_block_scales();
   const int run = scaled ? SCALE_BLOCK : x.slice_k;  // the depth of a panel
+  const int depth = std::min<i64>(x.slice_k, job.k - k), words = micro.words(depth);
+  const bool last = k + depth == job.k, carries = x.carries && (last || (k + depth) % SECTION_K == 0);
+  const bool finishes = last && side == job.sides() - 1;
+  const Accumulators sums = acc_at(carries ? x.totals_offset : x.acc_offset);
 
-  for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k) {
-    const int depth = std::min<i64>(x.slice_k, job.k - k), words = micro.words(depth);
-    const bool last = k + depth == job.k, carries = x.carries && (last || (k + depth) % SECTION_K == 0);
-    for (int j = 0; j < columns; j += x.panels_n) {
-      const int width = std::min(x.panels_n, columns - j);
-      const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
-      if (is_packed(product.matrices)) {
-        b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), scratch);
+  for (int j = 0; j < columns; j += x.panels_n) {
+    const int width = std::min(x.panels_n, columns - j);
+    const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
+    if (is_packed(product.matrices)) {
+      b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), scratch);
+    } else {
+      for (int done = 0; done < depth; done += run)
+        b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
+                             scratch + done / run * run_pitch);
+    }
+    const bool has_a = j > 0 || (side > 0 && x.shares_a);
+    for (int i = 0; i < rows; i += micro.tile_m) {
+      const int height = std::min(micro.tile_m, rows - i);
+      const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
+      const Slice source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
+      const Words source_rows = {source.data, source.stride};
+      if (!has_a && !in_place && i % rows_per_pack == 0) a_packer.pack_rows(source, strip);
+      const Ahead ahead = has_a ? Ahead{strip.from(micro.tile_m), CACHE_LINE}
+                                : Ahead{source_rows.from(micro.tile_m), contiguous ? source_step : 0};
+      const i64 acc_row = x.keeps_acc ? j / x.panels_n * x.block_m + i : 0;
+      const Accumulators acc = all_acc.from(acc_row);
+      if (scaled) {
+        multiply_scaled(job, height, width, words, strip, {scratch, run_pitch},
+                        block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
       } else {
-        for (int done = 0; done < depth; done += run)
-          b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
-                               scratch + done / run * run_pitch);
+        micro.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
       }
-      for (int i = 0; i < rows; i += micro.tile_m) {
-        const int height = std::min(micro.tile_m, rows - i);
-        const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
-        const Slice source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
-        const Words source_rows = {source.data, source.stride};
-        if (j == 0 && !in_place && i % rows_per_pack == 0) a_packer.pack_rows(source, strip);
-        const Ahead ahead = j > 0 ? Ahead{strip.from(micro.tile_m), CACHE_LINE}
-                                  : Ahead{source_rows.from(micro.tile_m), contiguous ? source_step : 0};
-        const i64 acc_row = x.keeps_acc ? j / x.panels_n * x.block_m + i : 0;
-        const Accumulators acc = acc_at(x.acc_offset).from(acc_row), totals = acc_at(x.totals_offset).from(acc_row);
-        if (scaled) {
-          multiply_scaled(job, height, width, words, strip, {scratch, run_pitch},
-                          block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
-        } else {
-          micro.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
-        }
-        if (carries) job.sums().carry(height, width, acc, totals, k >= SECTION_K);
-        if (last) finish(product, row + i, column + j, height, width, carries ? totals : acc);
-      }
+      if (carries) job.sums().carry(height, width, acc, all_totals.from(acc_row), k >= SECTION_K);
+      if (finishes) finish(whole, row + i, column + j, height, width, sums.from(acc_row), x.side_bytes);
     }
   }
 }
@@ -135,10 +146,11 @@ void multiply_blocked(const Job& job) {
   const Blocking x = blocking_of(job);
   const i64 blocks = x.blocks_m * x.blocks_n;
   run_tasks(job.batches() * blocks, job.team, x.scratch_bytes, [&](i64 task, char* scratch) {
-    const i64 block = task % blocks;
+    const Product product = job.product(task / blocks);
+    const i64 block = task % blocks, row = block % x.blocks_m * x.block_m, column = block / x.blocks_m * x.block_n;
     if (micro.begin) micro.begin();
-    multiply_block(job, x, job.product(task / blocks), block % x.blocks_m * x.block_m, block / x.blocks_m * x.block_n,
-                   scratch);
+    for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k)
+      for (int side = 0; side < job.sides(); ++side) multiply_slice(job, x, product, side, row, column, k, scratch);
     if (micro.end) micro.end();
   });
 }

@@ -19,6 +19,7 @@
 namespace matmill::cpu {
 
 constexpr int CACHE_LINE = 64;
+constexpr int OVERREAD = 4 * CACHE_LINE;  // see Finish
 
 // `count` rows of a or columns of b, `stride` apart, with `depth` elements each, in the operand's own type.
 struct Slice {
@@ -45,13 +46,29 @@ struct Ahead {
   int step;
 };
 
-// One matrix of a batch, or all of them.
+// A gated product has no c. In its place, these are the slopes along the sum of each side, if they are wanted.
+constexpr Operand SLOPES = C;
+
+// One matrix of a batch, or all of them. A gated product has two sides, which are the gate's product and the up's.
+// It is described as the first, and its operands' outer batch strides lead to the second.
 struct Product {
   Matrices matrices;
   i64 m, n, k;
   double alpha, beta;
   Activation activation;
   bool transposed;  // matrices[A] is the caller's b
+  Gate gate;
+
+  // Where the columns of the gate's weight and the up's alternate, b is both, and `n` is twice the result's.
+  // Then this is the number of columns from one of the gate's to the up's: 1 or -1.
+  int weave;
+
+  Product side(int number) const {
+    Product one = *this;
+    if (number)
+      for (Matrix& x : one.matrices) x.advance(x.batch[0]);
+    return one;
+  }
 };
 
 // The scales of a's rows or b's columns, from `first` and one block of K on. Kernels read those of adjacent columns
@@ -106,9 +123,16 @@ struct PackedSlice {
 };
 
 // Writes the results for `rows` x `columns` accumulators, of which the first belongs at (row, column). It reads whole
-// vectors, up to a cache line past a row of 32-bit accumulators and two past float64 ones, but only the elements of c,
-// bias, the scales and out that it is asked for. A result does not depend on its place in the block.
-using Finish = void(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc);
+// vectors, up to OVERREAD bytes past a row of accumulators, but only the elements of c, bias, the scales and out that
+// it is asked for. A result does not depend on its place in the block.
+// The accumulators of a second side lie `side_bytes` after those of the first.
+using Finish = void(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc,
+                    i64 side_bytes);
+
+// By epilogue_dtype().
+struct Finishes {
+  Finish *float32, *float64, *int32;
+};
 
 // The types that operands are packed into.
 enum class Word { float32, float64, int16_pair, int32 };
@@ -182,7 +206,7 @@ struct SumKernels {
   // away. So the error of a sum does not grow with the number of carries. It reads and writes whole vectors.
   void (*carry)(int rows, int columns, Accumulators acc, Accumulators totals, bool add);
 
-  Finish *finish_float32, *finish_float64, *finish_int32;  // by epilogue_dtype()
+  Finishes plain, gated;
 };
 
 // Both read whole vectors of float32 words, and take one number for all of x, or whole vectors of one for each column.

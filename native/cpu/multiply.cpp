@@ -34,11 +34,10 @@ const Path* skinny_path(i64 rows, i64 columns, i64 k, i64 column_stride, i64 k_s
   return nullptr;
 }
 
-Choice choose(const Problem& problem, bool main_path) {
-  const i64 m = problem.m, n = problem.n, k = problem.k;
-  const Matrix &a = problem.matrices[A], &b = problem.matrices[B];
-  const bool any_path = !main_path && !problem.options.batch_invariant;
-  if (is_packed(problem.matrices)) return {any_path && m <= PACKED_ROWS && k >= LONG_K ? &PACKED : &BLOCKED, false};
+Choice choose(const Job& job, bool any_path) {
+  const i64 m = job.m, n = job.n, k = job.k;
+  const Matrix &a = job.matrices[A], &b = job.matrices[B];
+  if (is_packed(job.matrices)) return {any_path && m <= PACKED_ROWS && k >= LONG_K ? &PACKED : &BLOCKED, false};
   if (any_path) {
     const Path* skinny = skinny_path(m, n, k, b.column, b.row);
     if (skinny != &ALONG && m <= SMALL_SIDE && n <= SMALL_SIDE && k <= SMALL_K) return {&SMALL, false};
@@ -49,27 +48,36 @@ Choice choose(const Problem& problem, bool main_path) {
   return {&BLOCKED, m <= SWAPPED_ROWS && n > m && b.row == 1 && k >= 4 * LONG_K};
 }
 
-}  // namespace
-
-void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
-  const Choice choice = choose(problem, forced.main_path);
-  Job job = job_of(problem, matrices, forced.chosen_isa(), team);
+// Returns the job's path, and puts it in the form which that takes.
+const Path& prepare(Job& job, bool main_path) {
+  if (job.gate) {
+    describe_sides(job);
+    if (const std::optional<Job> joined = woven(job); joined && !choose(*joined, !main_path).transposed) job = *joined;
+  }
+  const Choice choice = choose(job, !main_path);
   if (choice.transposed) {
     job.transposed = !job.transposed;
     std::swap(job.m, job.n);
     transpose(job.matrices);
   }
-  choice.path->run(job);
+  return *choice.path;
+}
+
+}  // namespace
+
+void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
+  Job job = job_of(problem, matrices, forced.chosen_isa(), team);
+  prepare(job, forced.main_path || problem.options.batch_invariant).run(job);
 }
 
 double work_of(const Problem& problem) {
   constexpr double MOVE = 4;  // reading an element or writing one
-  const double m = problem.m, n = problem.n, k = problem.k, batches = double(problem.batch[0]) * problem.batch[1];
+  const double m = problem.m, n = problem.n * (problem.gate ? 2 : 1), k = problem.k,
+               batches = double(problem.batch[0]) * problem.batch[1];
   return batches * (m * n * k + MOVE * (m * k + k * n + m * n));
 }
 
 void multiply(const Problem& problem, int threads, Forced forced) {
-  if (problem.gate) return multiply_gated(problem, threads, forced);
   const Team team = team_for(threads, work_of(problem));
   for_each_launch(problem, [&](const Matrices& matrices) { run(problem, matrices, team, forced); });
 }
@@ -81,7 +89,8 @@ void reserve(const Problem& problem, int threads) {
 }
 
 std::string plan_name(const Problem& problem, Forced forced) {
-  return std::string(choose(problem, forced.main_path).path->name) + " " + forced.chosen_isa().name;
+  Job job = job_of(problem, problem.matrices, forced.chosen_isa(), {});
+  return prepare(job, forced.main_path || problem.options.batch_invariant).name + std::string(" ") + job.isa->name;
 }
 
 }  // namespace matmill::cpu

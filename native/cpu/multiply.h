@@ -19,9 +19,6 @@ struct Forced {
 // Computes a product that is not empty, on up to `threads` threads. The bits do not depend on how many.
 void multiply(const Problem& problem, int threads, Forced forced = {});
 
-// multiply() for a product with a gate.
-void multiply_gated(const Problem& problem, int threads, Forced forced);
-
 // Allocates the scratch memory that multiply() would, for the calling thread. It reads no operand.
 void reserve(const Problem& problem, int threads);
 

@@ -16,6 +16,7 @@ struct Job : Product {
   Team team;
 
   i64 batches() const { return batch[0] * batch[1]; }
+  int sides() const { return gate && !weave ? 2 : 1; }  // that are multiplied one after the other
   const KernelTable& kernels() const { return *isa->kernels; }
   const MicroKernel& micro() const { return kernels().micro[multiply_dtype(matrices[A].dtype, matrices[B].dtype)]; }
   const InPlaceKernels& in_place() const { return kernels().in_place[matrices[B].dtype]; }
@@ -37,8 +38,8 @@ struct Job : Product {
 
   Finish* finish() const {
     const DType real = epilogue_dtype(matrices);
-    const SumKernels& own = sums();
-    return real == DType::float32 ? own.finish_float32 : real == DType::float64 ? own.finish_float64 : own.finish_int32;
+    const Finishes& own = gate ? sums().gated : sums().plain;
+    return real == DType::float32 ? own.float32 : real == DType::float64 ? own.float64 : own.int32;
   }
 
   // Points a copy of this Product at one matrix of the batch.
@@ -58,7 +59,10 @@ struct Job : Product {
 };
 
 inline Job job_of(const Problem& x, const Matrices& matrices, const Isa& isa, Team team) {
-  return {{matrices, x.m, x.n, x.k, x.alpha, x.beta, x.activation, x.transposed}, {x.batch[0], x.batch[1]}, &isa, team};
+  return {{matrices, x.m, x.n, x.k, x.alpha, x.beta, x.activation, x.transposed, x.gate, 0},
+          {x.batch[0], x.batch[1]},
+          &isa,
+          team};
 }
 
 inline Slice rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
@@ -97,6 +101,12 @@ inline BlockScales block_scales(const Product& product, i64 row, i64 column, i64
 
 // The pitch for rows of `bytes`: an odd number of cache lines, so that they spread over the cache's sets.
 constexpr i64 pitch_for(i64 bytes) { return (ceil_div(bytes, CACHE_LINE) | 1) * CACHE_LINE; }
+
+// Makes the outer batch strides of a gated job lead to its second side, and gives it its slopes.
+void describe_sides(Job& job);
+
+// The same job with one b, if the columns of its two weights alternate.
+std::optional<Job> woven(Job job);
 
 // Chooses one of the paths below, and runs it on the matrices of one launch.
 void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced);

@@ -41,27 +41,31 @@ void for_each_slice(const Job& job, int slice_k, i64 section_k, bool by_block, i
   const i64 width = round_up(ceil_div(job.n, parts), COLUMN_MULTIPLE);
   parts = ceil_div(job.n, width);
   const i64 a_pitch = pitch_for(micro.words(std::min<i64>(job.k, slice_k)) * word), acc_pitch = pitch_for(width * word);
-  const i64 own_bytes = job.m * (a_pitch + 3 * acc_pitch);
+  const i64 side_bytes = 3 * job.m * acc_pitch, own_bytes = job.m * a_pitch + job.sides() * side_bytes;
   run_tasks(job.batches() * parts, job.team, own_bytes + spare_bytes, [&](i64 task, char* scratch) {
     const Product product = job.product(task / parts);
     const i64 column = task % parts * width;
     const int columns = std::min(width, job.n - column);
     const Rows<char> a = {scratch, a_pitch};
-    const Accumulators acc = {a.from(job.m).data, acc_pitch}, totals = acc.from(job.m);
-    const Accumulators slice_acc = by_block ? totals.from(job.m) : acc;
-    for (i64 k = 0; k < job.k; k += slice_k) {
-      const int depth = std::min<i64>(slice_k, job.k - k);
-      const Slice source = rows_of_a(product, 0, k, job.m, depth);
-      const bool in_place = job.m == 1 && job.a_is_words(micro) && depth % micro.lanes == 0;
-      if (!in_place) job.packer(A, micro.packed).pack_rows(source, a);
-      const Part part = {product, column, k, columns, depth};
-      multiply(in_place ? Words{source.data, 0} : a, part, slice_acc, k > 0 && !by_block, scratch + own_bytes);
-      if (by_block)
-        job.kernels().sums[micro.accumulator].add_block(job.m, columns, slice_acc, part.scales(), acc, k > 0);
-      if (carries && (k + depth == job.k || (k + depth) % section_k == 0))
-        job.sums().carry(job.m, columns, acc, totals, k >= section_k);
+    const Accumulators sums = {a.from(job.m).data, acc_pitch};
+    for (int number = 0; number < job.sides(); ++number) {
+      const Product side = product.side(number);
+      const Accumulators acc = {sums.data + number * side_bytes, acc_pitch}, totals = acc.from(job.m);
+      const Accumulators slice_acc = by_block ? totals.from(job.m) : acc;
+      for (i64 k = 0; k < job.k; k += slice_k) {
+        const int depth = std::min<i64>(slice_k, job.k - k);
+        const Slice source = rows_of_a(side, 0, k, job.m, depth);
+        const bool in_place = job.m == 1 && job.a_is_words(micro) && depth % micro.lanes == 0;
+        if (!in_place) job.packer(A, micro.packed).pack_rows(source, a);
+        const Part part = {side, column, k, columns, depth};
+        multiply(in_place ? Words{source.data, 0} : a, part, slice_acc, k > 0 && !by_block, scratch + own_bytes);
+        if (by_block)
+          job.kernels().sums[micro.accumulator].add_block(job.m, columns, slice_acc, part.scales(), acc, k > 0);
+        if (carries && (k + depth == job.k || (k + depth) % section_k == 0))
+          job.sums().carry(job.m, columns, acc, totals, k >= section_k);
+      }
     }
-    job.finish()(product, 0, column, job.m, columns, carries ? totals : acc);
+    job.finish()(product, 0, column, job.m, columns, carries ? sums.from(job.m) : sums, side_bytes);
   });
 }
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/kernels.h"
 #include "cpu/pool.h"
-#include "runtime/array.h"
 
 namespace matmill::cpu {
 
@@ -33,7 +33,7 @@ char* scratch_memory(i64 bytes);
 template <class Task>
 void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
   const int threads = team.seat ? 1 : std::min<i64>(team.workers, count);
-  scratch_bytes = round_up(scratch_bytes + 128, 128);             // an epilogue reads whole vectors past the end
+  scratch_bytes = round_up(scratch_bytes + OVERREAD, 2 * CACHE_LINE);
   char* const scratch = scratch_memory(threads * scratch_bytes);  // here, as a parallel region must not throw
   if (team.only_reserves) return;
   const auto work_from = [&](i64 index, std::atomic<i64>& next, char* own) {

@@ -6,10 +6,6 @@
 namespace matmill {
 namespace {
 
-i64 bytes_apart(const Array& x, const Array& y) {
-  return reinterpret_cast<std::intptr_t>(y.data) - reinterpret_cast<std::intptr_t>(x.data);
-}
-
 bool are_alike(const Array& x, const Array& y) {
   bool alike = x.dtype == y.dtype && x.device == y.device && x.rank == y.rank &&
                bytes_apart(x, y) % std::max<i64>(bytes_of(x.dtype), 1) == 0;
@@ -50,11 +46,6 @@ void check_gate(const Call& call, const Array& result) {
       (result.device == CPU || call[OFFSETS] || !call[C] || !call[OUT] || call[BIAS] ||
        call.activation != Activation::none || out_clobbers_input(call)))
     throw ValueError("a gate's gradient is a dense product on a GPU, with c, an out of its own, and nothing else");
-}
-
-i64 distance_to_second(const Call& call, int operand) {
-  const Array* second = call.gate->seconds[operand];
-  return second ? bytes_apart(*call[operand], *second) * 8 / bits_of(second->dtype) : 0;
 }
 
 }  // namespace matmill

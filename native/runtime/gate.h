@@ -46,7 +46,8 @@ struct GivenGate : Gate {
 // The part of check() for a call with a gate.
 void check_gate(const Call& call, const Array& result);
 
-// In elements, from an operand of a checked call to its second.
-i64 distance_to_second(const Call& call, int operand);
+inline i64 bytes_apart(const Array& x, const Array& y) {
+  return reinterpret_cast<std::intptr_t>(y.data) - reinterpret_cast<std::intptr_t>(x.data);
+}
 
 }  // namespace matmill

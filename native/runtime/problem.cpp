@@ -227,6 +227,12 @@ Problem dense(const Call& call, const Array& out) {
   return problem;
 }
 
+// In elements, from an operand of a checked call to its second.
+i64 distance_to_second(const Call& call, int operand) {
+  const Array* second = call.gate->seconds[operand];
+  return second ? bytes_apart(*call[operand], *second) * 8 / bits_of(second->dtype) : 0;
+}
+
 void add_gate(Problem& problem, const Call& call) {
   problem.gate = *call.gate;
   for (int x = 0; x < OPERANDS; ++x)

@@ -1,4 +1,4 @@
-// The activations, for each type that an epilogue computes in. All of them keep NaN.
+// The activations and their slopes, for each type that an epilogue computes in. All activations keep NaN.
 #pragma once
 
 #include "cpu/simd/wide.h"
@@ -33,14 +33,35 @@ MATMILL_INLINE F32 times_logistic(F32 x, F32 argument) {
   return (argument < 0.0f ? x * small : x) / (1.0f + small);
 }
 
+// The slope of times_logistic() along x. `stretch` is x times the slope of the argument.
+MATMILL_INLINE F32 logistic_slope(F32 argument, F32 stretch) {
+  const F32 small = decay(magnitude(argument), F32{}), larger = 1.0f / (1.0f + small), smaller = small * larger;
+  return (argument < 0.0f ? smaller : larger) + stretch * (smaller * larger);
+}
+
 // The normal distribution's tail is exp(-x^2 / 2) t P(t), with t = 1 / (1 + 0.25 |x|). P is a least-squares fit of
 // the relative error for |x| <= 13.5. Splitting x^2 keeps its rounding error out of the exponent.
-MATMILL_INLINE F32 gelu(F32 x) {
+struct Normal {
+  F32 tail, bell;  // t P(t), and the exponential
+};
+
+MATMILL_INLINE Normal normal(F32 x) {
   static constexpr float P[] = {0.0165060461f, -0.0623407811f, 0.0504519604f, 0.0302495398f, 0.0109993517f,
                                 0.0877025872f, 0.071587339f,   0.0956165716f, 0.0994786769f, 0.0997487232f};
   const F32 size = magnitude(x), high = F32(U32(size) & 0xfffff000), t = 1.0f / (1.0f + 0.25f * size);
-  const F32 tail = t * polynomial(P, t), bell = decay(0.5f * high * high, 0.5f * (size - high) * (size + high));
+  return {t * polynomial(P, t), decay(0.5f * high * high, 0.5f * (size - high) * (size + high))};
+}
+
+MATMILL_INLINE F32 gelu(F32 x) {
+  const auto [tail, bell] = normal(x);
   return x < 0.0f ? x * tail * bell : x * (1.0f - tail * bell);
+}
+
+constexpr double NORMAL_PEAK = 0.3989422804014327;
+
+MATMILL_INLINE F32 gelu_slope(F32 x) {
+  const auto [tail, bell] = normal(x);
+  return (x < 0.0f ? tail * bell : 1.0f - tail * bell) + x * float(NORMAL_PEAK) * bell;
 }
 
 // In gelu_tanh, (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel.
@@ -78,6 +99,42 @@ inline F64 activate(Activation activation, F64 values) {
 
 MATMILL_INLINE WideF64 activate(Activation activation, WideF64 x) {
   return {activate(activation, x.low), activate(activation, x.high)};
+}
+
+MATMILL_INLINE F32 slope_of(Activation activation, F32 x) {
+  switch (activation) {
+    case Activation::none: break;
+    case Activation::relu: return x <= 0.0f ? F32{} : splat<F32>(1);
+    case Activation::gelu: return gelu_slope(x);
+    case Activation::gelu_tanh: {
+      const F32 cubic = float(GELU_CUBIC) * x * x, stretch = x * (float(GELU_LINEAR) + 3.0f * cubic);
+      // Far out the slope is 0 or 1, and the cube must not overflow.
+      return logistic_slope(x * (float(GELU_LINEAR) + cubic), magnitude(x) > 100.0f ? x : stretch);
+    }
+    case Activation::silu: return logistic_slope(x, x);
+  }
+  return splat<F32>(1);
+}
+
+inline double logistic_slope(double argument, double stretch) {
+  return (1 + stretch / (1 + std::exp(argument))) / (1 + std::exp(-argument));
+}
+
+inline double slope_of(Activation activation, double x) {
+  switch (activation) {
+    case Activation::none: break;
+    case Activation::relu: return x <= 0 ? 0 : 1;
+    case Activation::gelu: return 0.5 * std::erfc(x * -0.70710678118654752) + x * NORMAL_PEAK * std::exp(-0.5 * x * x);
+    case Activation::gelu_tanh:
+      return logistic_slope(x * (GELU_LINEAR + GELU_CUBIC * x * x), x * (GELU_LINEAR + 3 * GELU_CUBIC * x * x));
+    case Activation::silu: return logistic_slope(x, x);
+  }
+  return 1;
+}
+
+inline F64 slope_of(Activation activation, F64 values) {
+  for (int lane = 0; lane < LANES_OF<F64>; ++lane) values[lane] = slope_of(activation, double(values[lane]));
+  return values;
 }
 
 // An int32 result takes only relu.

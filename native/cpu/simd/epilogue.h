@@ -160,9 +160,9 @@ MATMILL_INLINE void only_scale(const Block& block, int rows, int columns, Accumu
 }
 
 template <class Acc, class Real, bool SCALED = false>
-void finish(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc) {
+void finish(const Product& product, i64 row, i64 column, int rows, int columns, Accumulators acc, i64) {
   if constexpr (!SCALED && sizeof(Acc) == 4 && !std::is_same_v<Real, U32>)
-    if (has_scales(product.matrices)) return finish<Acc, Real, true>(product, row, column, rows, columns, acc);
+    if (has_scales(product.matrices)) return finish<Acc, Real, true>(product, row, column, rows, columns, acc, 0);
   constexpr DType OWN = std::is_same_v<Real, U32>   ? DType::int32
                         : std::is_same_v<Real, F32> ? DType::float32
                                                     : DType::float64;

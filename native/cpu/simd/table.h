@@ -4,7 +4,7 @@
 #include "cpu/simd/code_dots.h"
 #include "cpu/simd/decode.h"
 #include "cpu/simd/dots.h"
-#include "cpu/simd/epilogue.h"
+#include "cpu/simd/gate.h"
 #include "cpu/simd/quantize.h"
 #include "cpu/simd/tile.h"
 
@@ -45,6 +45,9 @@ constexpr void add_codes(KernelTable& table, DType dtype) {
   table.in_place[dtype].multiply_codes = multiply_codes<Codes>;
 }
 
+template <class Acc>
+constexpr Finishes GATED = {finish_gated<Acc, F32>, finish_gated<Acc, WideF64>, nullptr};
+
 constexpr KernelTable make_table() {
   KernelTable table = {};
   add_elements<Float16>(table, DType::float16);
@@ -61,9 +64,14 @@ constexpr KernelTable make_table() {
   add_codes<Uint8Codes>(table, DType::uint8);
   add_codes<E4M3Codes>(table, DType::float8_e4m3fn);
   table.packers[DType::float64][Word::float32].pack_rows = pack_rows<NarrowedFloat64>;
-  table.sums[DType::float32] = {add_block<F32>, carry<F32>, finish<float, F32>, finish<float, WideF64>, nullptr};
-  table.sums[DType::float64] = {nullptr, carry<F64>, nullptr, finish<double, WideF64>, nullptr};
-  table.sums[DType::int32] = {add_block<U32>, nullptr, finish<int, F32>, finish<int, WideF64>, finish<int, U32>};
+  table.sums[DType::float32] = {
+      add_block<F32>, carry<F32>, {finish<float, F32>, finish<float, WideF64>, nullptr}, GATED<float>};
+  table.sums[DType::float64] = {nullptr,
+                                carry<F64>,
+                                {nullptr, finish<double, WideF64>, nullptr},
+                                {nullptr, finish_gated<double, WideF64>, nullptr}};
+  table.sums[DType::int32] = {
+      add_block<U32>, nullptr, {finish<int, F32>, finish<int, WideF64>, finish<int, U32>}, GATED<int>};
   return table;
 }
 

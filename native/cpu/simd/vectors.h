@@ -132,13 +132,18 @@ MATMILL_INLINE void transpose(V* square) {
 }
 
 // Every second lane of x and then of y, from FIRST on.
-template <int FIRST, int... LANE>
-MATMILL_INLINE F32 alternate(F32 x, F32 y, std::integer_sequence<int, LANE...>) {
+template <int FIRST, class V, int... LANE>
+MATMILL_INLINE V alternate(V x, V y, std::integer_sequence<int, LANE...>) {
 #ifdef __clang__
   return __builtin_shufflevector(x, y, (2 * LANE + FIRST)...);
 #else
-  return __builtin_shuffle(x, y, I32{(2 * LANE + FIRST)...});
+  return __builtin_shuffle(x, y, decltype(x < y){(2 * LANE + FIRST)...});
 #endif
+}
+
+template <int FIRST, class V>
+MATMILL_INLINE V alternate(V x, V y) {
+  return alternate<FIRST>(x, y, std::make_integer_sequence<int, LANES_OF<V>>());
 }
 
 // Deals the lanes of COUNT vectors out to them in turn, like cards.
@@ -149,8 +154,8 @@ MATMILL_INLINE void deal(F32 (&x)[COUNT]) {
     F32 dealt[COUNT];
     MATMILL_UNROLL
     for (int i = 0; i < COUNT / 2; ++i) {
-      dealt[i] = alternate<0>(x[2 * i], x[2 * i + 1], std::make_integer_sequence<int, LANES>());
-      dealt[i + COUNT / 2] = alternate<1>(x[2 * i], x[2 * i + 1], std::make_integer_sequence<int, LANES>());
+      dealt[i] = alternate<0>(x[2 * i], x[2 * i + 1]);
+      dealt[i + COUNT / 2] = alternate<1>(x[2 * i], x[2 * i + 1]);
     }
     MATMILL_UNROLL
     for (int i = 0; i < COUNT; ++i) x[i] = dealt[i];

@@ -32,6 +32,11 @@ MATMILL_INLINE WideF64 splat<WideF64>(double x) {
   return {splat<F64>(x), splat<F64>(x)};
 }
 
+template <int FIRST>
+MATMILL_INLINE WideF64 alternate(WideF64 x, WideF64 y) {
+  return {alternate<FIRST>(x.low, x.high), alternate<FIRST>(y.low, y.high)};
+}
+
 template <class V, int... LANE>
 MATMILL_INLINE WideF64 widen(V x, std::integer_sequence<int, LANE...>) {
   using Half = Vector<LaneOf<V>, LANES / 2>;

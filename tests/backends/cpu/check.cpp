@@ -9,6 +9,7 @@ int main(int count, char** arguments) {
     if (count > 1 && isa.name != std::string(arguments[1])) continue;
     checks::check_products(isa);
     checks::check_packed_products(isa);
+    checks::check_gates(isa);
     checks::check_quantizations(isa);
   }
   for (const std::string& plan : checks::plans) std::puts(plan.c_str());

@@ -95,6 +95,7 @@ void check(const cpu::Isa& isa, PackedB& b, Guarded& a, DType out_dtype) {
       std::exit(1);
     }
   }
+  if (!between(0, 2)) check_as_gated(isa, problem);
 }
 
 void check_random_product(const cpu::Isa& isa, const Format& format, i64 batches, i64 m, i64 n, i64 k) {

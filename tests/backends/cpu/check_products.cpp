@@ -54,18 +54,22 @@ struct Case : Problem {
   // Runs the chosen path and the main one. With no tolerance, the results must be rounded exactly right.
   void check(const cpu::Isa& isa, double tolerance = 0) {
     const std::vector<double> expected = reference();
-    Guarded& out = *found[OUT];
     for (bool main_path : {false, true}) {
       const std::string plan = *plans.insert(cpu::plan_name(*this, {&isa, main_path})).first;
       cpu::multiply(*this, between(1, 3), {&isa, main_path});
-      const std::vector<double> results = out.values();
-      for (i64 index = 0; index < out.size(); ++index) {
-        const double got = results[index], wanted = decode(out.dtype, encode(out.dtype, expected[index]));
-        const bool close = tolerance && std::abs(got - wanted) <= tolerance * std::abs(wanted) + 1e-35;
-        if (got != wanted && !close && !(std::isnan(got) && std::isnan(wanted))) fail(plan, index, got, wanted);
-      }
-      if (!out.wipe()) fail(plan + ", outside out", 0, 0, 0);
+      compare(plan, expected, tolerance);
     }
+  }
+
+  void compare(const std::string& plan, const std::vector<double>& expected, double tolerance = 0) {
+    Guarded& out = *found[OUT];
+    const std::vector<double> results = out.values();
+    for (i64 index = 0; index < out.size(); ++index) {
+      const double got = results[index], wanted = decode(out.dtype, encode(out.dtype, expected[index]));
+      const bool close = tolerance && std::abs(got - wanted) <= tolerance * std::abs(wanted) + 1e-35;
+      if (got != wanted && !close && !(std::isnan(got) && std::isnan(wanted))) fail(plan, index, got, wanted);
+    }
+    if (!out.wipe()) fail(plan + ", outside out", 0, 0, 0);
   }
 
  private:
@@ -109,6 +113,22 @@ void check_random_product(const cpu::Isa& isa, i64 batches, i64 m, i64 n, i64 k,
   x.beta = -2;
   if (out != I32 && !between(0, 3)) x.activation = Activation::relu;
   x.check(isa);
+  if (out != I32 && (k > 500 || between(0, 1))) check_as_gated(isa, x);
+}
+
+// Products of very different sizes, so that some have several workers and others one.
+void check_list(const cpu::Isa& isa) {
+  std::deque<Case> cases;
+  for (int count = between(2, 5); count > 0; --count) {
+    Case& x = cases.emplace_back(1, one_of({0, 1, 2, 14}), between(1, 300), between(0, 300));
+    for (Operand factor : {A, B}) {
+      Guarded& operand = x.add(factor, F32, one_of({ROWS, COLUMNS}));
+      for (i64 index = 0; index < operand.size(); ++index) operand.set(index, between(-4, 4));
+    }
+    x.add(OUT, F32);
+  }
+  cpu::multiply_all({cases.begin(), cases.end()}, between(1, 5), {&isa});
+  for (Case& x : cases) x.compare("a list", x.reference());
 }
 
 void check_shapes(const cpu::Isa& isa) {
@@ -211,6 +231,7 @@ void check_another_micro_kernel(const cpu::Isa& isa) {
 void check_products(const cpu::Isa& isa) {
   check_shapes(isa);
   check_scales(isa);
+  for (int round = 0; round < 8; ++round) check_list(isa);
   check_numbers(isa);
   check_another_micro_kernel(isa);
 }
