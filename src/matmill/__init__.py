@@ -4,14 +4,16 @@ The names below, `matmill.nn` and `matmill.compat` are public. Everything that s
 """
 
 from matmill import nn
-from matmill._api import explain, grouped_matmul, linear, matmul, quantize, ragged_matmul, tune
+from matmill._api import experts, explain, gated_linear, grouped_matmul, linear, matmul, quantize, ragged_matmul, tune
 from matmill._options import options, set_options
 from matmill._packed.packing import pack
 from matmill._packed.weight import PackedWeight
 
 __all__ = [
     "PackedWeight",
+    "experts",
     "explain",
+    "gated_linear",
     "grouped_matmul",
     "linear",
     "matmul",

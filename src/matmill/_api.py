@@ -12,6 +12,8 @@ from matmill._call import lists, offload, quantization, runtime
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.offsets import int32_offsets
+from matmill._fused import entries
+from matmill._fused.layer import Gating, weight_of
 from matmill._options import passed
 from matmill._packed.weight import PackedWeight
 from matmill._torch_internals import disable_autocast
@@ -180,6 +182,69 @@ def ragged_matmul(
         a, b, offsets=offsets, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale, out=out,
         out_dtype=out_dtype, options=passed(),
     ))  # fmt: skip
+
+
+def gated_linear(
+    x: torch.Tensor,
+    gate: torch.Tensor | PackedWeight,
+    up: torch.Tensor | PackedWeight,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    activation: str | None = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Returns `activation(g) * u`, with `g = linear(x, gate, gate_bias)` and `u = linear(x, up, up_bias)`.
+
+    In full it is `activation(alpha * min(g, limit)) / alpha * (clamp(u, -limit, limit) + up_offset)`. One kernel
+    computes it, and rounds once. It has first derivatives, and otherwise follows the rules of `linear`.
+
+    Args:
+        x: (..., H), of float16, bfloat16, float32 or float64.
+        gate, up: (I, H), both tensors with any strides, or both packed in one format.
+        gate_bias, up_bias: (I,), with the dtype of `x` or float32.
+    """
+    return entries.gated_linear(
+        x, weight_of("gate", gate, gate_bias), weight_of("up", up, up_bias),
+        Gating(activation, limit, alpha, up_offset), out_dtype,
+    )  # fmt: skip
+
+
+def experts(
+    x: torch.Tensor,
+    expert_ids: torch.Tensor,
+    expert_weights: torch.Tensor,
+    gate: torch.Tensor | PackedWeight,
+    up: torch.Tensor | PackedWeight,
+    down: torch.Tensor | PackedWeight,
+    *,
+    gate_bias: torch.Tensor | None = None,
+    up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    activation: str | None = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> torch.Tensor:
+    """Returns a mixture of gated experts, without synchronising with the host.
+
+    Row t is the sum over j of `expert_weights[t, j] * linear(gated_linear(x[t], gate[e], up[e]), down[e])`, with
+    `e = expert_ids[t, j]`. The other rules are those of `gated_linear`.
+
+    Args:
+        x: (T, H).
+        expert_ids: (T, k), int32 or int64. They may repeat within a row, and one outside 0 to E - 1 is skipped.
+        expert_weights: (T, k), with the dtype of `x` or float32.
+        gate, up, down: (E, I, H), (E, I, H) and (E, H, I). `down` may be packed or not, whatever the others are.
+        gate_bias, up_bias, down_bias: (E, I), (E, I) and (E, H).
+    """
+    return entries.experts(
+        x, expert_ids, expert_weights, weight_of("gate", gate, gate_bias), weight_of("up", up, up_bias),
+        weight_of("down", down, down_bias), Gating(activation, limit, alpha, up_offset),
+    )  # fmt: skip
 
 
 def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, None)) -> tuple[Array, Array]:

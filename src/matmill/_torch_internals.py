@@ -83,6 +83,24 @@ def next_key(raw_keys: int) -> torch.DispatchKey:
     return after_autograd(torch.DispatchKeySet.from_raw_repr(raw_keys)).highestPriorityTypeId()  # type: ignore[no-any-return]
 
 
+_keeps_graph = _question("torch._C:_autograd._get_current_graph_task_keep_graph")
+_storage_users = _find("torch._C:_storage_Use_Count", None)
+
+
+def release_saved_tensors(ctx: Any) -> bool:
+    """Lets a node that has unpacked its tensors free them early. Returns False if the graph is to keep them."""
+    if _keeps_graph() or not hasattr(ctx, "maybe_clear_saved_tensors"):
+        return False
+    ctx.maybe_clear_saved_tensors()
+    return True
+
+
+def is_sole_owner(x: torch.Tensor) -> bool:
+    """Whether the tensor's storage is torch's own memory, and has no other user but the Python object made here."""
+    storage = x.untyped_storage()
+    return _storage_users is not None and storage.resizable() and _storage_users(storage._cdata) == 2
+
+
 _thread_keys = _find("torch._C:_dispatch_tls_local_include_set", None)
 
 

@@ -14,7 +14,7 @@ from matmill._call.call import ARRAYS, Call, Description, is_of_packed_weight, n
 from matmill._plan.operands import ACTIVATION_EFFORTS, OPERANDS
 
 IS_NVIDIA = torch.version.hip is None  # ROCm's devices are called "cuda" too
-_ACTIVATIONS = (None, *list(ACTIVATION_EFFORTS)[1:])
+ACTIVATIONS = (None, *list(ACTIVATION_EFFORTS)[1:])
 _OPERANDS = tuple(OPERANDS.values())
 
 
@@ -22,7 +22,7 @@ def first_array(call: Call) -> Any:
     return call.a[0] if type(call.a) is tuple else call.a
 
 
-def _number(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     if not isinstance(value, (Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a real number")
     return float(value)
@@ -31,11 +31,11 @@ def _number(name: str, value: Any) -> float:
 def checked_settings(call: Call, kind: Kind) -> Call:
     """With floats for alpha and beta, and one of torch's types for out_dtype."""
     out_dtype = None if call.out_dtype is None else TORCH_DTYPES[kind.dtype_code(call.out_dtype)]
-    alpha = call.alpha if type(call.alpha) is float else _number("alpha", call.alpha)
-    beta = call.beta if type(call.beta) is float else _number("beta", call.beta)
-    if call.activation is not None and not (isinstance(call.activation, str) and call.activation in _ACTIVATIONS):
+    alpha = call.alpha if type(call.alpha) is float else number("alpha", call.alpha)
+    beta = call.beta if type(call.beta) is float else number("beta", call.beta)
+    if call.activation is not None and not (isinstance(call.activation, str) and call.activation in ACTIVATIONS):
         error = ValueError if isinstance(call.activation, str) else TypeError
-        raise error(f"activation is {call.activation!r}, but must be one of {', '.join(map(repr, _ACTIVATIONS))}")
+        raise error(f"activation is {call.activation!r}, but must be one of {', '.join(map(repr, ACTIVATIONS))}")
     return call._replace(out_dtype=out_dtype, alpha=alpha, beta=beta)
 
 

@@ -55,7 +55,7 @@ def _within_float16(weight: Call) -> tuple[Call, Tensor]:
 
 def multiply(call: Call) -> Tensor:
     gradient, codes, power = call.a, call.b, None
-    result: Tensor = gradient.new_empty(shape_of(call), dtype=call.out_dtype or gradient.dtype)
+    result: Tensor = gradient.new_empty(shape_of(call), dtype=call.out_dtype) if call.out is None else call.out
     weight = Call(
         None, codes, scales=call.scales, zeros=call.zeros, global_scale=call.global_scale, format=call.format,
         group_size=call.group_size, in_features=call.in_features, linear=True,

@@ -63,7 +63,7 @@ def _forget(casts: weakref.ref[_Casts], key: tuple[int, torch.dtype], *_: Any) -
         alive.pop(key, None)
 
 
-def _cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast_weight(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Unlike torch, it casts a weight again on another stream, once it has changed, and once it has had its gradient,
     since a fused optimizer changes it without a trace."""
     if not _is_cached(x):
@@ -80,6 +80,15 @@ def _cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
     return cast  # type: ignore[no-any-return]
 
 
+def cast_factor(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _cast_weight(x, dtype) if x.dtype != dtype and x.dtype in (*_HALVES, torch.float32) else x
+
+
+def cast_elementwise(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 goes with a result of any type, so nothing is rounded."""
+    return x.float() if x.dtype in _HALVES and x.dtype != dtype else x
+
+
 def device_type(call: Call) -> str | None:
     """That of the product, if autocast is on there."""
     if not has_autocast():
@@ -93,19 +102,12 @@ def cast(call: Call) -> Call:
     device = device_type(call)
     if device is None or (call.a[0] if is_grouped(call) else call.a).dtype not in (*_HALVES, torch.float32):
         return call
-    dtype = torch.get_autocast_dtype(device)
-
-    def factor(x: Any) -> Any:
-        return _cast_factor(x, dtype) if x.dtype != dtype and x.dtype in (*_HALVES, torch.float32) else x
-
-    def elementwise(x: Any) -> Any:
-        """float32 goes with any result, so nothing is rounded."""
-        return x.float() if x.dtype in _HALVES and x.dtype != (call.out_dtype or dtype) else x
-
-    # Were these functions recursive, their reference cycles would keep the call's tensors until a garbage collection.
-    fields = list(call)
-    for codes, convert in ((FACTORS, factor), (_ELEMENTWISE, elementwise)):
+    dtype, fields = torch.get_autocast_dtype(device), list(call)
+    for codes, convert, to in (
+        (FACTORS, cast_factor, dtype),
+        (_ELEMENTWISE, cast_elementwise, call.out_dtype or dtype),
+    ):
         for code in codes:
             if (x := fields[code]) is not None:
-                fields[code] = [convert(each) for each in x] if isinstance(x, (list, tuple)) else convert(x)
+                fields[code] = [convert(each, to) for each in x] if isinstance(x, (list, tuple)) else convert(x, to)
     return Call(*fields)

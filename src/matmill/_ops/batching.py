@@ -1,6 +1,6 @@
 """The operators under `vmap`. Each gets its tensors with one more dimension, or without, and says where that is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -58,6 +58,25 @@ def multiply_gradient(count: int, call: Call, dims: Call) -> tuple[Any, Any]:
     if call.offsets is None and all(dim is None for dim in dims[1:ARRAYS]):
         return dispatch_gradient(call._replace(a=call.a.movedim(dims.a, 0))), 0
     return _ragged(count, call, dims, dispatch_gradient, fake.multiply_gradient), 0
+
+
+def each_sample(operator: Any) -> Callable[..., Any]:
+    """The rule that calls the operator once for each sample. Without any, one of zeros gives the results' shapes."""
+
+    def part(x: Any, dim: Any, index: int) -> Any:
+        if not isinstance(dim, int):
+            return x
+        return x.select(dim, index) if x.shape[dim] else x.new_zeros(_sample(x, dim).shape)
+
+    def batch(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        count, pairs = info.batch_size, list(zip(arguments, dims, strict=False))
+        results = [operator(*(part(x, dim, index) for x, dim in pairs)) for index in range(max(count, 1))]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)[:count], 0
+        kind = type(results[0])
+        return kind(torch.stack(each)[:count] for each in zip(*results, strict=True)), kind([0] * len(results[0]))
+
+    return batch
 
 
 def quantize(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ process that has a DTensor loads this module.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ class _ToLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _distribute(gradients[0], ctx.crossing.of_gradient()), None
+        return distribute(gradients[0], ctx.crossing.of_gradient()), None
 
 
 class _FromLocal(torch.autograd.Function):
@@ -77,14 +77,14 @@ class _FromLocal(torch.autograd.Function):
 
 
 _localise: Callable[[Any, Crossing], Any] = _ToLocal.apply
-_distribute: Callable[[Any, Crossing], Any] = _FromLocal.apply
+distribute: Callable[[Any, Crossing], Any] = _FromLocal.apply
 
 
-def _summed(placements: Sequence[Placement]) -> Placements:
+def summed(placements: Sequence[Placement]) -> Placements:
     return tuple(Replicate() if each.is_partial() else each for each in placements)
 
 
-def _split_dim(placement: Placement) -> int | None:
+def split_dim(placement: Placement) -> int | None:
     """Strided shards and partial sums are first put together."""
     return placement.dim if type(placement) is Shard else None
 
@@ -95,7 +95,7 @@ def _placements(shape: Sequence[Any], axes: Sequence[Axis], splits: Sequence[Axi
     return tuple(Shard(own[axis]) if axis in own else Replicate() for axis in splits)
 
 
-def _to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Any:
+def to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Any:
     if not isinstance(x, DTensor):
         return x
     local = _placements(x.shape, axes, splits)
@@ -105,7 +105,7 @@ def _to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> An
         for each, axis in zip(local, splits, strict=True)
     )
     own = tuple(x.placements)
-    pairs = zip(own, local, gradient, _summed(own), strict=True)
+    pairs = zip(own, local, gradient, summed(own), strict=True)
     returned = tuple(stays if before == after else back for before, after, stays, back in pairs)
     return _localise(x, Crossing(x.device_mesh, x.shape, is_transposed(x), local, gradient, own, returned))
 
@@ -130,7 +130,7 @@ def _choose_splits(call: Call, axes: dict[str, list[Axis]]) -> list[Axis | None]
     for index in range(mesh.ndim):
         offers = {}
         for x, own in operands:
-            d = _split_dim(x.placements[index])
+            d = split_dim(x.placements[index])
             if d is not None and not is_one(x.shape[d]):
                 parts = math.prod(mesh.size(i) for i, axis in enumerate([*splits, own[d]]) if axis == own[d])
                 if own[d] not in blocked or _keeps_blocks(x.shape[d], parts):
@@ -139,8 +139,8 @@ def _choose_splits(call: Call, axes: dict[str, list[Axis]]) -> list[Axis | None]
     return splits
 
 
-def _check_mesh(call: Call) -> None:
-    given = [(name, x) for name, x in zip(names(call), call, strict=False) if x is not None]
+def check_mesh(named: Iterable[tuple[str, Any]]) -> None:
+    given = [(name, x) for name, x in named if x is not None]
     leader, first = next((name, x) for name, x in given if isinstance(x, DTensor))
     for name, x in given:
         if isinstance(x, DTensor) and x.device_mesh != first.device_mesh:
@@ -167,7 +167,7 @@ def multiply(call: Call) -> Any:
         raise NotImplementedError("a packed weight takes no DTensors; pack each rank's shard, and pass to_local()")
     if call.offsets is not None:
         raise NotImplementedError("ragged_matmul takes no DTensors; give each rank its own groups, by to_local()")
-    _check_mesh(call)
+    check_mesh(zip(names(call), call, strict=False))
     dtype, shape = fake.result_dtype(call), fake.result_shape(call)
     autograd.check(call)
     axes, mesh = fake.axes(call), call.a.device_mesh
@@ -175,17 +175,14 @@ def multiply(call: Call) -> Any:
     outer = [None if axis == "k" else axis for axis in splits]
     addends = [name for name in axes if OPERANDS[name].role == "addend"]  # they follow the sum over K
     local = call._replace(
-        **{
-            name: _to_local(getattr(call, name), own, outer if name in addends else splits)
-            for name, own in axes.items()
-        }
+        **{name: to_local(getattr(call, name), own, outer if name in addends else splits) for name, own in axes.items()}
     )
 
     placed = _placements(shape, fake.result_axes(call), splits)
     partial = tuple(Partial() if axis == "k" else each for each, axis in zip(placed, splits, strict=True))
     whole = Crossing(mesh, shape, False, placed, placed, placed, placed)
     if "k" not in splits or (not addends and call.activation is None and dtype != torch.int8):
-        return _distribute(autograd.run(local), whole._replace(local=partial, whole=partial))
+        return distribute(autograd.run(local), whole._replace(local=partial, whole=partial))
 
     # The epilogue follows the sum, which has the type that a kernel's epilogue would have.
     wide = dtype if dtype == torch.int32 else torch.float32
@@ -194,8 +191,8 @@ def multiply(call: Call) -> Any:
     ):
         wide = torch.float64
     part = autograd.run(local._replace(**dict.fromkeys(addends), activation=None, out_dtype=wide))
-    total = _localise(_distribute(part, whole._replace(local=partial)), whole)
-    return _distribute(_epilogue(total, local, dtype), whole)
+    total = _localise(distribute(part, whole._replace(local=partial)), whole)
+    return distribute(_epilogue(total, local, dtype), whole)
 
 
 def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int | None = None, *options: Any) -> Any:
@@ -205,17 +202,17 @@ def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int 
     mesh, extents = x.device_mesh, [*[1] * x.dim(), rows, columns][-x.dim() :]
     splits: list[Axis | None] = []
     for placement in x.placements:
-        d = _split_dim(placement)
+        d = split_dim(placement)
         if d is not None and extents[d] != 1:
             parts = math.prod(mesh.size(i) for i, axis in enumerate([*splits, d]) if axis == d)
             d = d if extents[d] is not None and _keeps_blocks(x.shape[d], parts) else None
         splits.append(d)
     dims = range(x.dim())
-    q, scale = QUANTIZE(_to_local(x, dims, splits), dtype, rows, columns, *options)
+    q, scale = QUANTIZE(to_local(x, dims, splits), dtype, rows, columns, *options)
 
     def distributed(local: Tensor, shape: Sequence[Any], whole: Placements | None) -> Any:
         placed = _placements(shape, dims, splits)
-        return _distribute(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
+        return distribute(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
 
     scale_shape = quantization.scale_shape(x.shape, (rows, columns))
-    return distributed(q, x.shape, _summed(x.placements)), distributed(scale, scale_shape, None)
+    return distributed(q, x.shape, summed(x.placements)), distributed(scale, scale_shape, None)

@@ -25,11 +25,21 @@ def _grouped(a: Any, b: Any, *_: Any, **__: Any) -> Any:
     return sum(map(_ragged, a, b))
 
 
+_waiting: dict[Any, Any] = dict.fromkeys((MATMUL, PACKED, PACKED_GRADIENT, QUANTIZED_LINEAR), _dense)
+_waiting |= {RAGGED: _ragged, GROUPED: _grouped}
+
+
 def _add_formulas(module: ModuleType) -> None:
-    formulas: dict[Any, Any] = dict.fromkeys((MATMUL, PACKED, PACKED_GRADIENT, QUANTIZED_LINEAR), _dense)
-    formulas |= {RAGGED: _ragged, GROUPED: _grouped}
-    for operator, formula in formulas.items():
+    while _waiting:
+        operator, formula = _waiting.popitem()
         module.register_flop_formula(operator.overloadpacket)(formula)
+
+
+def add(operator: Any, formula: Any) -> None:
+    """`formula` gets the operator's arguments, with shapes for its tensors."""
+    _waiting[operator] = formula
+    if _MODULE in sys.modules:
+        _add_formulas(sys.modules[_MODULE])
 
 
 class _Finder:

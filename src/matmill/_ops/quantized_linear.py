@@ -13,15 +13,23 @@ from torch.compiler import is_dynamo_compiling
 from matmill import _native
 from matmill._call.call import ARRAYS, Call
 from matmill._call.dispatch import AUTOGRAD, OPERATOR
-from matmill._ops import autograd, compute, derivatives, fake
+from matmill._ops import autograd, batching, compute, derivatives, fake
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import QUANTIZED_LINEAR, dispatch, tensors
+from matmill._plan.operands import SCALE_BLOCK
 from matmill._torch_internals import disable_autocast, profiler_event
 
 
 def dequantize(qweight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Every float type holds the 8-bit values exactly, so it rounds once, and needs no other memory."""
-    return qweight.to(dtype, copy=True).mul_(weight_scale)
+    """Every float type holds the 8-bit values exactly, so it rounds once, and needs little other memory."""
+    values, scale = qweight.to(dtype, copy=True), torch.atleast_2d(weight_scale)  # type: ignore[no-untyped-call]
+    if scale.shape[-2] not in (1, values.shape[-2]):
+        scale = scale.repeat_interleave(SCALE_BLOCK, -2)[..., : values.shape[-2], :]
+    if scale.shape[-1] in (1, values.shape[-1]):
+        return values.mul_(scale)
+    for block in range(scale.shape[-1]):
+        values[..., block * SCALE_BLOCK : (block + 1) * SCALE_BLOCK].mul_(scale[..., block, None])
+    return values
 
 
 def call_of(
@@ -33,10 +41,11 @@ def call_of(
     allow_tf32: bool | None = None,
     batch_invariant: bool = False,
     sm_limit: int | None = None,
+    offsets: Tensor | None = None,
 ) -> Call:
-    """From the operator's arguments."""
+    """From the operator's arguments. With `offsets`, the weight and its scale are oriented as in `ragged_matmul`."""
     options = backend, allow_tf32, batch_invariant, sm_limit
-    return Call(x, qweight, bias=bias, b_scale=weight_scale, linear=True, options=options)
+    return Call(x, qweight, bias=bias, b_scale=weight_scale, offsets=offsets, linear=offsets is None, options=options)
 
 
 def _in_two_steps(way: Any, call: Call) -> Any:
@@ -80,7 +89,7 @@ class QuantizedLinear(autograd.Node):
         ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
         result = below() if below else _eagerly(call)
         ctx.wanted, _ = derivatives.remember(call, result, ctx.needs_input_grad)
-        ctx.save_for_backward(call.b, call.b_scale)
+        ctx.save_for_backward(call.b, call.b_scale, call.offsets)
         ctx.set_materialize_grads(False)
         if below:
             ctx.save_for_forward(*call[:ARRAYS], result)
@@ -91,10 +100,10 @@ class QuantizedLinear(autograd.Node):
         if (gradient := gradients[0]) is None:
             return (None,) * (ARRAYS + 2)
         _refuse_weight(ctx.needs_input_grad[:ARRAYS], "needs a gradient")
-        qweight, weight_scale = ctx.saved_tensors
+        qweight, weight_scale, offsets = ctx.saved_tensors
         with disable_autocast():
             weight = dequantize(qweight, weight_scale, gradient.dtype) if "a" in ctx.wanted else None
-            call = Call(None, weight, *[None] * (ARRAYS - 2), *ctx.settings)
+            call = Call(None, weight, *[None] * (ARRAYS - 2), *ctx.settings)._replace(offsets=offsets)
             found = derivatives.gradients(autograd.runner(ctx, gradients), call, gradient, gradient, ctx.wanted)
         return *found, None, None
 
@@ -122,8 +131,9 @@ def multiply(call: Call, level: int) -> Any:
     """For a call that torch must see. In inference mode the operator would not take DTensors apart."""
     if level != OPERATOR:
         return _record(call) if level == AUTOGRAD else _eagerly(call)
-    result = None if is_dynamo_compiling() else _distributed(call)
-    return QUANTIZED_LINEAR(call.a, call.b, call.b_scale, call.bias, *call.options) if result is None else result
+    if not is_dynamo_compiling() and (result := _distributed(call)) is not None:
+        return result
+    return QUANTIZED_LINEAR(call.a, call.b, call.b_scale, call.bias, *call.options, call.offsets)
 
 
 def _differentiate(keys: Any, *arguments: Any) -> Any:
@@ -131,12 +141,10 @@ def _differentiate(keys: Any, *arguments: Any) -> Any:
     return autograd.in_operator(_record, call, QUANTIZED_LINEAR, keys, arguments) if result is None else result
 
 
-def _batch(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> tuple[Any, int]:
-    if all(dim is None for dim in dims[1:]):
+def _batch(info: Any, dims: Sequence[Any], x: Tensor, *rest: Any) -> Any:
+    if all(dim is None for dim in dims[1:]) and call_of(x, *rest).offsets is None:
         return QUANTIZED_LINEAR(x.movedim(dims[0], 0), *rest), 0
-    pairs = list(zip((x, *rest), dims, strict=False))
-    samples = ([each if dim is None else each.select(dim, i) for each, dim in pairs] for i in range(info.batch_size))
-    return torch.stack([QUANTIZED_LINEAR(*sample) for sample in samples]), 0
+    return batching.each_sample(QUANTIZED_LINEAR)(info, dims, x, *rest)
 
 
 # For real tensors, for fake ones, for autograd and for vmap.

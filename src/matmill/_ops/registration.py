@@ -21,12 +21,12 @@ from matmill._ops.schemas import (
 )
 from matmill._torch_internals import disable_autocast, next_key
 
-_AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
+AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
 # If only these are left to run and nothing needs a gradient, a second pass through the dispatcher is spared.
 _DEVICE_KEYS = (torch.DispatchKey.CPU, torch.DispatchKey.CUDA)
 
 
-def _register(operator: Any, compute: Any, fake: Any, differentiate: Any, batch: Any) -> None:
+def register_kernels(operator: Any, compute: Any, fake: Any, differentiate: Any, batch: Any) -> None:
     LIBRARY.impl(operator, compute, "CompositeExplicitAutograd")
     LIBRARY.impl(operator, differentiate, "Autograd", with_keyset=True)
     torch.library.register_fake(operator, fake, lib=LIBRARY)
@@ -59,8 +59,8 @@ def _register_product(operator: Any) -> None:
         with disable_autocast():
             return dispatch(call)
 
-    _register(operator, run, run_without_data, differentiate, batch)
-    for key in _AUTOCAST_KEYS:
+    register_kernels(operator, run, run_without_data, differentiate, batch)
+    for key in AUTOCAST_KEYS:
         LIBRARY.impl(operator, cast, key)
 
 
@@ -71,7 +71,7 @@ def _register_gradient() -> None:
     def differentiate(keys: Any, *arguments: Any) -> Any:
         return autograd.in_operator(autograd.record_gradient, call_of(arguments), PACKED_GRADIENT, keys, arguments)
 
-    _register(
+    register_kernels(
         PACKED_GRADIENT,
         lambda *arguments: packed_gradient.multiply(call_of(arguments)),
         lambda *arguments: fake.multiply_gradient(call_of(arguments)),
@@ -92,7 +92,7 @@ def register() -> None:
     for operator in PRODUCTS:
         _register_product(operator)
     _register_gradient()
-    _register(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
-    _register(QUANTIZED_LINEAR, *quantized_linear.KERNELS)
+    register_kernels(QUANTIZE, compute.quantize, fake.quantize, _differentiate_quantize, batching.quantize)
+    register_kernels(QUANTIZED_LINEAR, *quantized_linear.KERNELS)
     flops.register()
     shortcut.register()

@@ -16,7 +16,7 @@ _OPTIONS = "str? backend=None, bool? allow_tf32=None, bool batch_invariant=False
 ARGUMENTS: dict[Any, list[str]] = {}  # the names of each operator's
 
 
-def _define(schema: str) -> Any:
+def define(schema: str) -> Any:
     # With other strides a compiled graph would get other plans, and so other bits, than the eager call.
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     operator = getattr(torch.ops.matmill, name).default
@@ -26,34 +26,35 @@ def _define(schema: str) -> Any:
 
 # Exported graphs store these: a schema may only gain arguments at its end, after the options, with defaults. An
 # argument of a product has the name of its field in a Call.
-MATMUL = _define(
+MATMUL = define(
     "matmul(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? a_scale=None, Tensor? b_scale=None, "
     "float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, bool linear=False, "
     f"{_OPTIONS}) -> Tensor"
 )
-RAGGED = _define(
+RAGGED = define(
     "ragged_matmul(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, Tensor? a_scale=None, Tensor? b_scale=None, "
     f"str? activation=None, ScalarType? out_dtype=None, {_OPTIONS}) -> Tensor"
 )
-GROUPED = _define(  # an empty list stands for None
+GROUPED = define(  # an empty list stands for None
     "grouped_matmul(Tensor[] a, Tensor[] b, Tensor[] c, Tensor[] bias, Tensor[] a_scale, Tensor[] b_scale, "
     f"float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, {_OPTIONS}) -> Tensor[]"
 )
-QUANTIZE = _define(
+QUANTIZE = define(
     f"quantize(Tensor x, ScalarType dtype, int? block_rows=1, int? block_columns=None, {_OPTIONS}) -> (Tensor, Tensor)"
 )
-QUANTIZED_LINEAR = _define(
-    f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {_OPTIONS}) -> Tensor"
+QUANTIZED_LINEAR = define(
+    f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {_OPTIONS}, "
+    "Tensor? offsets=None) -> Tensor"
 )
 _PACKED_WEIGHT = (  # b is its codes
     "Tensor b, Tensor scales, Tensor? zeros, Tensor? global_scale, str format, SymInt group_size, SymInt in_features"
 )
-PACKED = _define(  # dense, or ragged if it has offsets
+PACKED = define(  # dense, or ragged if it has offsets
     f"packed_matmul(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, Tensor? c=None, Tensor? bias=None, "
     "float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, bool linear=False, "
     f"{_OPTIONS}) -> Tensor"
 )
-PACKED_GRADIENT = _define(  # a is the gradient of that product's result, and the sum runs along N
+PACKED_GRADIENT = define(  # a is the gradient of that product's result, and the sum runs along N
     f"packed_gradient(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, float alpha=1.0, ScalarType? out_dtype=None, "
     f"{_OPTIONS}) -> Tensor"
 )

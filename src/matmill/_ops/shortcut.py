@@ -61,7 +61,7 @@ def _quantized_linear(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> A
     return None if dispatch_level(call) else quantize_and_multiply(call)
 
 
-def _add_shortcut(operator: Any, directly: Directly) -> None:
+def add(operator: Any, directly: Directly) -> None:
     def call(dispatcher: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
             return operator(*arguments, **keywords)
@@ -75,10 +75,10 @@ def _add_shortcut(operator: Any, directly: Directly) -> None:
 
 
 def register() -> None:
-    _add_shortcut(MATMUL, _single_product(MATMUL, "b"))
-    _add_shortcut(RAGGED, _single_product(RAGGED, "offsets"))
-    _add_shortcut(PACKED, _single_product(PACKED, "format"))
-    _add_shortcut(PACKED_GRADIENT, _single_product(PACKED_GRADIENT, "format", packed_gradient.multiply))
-    _add_shortcut(GROUPED, _grouped_product)
-    _add_shortcut(QUANTIZE, _quantize)
-    _add_shortcut(QUANTIZED_LINEAR, _quantized_linear)
+    add(MATMUL, _single_product(MATMUL, "b"))
+    add(RAGGED, _single_product(RAGGED, "offsets"))
+    add(PACKED, _single_product(PACKED, "format"))
+    add(PACKED_GRADIENT, _single_product(PACKED_GRADIENT, "format", packed_gradient.multiply))
+    add(GROUPED, _grouped_product)
+    add(QUANTIZE, _quantize)
+    add(QUANTIZED_LINEAR, _quantized_linear)

@@ -1,0 +1,122 @@
+"""The fused layers' forward passes, on real tensors that have been checked.
+
+Each returns its result, followed under `for_gradients` by the new tensors that its backward pass reads.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matmill import _native
+from matmill._call import expert_rows, quantization, runtime
+from matmill._call.arrays import Tensors
+from matmill._call.call import Gate
+from matmill._fused import pairs
+from matmill._fused.layer import BLOCK, EXPERTS, GATED, Layer, Weight, hidden_size, is_eight_bit
+from matmill._options import Passed
+from matmill._plan.operands import SCALE_BLOCK
+
+_MOST_INDEXED = 64  # assignments
+# About as many bytes can be read in the time that it takes to sort the rows.
+_SPARE_BYTES_ON_GPU, _SPARE_BYTES_ON_CPU = 24_000_000, 2_000_000
+
+
+def _has_blocks(weight: Weight) -> bool:
+    """Whether an 8-bit weight's scales change along K."""
+    return bool(weight.scales.dim() and weight.scales.shape[-1] > 1)
+
+
+def _quantized(x: Tensor, weight: Weight, options: Passed) -> tuple[Tensor, Tensor]:
+    block = (1, SCALE_BLOCK if _has_blocks(weight) else None)
+    return quantization.quantize(x, weight.values.dtype, block, options[0])
+
+
+def _with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
+    """A product takes a bias of its result's type, or float32."""
+    bias = weight.bias
+    if bias is None or bias.dtype is dtype or bias.dtype is torch.float32:
+        return weight
+    return weight._replace(bias=bias.to(torch.promote_types(dtype, torch.float32)))
+
+
+def _multiply(
+    x: Tensor, weight: Weight, options: Passed, dtype: torch.dtype, offsets: Any = None, indexed: bool = False,
+    activation: str | None = None, gate: Gate | None = None, x_scale: Tensor | None = None,
+) -> Any:  # fmt: skip
+    """For an 8-bit weight it quantizes x, unless that comes with its scale."""
+    call = _with_bias_for(weight, dtype).product(x, options, x_scale, offsets, dtype, activation, gate, indexed)
+    if x_scale is None and is_eight_bit(weight):
+        if dtype is x.dtype and not _has_blocks(weight) and (result := _native.quantize_and_multiply(call)) is not None:
+            return result
+        q, scale = _quantized(x, weight, options)
+        call = call._replace(a=q, a_scale=scale)
+    return runtime.multiply(call)
+
+
+def _gated(
+    layer: Layer, x: Tensor, slopes: Tensor | None, offsets: Any = None, indexed: bool = False, x_scale: Any = None
+) -> Any:
+    (activation, limit, alpha, offset, joined), options = layer.gating, layer.options
+    dtype = layer.out_dtype or layer.x.dtype
+    gate, up = pairs.alike(layer.gate, layer.up) if joined is None else pairs.halves(layer.gate, joined)
+    second = Gate(_with_bias_for(up, dtype).product(None, options), limit, alpha, offset, slopes)
+    return _multiply(x, gate, options, dtype, offsets, indexed, activation, second, x_scale)
+
+
+def new_slopes(layer: Layer) -> Tensor:
+    rows = layer.expert_ids.numel() if layer.kind == EXPERTS else math.prod(layer.x.shape[:-1])
+    return layer.x.new_empty(rows, 2, hidden_size(layer), dtype=layer.out_dtype)  # type: ignore[no-any-return]
+
+
+def gated_linear(layer: Layer, for_gradients: bool) -> list[Tensor]:
+    x = layer.x
+    if x.dim() > 2 and not x.is_contiguous():  # its rows must lie at one stride, and are copied if they do not
+        x = x.flatten(0, -2).view(x.shape)
+    if not for_gradients:
+        return [_gated(layer, x, None)]
+    slopes = new_slopes(layer)
+    return [_gated(layer, x, slopes), slopes]
+
+
+def gated_block(layer: Layer, for_gradients: bool) -> list[Tensor]:
+    kept = gated_linear(layer, for_gradients)
+    y = _multiply(kept[0], layer.down, layer.options, layer.x.dtype)
+    return [y, *kept] if for_gradients else [y]
+
+
+def _is_indexed(layer: Layer) -> bool:
+    """Whether each assignment may read its expert by itself, because few of them are expected to share one."""
+    (tokens, choices), experts = layer.expert_ids.shape, layer.gate.values.shape[0]
+    if layer.options[2] or not experts or tokens * choices > _MOST_INDEXED:
+        return False
+    repeats = tokens * choices - experts * (1 - max(1 - choices / experts, 0) ** tokens)
+    size = layer.gate.values.nbytes * (1 if layer.gating.joined else 2) + layer.down.values.nbytes
+    return bool(repeats * size <= experts * (_SPARE_BYTES_ON_CPU if layer.x.is_cpu else _SPARE_BYTES_ON_GPU))
+
+
+def _sorted_hidden(layer: Layer, routes: expert_rows.Routes, slopes: Tensor | None) -> Any:
+    x, scale = Tensors.view("x", layer.x), None
+    if is_eight_bit(layer.gate):
+        x, scale = _quantized(x, layer.gate, layer.options)
+        scale = expert_rows.gather(scale, routes.places)
+    x = expert_rows.gather(x, routes.places)
+    return _gated(layer, x, slopes, routes.offsets, x_scale=scale)
+
+
+def experts(layer: Layer, for_gradients: bool) -> list[Tensor]:
+    down, options, dtype, count = layer.down, layer.options, layer.x.dtype, layer.gate.values.shape[0]
+    ids = Tensors.view("expert_ids", layer.expert_ids, is_packed=True)
+    weights = Tensors.view("expert_weights", layer.expert_weights)
+    if not for_gradients and _is_indexed(layer):
+        rows = _multiply(_gated(layer, layer.x, None, ids, indexed=True), down, options, dtype, ids, indexed=True)
+        return [expert_rows.combine(rows, ids, weights, dtype, count)]
+    routes, slopes = expert_rows.route(ids, count), new_slopes(layer) if for_gradients else None
+    h = _sorted_hidden(layer, routes, slopes)
+    rows, kept = _multiply(h, down, options, dtype, routes.offsets), [] if slopes is None else [*routes, h, slopes]
+    del h
+    return [expert_rows.combine(rows, routes.places, weights, dtype), *kept]
+
+
+PASSES = {GATED: gated_linear, BLOCK: gated_block, EXPERTS: experts}
