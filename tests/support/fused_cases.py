@@ -32,7 +32,9 @@ def torch_routed(x, expert_ids, expert_weights, count, expert):
     return y
 
 
-def torch_experts(x, expert_ids, expert_weights, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, **gating):
+def torch_experts(
+    x, expert_ids, expert_weights, gate, up, down, gate_bias=None, up_bias=None, down_bias=None, **gating
+):
     def expert(e, rows):
         first, second, last = (None if bias is None else bias[e] for bias in (gate_bias, up_bias, down_bias))
         return F.linear(torch_gated(rows, gate[e], up[e], first, second, **gating), down[e], last)
@@ -68,7 +70,9 @@ def gated_case(rows=(5,), h=24, i=40, dtype=torch.float32, device="cpu", pair="s
     return case | {name: random((i,), dtype, device) for name in ("gate_bias", "up_bias") if biases}
 
 
-def experts_case(t=9, k=2, e=3, h=24, i=16, dtype=torch.float32, device="cpu", pair="separate", layout="N", biases=True):
+def experts_case(
+    t=9, k=2, e=3, h=24, i=16, dtype=torch.float32, device="cpu", pair="separate", layout="N", biases=True
+):
     """Some ids repeat, and some are skipped."""
     gate, up = gate_and_up((e, i, h), dtype, device, pair, layout)
     ids = torch.randint(0, max(e, 1), (t, k))

@@ -21,6 +21,7 @@ from matmill._fused.layer import (
     Layer,
     Weight,
     hidden_size,
+    is_eight_bit,
     tensors,
 )
 
@@ -64,10 +65,10 @@ def _shape(weight: Weight) -> tuple[Any, ...]:
     return tuple(shape) if weight.format is None else (*shape[:-1], weight.in_features)
 
 
-def checked_shape(name: str, weight: Weight, x: Tensor, rank: int, out_dtype: Any = None) -> tuple[Any, ...]:
-    """Checks a weight and its bias against x, but for the sizes of the weight, which it returns."""
-    values, bias, dtype, device = weight.values, weight.bias, x.dtype, x.device
-    check_dense(name, values, device)
+def checked_shape(name: str, weight: Weight, x: Tensor, rank: int) -> tuple[Any, ...]:
+    """Checks a weight against x, but for its sizes, which it returns."""
+    values, dtype = weight.values, x.dtype
+    check_dense(name, values, x.device)
     if weight.format is not None:
         if dtype is torch.float64:
             raise TypeError(f"x has dtype {dtype}, but {name} is packed, and takes float16, bfloat16 or float32")
@@ -87,13 +88,18 @@ def checked_shape(name: str, weight: Weight, x: Tensor, rank: int, out_dtype: An
     if len(shape) != rank:
         wanted = "(outputs, inputs)" if rank == 2 else "(experts, outputs, inputs)"
         raise ValueError(f"{name} has shape {shape}, but must be {wanted}")
-    if bias is not None:
-        check_dense(f"{name}_bias", bias, device)
-        if bias.dtype not in (FLOATS if values.dtype in _EIGHT_BITS else (dtype, torch.float32, out_dtype)):
-            raise TypeError(f"{name}_bias has dtype {bias.dtype}, but must have that of x ({dtype}) or float32")
-        if tuple(bias.shape) != shape[:-1]:
-            raise ValueError(f"{name}_bias has shape {tuple(bias.shape)}, but {name} of {shape} needs {shape[:-1]}")
     return shape
+
+
+def check_bias(name: str, weight: Weight, x: Tensor, out_dtype: Any = None) -> None:
+    if (bias := weight.bias) is None:
+        return
+    check_dense(f"{name}_bias", bias, x.device)
+    if bias.dtype not in (FLOATS if is_eight_bit(weight) else (x.dtype, torch.float32, out_dtype)):
+        raise TypeError(f"{name}_bias has dtype {bias.dtype}, but must have that of x ({x.dtype}) or float32")
+    if bias.shape != weight.values.shape[:-1]:
+        shape = _shape(weight)
+        raise ValueError(f"{name}_bias has shape {tuple(bias.shape)}, but {name} of {shape} needs {shape[:-1]}")
 
 
 def _kind(weight: Weight) -> str:
@@ -108,7 +114,7 @@ def _check_up(layer: Layer, shape: tuple[Any, ...]) -> None:
         if shape[-2] % 2 or up.values is not None or up.bias is not None:
             raise ValueError(f"gate has shape {shape}, but a joined one needs an even number of rows, and no up")
         return
-    own = checked_shape("up", up, layer.x, len(shape), layer.out_dtype)
+    own = checked_shape("up", up, layer.x, len(shape))
     is_same_kind = gate.values.dtype is up.values.dtype and (gate.format is None) == (up.format is None)
     if is_same_kind and own != shape:
         raise ValueError(f"gate has shape {shape} and up has shape {own}, but they must have the same")
@@ -163,17 +169,20 @@ def check(layer: Layer) -> None:
     check_input(x)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOATS):
         raise TypeError(f"out_dtype is {out_dtype!r}, but must be torch.{_FLOAT_NAMES}")
-    shape = checked_shape("gate", layer.gate, x, 3 if kind == EXPERTS else 2, out_dtype)
+    shape = checked_shape("gate", layer.gate, x, 3 if kind == EXPERTS else 2)
     _check_up(layer, shape)
     if kind == EXPERTS:
         check_routing(x, layer.expert_ids, layer.expert_weights, shape[0])
     check_inputs_of("gate", shape, x)
+    check_bias("gate", layer.gate, x, out_dtype)
+    check_bias("up", layer.up, x, out_dtype)
     if kind == GATED:
         return
     own = checked_shape("down", layer.down, x, len(shape))
     wanted = (shape[0], shape[2], hidden_size(layer)) if kind == EXPERTS else (own[0], hidden_size(layer))
     if own != wanted:
         raise ValueError(f"down has shape {own}, but must be {wanted}, as gate has shape {shape}")
+    check_bias("down", layer.down, x)
 
 
 def check_differentiable(layer: Layer) -> None:

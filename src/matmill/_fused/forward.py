@@ -33,7 +33,7 @@ def _quantized(x: Tensor, weight: Weight, options: Passed) -> tuple[Tensor, Tens
     return quantization.quantize(x, weight.values.dtype, block, options[0])
 
 
-def _with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
+def with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
     """A product takes a bias of its result's type, or float32."""
     bias = weight.bias
     if bias is None or bias.dtype is dtype or bias.dtype is torch.float32:
@@ -46,7 +46,7 @@ def _multiply(
     activation: str | None = None, gate: Gate | None = None, x_scale: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """For an 8-bit weight it quantizes x, unless that comes with its scale."""
-    call = _with_bias_for(weight, dtype).product(x, options, x_scale, offsets, dtype, activation, gate, indexed)
+    call = with_bias_for(weight, dtype).product(x, options, x_scale, offsets, dtype, activation, gate, indexed)
     if x_scale is None and is_eight_bit(weight):
         if dtype is x.dtype and not _has_blocks(weight) and (result := _native.quantize_and_multiply(call)) is not None:
             return result
@@ -61,7 +61,7 @@ def _gated(
     (activation, limit, alpha, offset, joined), options = layer.gating, layer.options
     dtype = layer.out_dtype or layer.x.dtype
     gate, up = pairs.alike(layer.gate, layer.up) if joined is None else pairs.halves(layer.gate, joined)
-    second = Gate(_with_bias_for(up, dtype).product(None, options), limit, alpha, offset, slopes)
+    second = Gate(with_bias_for(up, dtype).product(None, options), limit, alpha, offset, slopes)
     return _multiply(x, gate, options, dtype, offsets, indexed, activation, second, x_scale)
 
 

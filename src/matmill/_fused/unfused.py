@@ -11,6 +11,7 @@ from matmill._call.arrays import Tensors
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._fused import autocast, checks
 from matmill._fused.autograd import refuse_tangent
+from matmill._fused.forward import with_bias_for
 from matmill._fused.layer import Weight, is_eight_bit
 from matmill._ops import multiply, quantized_linear, registration, routing
 from matmill._ops.autograd import Below, Node, in_operator
@@ -97,7 +98,7 @@ _register(COMBINE, _combine, lambda rows, places, _: rows.new_empty(places.shape
 
 
 def _product(rows: Tensor, weight: Weight, offsets: Tensor) -> Any:
-    call = weight.product(rows, passed(), offsets=offsets)._replace(linear=False)
+    call = with_bias_for(weight, rows.dtype).product(rows, passed(), offsets=offsets)._replace(linear=False)
     if weight.format is None:
         call = call._replace(b=call.b.mT, b_scale=None if call.b_scale is None else call.b_scale.mT)
     return (quantized_linear.multiply if is_eight_bit(weight) else multiply)(call, dispatch_level(call))
@@ -133,6 +134,8 @@ def experts(
     checks.check_inputs_of("up", first, x)
     if last[0] != first[0]:
         raise ValueError(f"up has shape {first} and down has shape {last}, but they must have as many experts")
+    checks.check_bias("up", up, x)
+    checks.check_bias("down", down, x)
     given = (x, ids, weights, up.values, down.values)
     if not torch.compiler.is_dynamo_compiling() and routing.distributed_for(given):
         raise NotImplementedError(
