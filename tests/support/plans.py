@@ -8,7 +8,7 @@ import torch
 from matmill import PackedWeight, _native
 from matmill._call import quantization, runtime
 from matmill._call.arrays import STORED_CODES
-from matmill._call.call import ARRAYS, Call, Description, with_arrays
+from matmill._call.call import ARRAYS, Call, Description, Gate, with_arrays
 from matmill._options import passed
 from matmill._plan import problem
 from matmill._plan.machine import Machine
@@ -87,13 +87,17 @@ def _on_gpu(x, number):
     return Description(address, STORED_CODES[x.dtype], 0, tuple(x.shape), x.stride())
 
 
-def _moved_to_gpu(call):
+def moved_to_gpu(call):
+    if call.gate:  # the up keeps its distance from the gate
+        up, limit, alpha, offset, slopes = call.gate
+        up = with_arrays(up, [x if x is None else _on_gpu(x, number) for number, x in enumerate(up[:ARRAYS], 1)])
+        call = call._replace(gate=Gate(up, limit, alpha, offset, None if slopes is None else _on_gpu(slopes, 0)))
     return with_arrays(call, [None if x is None else _on_gpu(x, number) for number, x in enumerate(call[:ARRAYS], 1)])
 
 
 def as_if_on_gpu(a, b, **keywords):
     """The call for these CPU or meta tensors, had they been on a GPU. It can be planned, but not run."""
-    return _moved_to_gpu(call_of(a, b, **keywords))
+    return moved_to_gpu(call_of(a, b, **keywords))
 
 
 def problem_of(a, b, **keywords):
@@ -106,7 +110,7 @@ def packed_problem(format, m, n, k, group_size=0, dtype=torch.bfloat16, scale_dt
 
     row = random_codes((1, k), format, group_size, scale_dtype=scale_dtype)
     call = Codes(*map(grown, vars(row).values())).call(torch.empty(m, k, dtype=dtype, device="meta"))
-    return problem_of_call(_moved_to_gpu(call))
+    return problem_of_call(moved_to_gpu(call))
 
 
 def quantization_of(source, dtype, block, layout="N"):

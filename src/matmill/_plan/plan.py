@@ -50,6 +50,11 @@ def word64(value: Value) -> Argument:
     return Argument("words64", (value,))
 
 
+def unread(like: Argument) -> Argument:
+    """For a parameter that this build of a kernel ignores. Zeros cost a launch less than a tensor map does."""
+    return Argument("words64", (0,) * (like.size // 8))
+
+
 def _flattened(members: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
     for name, value in members.items():
         nested = value._asdict() if isinstance(value, Address) else value

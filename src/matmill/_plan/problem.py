@@ -124,6 +124,11 @@ class Problem:
         return self.batch[0] * self.batch[1]
 
     @property
+    def has_tables(self) -> bool:
+        """Whether it is ragged or a list, so that its tiles are known only on the GPU."""
+        return self.form not in ("dense", "indexed")
+
+    @property
     def parts(self) -> int:
         """The weights that are multiplied: b, and any up."""
         return 2 if self.gate and self.gate.gating != "gradient" else 1

@@ -85,6 +85,7 @@ ADDRESSES = {
 GATE_LIMIT, GATE_ALPHA, GATE_INVERSE_ALPHA, GATE_OFFSET, SLOPES, EXPERTS = (
     Live("input", len(SCALARS) + 5 * len(OPERANDS) + number) for number in range(6)
 )
+GATE = {"limit": GATE_LIMIT, "alpha": GATE_ALPHA, "inverse_alpha": GATE_INVERSE_ALPHA, "offset": GATE_OFFSET}
 ENTRIES, TILES = INNER, M  # of a list
 # Those of a quantization, as native/runtime/problem.h places them.
 QUANTIZATION_ADDRESSES = {"x": ADDRESSES["a"], "q": ADDRESSES["out"], "scale": ADDRESSES["a_scale"]}

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from matmill._backends.cuda import packed
 from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._plan import slots
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, bytes_of
 from matmill._plan.plan import Argument, Plan, Step, struct, word32, word64
@@ -39,14 +40,25 @@ class Matrix:
     rows: Value
     columns: Value
     address: Address
+    counts: tuple[Value, Value] = (OUTER, INNER)  # of its batch axes
 
     def transposed(self) -> Self:
-        return type(self)(self.name, self.layout.transposed(), self.columns, self.rows, self.address.transposed())
+        layout, address = self.layout.transposed(), self.address.transposed()
+        return replace(self, layout=layout, rows=self.columns, columns=self.rows, address=address)
 
     @property
     def batch(self) -> tuple[Value, Value]:
         """The batch sizes, with 1 where it is broadcast."""
-        return 1 if self.layout.repeats[0] else OUTER, 1 if self.layout.repeats[1] else INNER
+        return 1 if self.layout.repeats[0] else self.counts[0], 1 if self.layout.repeats[1] else self.counts[1]
+
+    def part(self, index: int) -> Self:
+        """Of a gated weight: the gate alone, or the up."""
+        data = self.address.data + self.address.outer * bytes_of(self.layout.dtype, index)
+        return replace(self, address=self.address._replace(data=data), counts=(1, self.counts[1]))
+
+    def interleaved(self) -> Self:
+        """Of a gated weight whose columns alternate with the up's: both as one matrix."""
+        return replace(self.part(0), columns=self.columns * 2, address=self.address._replace(column=1))
 
     def argument(self) -> Argument:
         return matrix_argument(self.address)
@@ -61,15 +73,29 @@ class Builder:
         self.workspace_bytes: Value = 0
         self.tile = (1, 1)  # of a list
         self._addresses = {key: ADDRESSES[x.partner].transposed() for key, x in OPERANDS.items()} if swap else ADDRESSES
-        m, n = (N, M) if swap else (M, N)
-        self.a = Matrix("b" if swap else "a", self.problem.a, m, K, self._addresses["a"])
-        self.b = Matrix("a" if swap else "b", self.problem.b, K, n, self._addresses["b"])
-        self.out = Matrix("out", self.problem.out, m, n, self._addresses["out"])
-        members: dict[str, Any] = {"sizes": sizes(OUTER, INNER, m, n, K)}
+        self._transposes_weight = swap and (problem.parts > 1 or problem.form == "indexed")
+        outer, inner = (1 if size == 1 else count for size, count in zip(problem.batch, (OUTER, INNER), strict=True))
+        of_weight = (outer, inner) if problem.parts == 1 else (2, inner)
+        if problem.form == "indexed":
+            of_weight = (problem.parts, slots.EXPERTS)
+        a = Matrix("a", problem.a, M, K, ADDRESSES["a"], (outer, inner))
+        b = Matrix("b", problem.b, K, N, ADDRESSES["b"], of_weight)
+        out = Matrix("out", problem.out, M, N, ADDRESSES["out"], (outer, inner))
+        self.a, self.b, self.out = (b.transposed(), a.transposed(), out.transposed()) if swap else (a, b, out)
+        # What is multiplied, which counts both a gate's and its up's.
+        self.rows, self.columns = (N * problem.parts, M) if swap else (M, N * problem.parts)
+        # The slopes, or the two results of a gate's gradient.
+        two = replace(out, counts=(2, 1), layout=replace(out.layout, repeats=(False,) * 4))
+        if problem.parts > 1:
+            two = replace(two, address=Address(slots.SLOPES, N, 0, 2 * N, 1))
+        self.parts = two.transposed() if swap else two
+        members: dict[str, Any] = {"sizes": sizes(OUTER, INNER, self.rows, self.columns, K)}
         for name in _IN_EPILOGUE:
             members[name] = self._member_of_result(name)
             if name == "out":
                 members |= {"alpha": ALPHA, "beta": BETA}
+        members |= {"gate": slots.GATE, "parts": self.parts.address if problem.gate else Address()}
+        members |= {"ids": ADDRESSES["offsets"] if problem.form == "indexed" else Address(), "experts": slots.EXPERTS}
         self.result = struct(64, **members)
 
     def _member_of_result(self, name: str) -> Any:
@@ -108,6 +134,10 @@ class Builder:
             ACTIVATION=problem.activation.upper(),
             FORM=problem.form.upper(),
             BATCH_INVARIANT=problem.batch_invariant,
+            GATING=f"Gating::{problem.gate.gating.upper() if problem.gate else 'NONE'}",
+            FULL_GATE=bool(problem.gate and problem.gate.is_full),
+            WEIGHT_IS_A=self._transposes_weight,
+            Id="i64" if problem.offsets and problem.offsets.dtype == "int64" else "int",
             ENTRY_WORDS=problem.entry_words,
             **operands,
             **choices,
@@ -159,7 +189,7 @@ class Builder:
         return copy
 
     def reserve_partials(self, count: int) -> Value:
-        return self.reserve(RESULTS * bytes_of(self.problem.accumulator_dtype, count))
+        return self.reserve(RESULTS * bytes_of(self.problem.accumulator_dtype, count * self.problem.parts))
 
     def reduce(self, partials: Value, count: int) -> None:
         """Adds the step that adds up the partial sums of `count` slices of K, and applies the epilogue."""

@@ -19,6 +19,7 @@ OLDEST = (12, 6)  # that of PyTorch's oldest CUDA builds
 _RUNTIME_HEADER = f"""
 enum Activation {{ {", ".join(_native.ACTIVATIONS).upper()} }};
 enum Form {{ {", ".join(_native.FORMS).upper()} }};
+enum class Gating {{ {", ".join(_native.GATINGS).upper()} }};
 constexpr int SCALE_BLOCK = {_native.SCALE_BLOCK};
 """
 

@@ -12,7 +12,7 @@ from matmill._backends.cuda.costs import copy_us, factor_bytes, result_bytes, sm
 from matmill._backends.cuda.family import Family
 from matmill._backends.cuda.tma import tensor_map
 from matmill._plan.machine import Machine
-from matmill._plan.plan import Argument, struct
+from matmill._plan.plan import Argument, struct, unread
 from matmill._plan.problem import Layout, Problem, ceil_div
 from matmill._plan.slots import Address, K, M, N, Value, count_of, minimum
 
@@ -79,7 +79,7 @@ class PackedFamily(Family):
 
     def placements(self, problem: Problem, machine: Machine) -> Iterator[Self]:
         """The ways to run this kernel. K is split only while all the blocks can run at once."""
-        for cluster in (1, 2, 4, 8) if problem.form == "dense" and has_tma(machine) else (1,):
+        for cluster in (1, 2, 4, 8) if not problem.has_tables and has_tma(machine) else (1,):
             for sharers in range(1, self.together + 1):
                 each = replace(self, sharers=sharers, cluster=cluster)
                 at_once = each.tiles(problem) * cluster <= sharers * machine.multiprocessors
@@ -177,29 +177,29 @@ class PackedFamily(Family):
         problem, machine, a = builder.problem, builder.machine, builder.a
         row_bytes, stages = self.stage_k * problem.b.bits // 8, self.stages(problem, machine)
         layout = replace(problem.b.transposed(), dtype="uint8")
-        codes = Matrix("b", layout, N, count_of(K, 8 // problem.b.bits), packed.codes_address(problem))
+        codes = Matrix(
+            "b", layout, N, count_of(K, 8 // problem.b.bits), packed.codes_address(problem), builder.b.counts
+        )
         if not _is_aligned(a.layout):
             a = builder.padded(a, problem.k)
         if not layout.aligned:
             codes = builder.padded(codes, problem.k * problem.b.bits // 8)
         found, tiles, _ = tables.prepare(builder, (self.height, self.width * self.pair))
         box_rows = minimum(M, self.height) if self.pair == 1 else self.height
+        parts = [codes.part(0), codes.part(1)] if problem.parts > 1 else [codes]
         if has_tma(machine):
-            factors = (
-                tensor_map(a, problem, box_rows // self.pair),
-                tensor_map(codes, problem, self.width, box_bytes=row_bytes),
-            )
+            factors = [tensor_map(a, box_rows // self.pair)]
+            factors += [tensor_map(part, self.width // len(parts), box_bytes=row_bytes) for part in parts]
         else:
             data, outer, inner, row, _ = a.address
-            in_bytes = Address(data, 2 * outer, 2 * inner, 2 * row, 1)
-            factors = matrix_argument(in_bytes), codes.argument()
+            factors = [matrix_argument(Address(data, 2 * outer, 2 * inner, 2 * row, 1)), *(x.argument() for x in parts)]
         typical = problem.typical()
         running = min(self.sharers * machine.multiprocessors, self.tiles(typical) * self.cluster)
         readers = ceil_div(typical.m, self.height)
         # A long predecessor would push the prefetched codes out of L2 again. It is taken to be about as long as this.
         is_short = packed.weight_bytes(problem) <= 3 * machine.chip.prefetch_bytes
         prefetched = machine.chip.prefetch_bytes // 2 if is_short else 0
-        last_a, last_codes = ({"outer": x.batch[0] - 1, "inner": x.batch[1] - 1} for x in (a, codes))
+        last_a, last_codes = ({"outer": x.batch[0] - 1, "inner": x.batch[1] - 1} for x in (a, parts[0]))
         steps = count_of(K, self.stage_k)
         schedule = struct(
             32,
@@ -227,7 +227,12 @@ class PackedFamily(Family):
             LEAST_BLOCKS=self.together,
             **choices,
         )
-        arguments = arguments | {"a": factors[0], "codes": factors[1], "weight": packed.weight_argument(problem)}
+        arguments = arguments | {
+            "a": factors[0],
+            "codes": factors[1],
+            "up": factors[-1] if len(parts) > 1 else unread(factors[1]),
+        }
+        arguments |= {"weight": packed.weight_argument(problem)}
         arguments |= {"result": builder.result, "tables": found, "schedule": schedule}
         purpose = "decode b and multiply" + (f", with K in {self.cluster} slices" if self.cluster > 1 else "")
         shared_bytes = self._fixed_bytes(problem) + stages * self.stage_bytes(problem)

@@ -11,7 +11,7 @@ from matmill._backends.cuda.nvrtc import KERNELS
 from matmill._backends.cuda.packed_ring import PackedFamily, RingCosts, takes
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Problem
-from matmill._plan.slots import M, N, count_of
+from matmill._plan.slots import M, count_of
 
 OLDEST_CAPABILITY, MOST_ROWS = 80, 32
 # The width of a tile, the slabs of a warp, the ways, and the blocks that share a multiprocessor's registers.
@@ -50,6 +50,6 @@ class PackedRows(PackedFamily):
 
     def add_steps(self, builder: Builder) -> None:
         # Each tile of a ragged product has a row of its own.
-        most = MOST_GRID_X if builder.problem.form == "dense" else M * count_of(N, self.width)
+        most = M * count_of(builder.columns, self.width) if builder.problem.has_tables else MOST_GRID_X
         packs = packed.packs(builder.problem, self.stage_k)
         self.add_step(builder, KERNELS / "packed_rows.cu", 32 * (self.warps + 1), most, {}, **packs)

@@ -14,6 +14,8 @@ from matmill._plan.problem import Problem, ceil_div
 from matmill._plan.slots import minimum
 
 TILE = 32
+_WIDE_RIGHT = '#include "prelude.cuh"\nusing Right = Matrix<const InB>;\n'
+_PACKED_RIGHT = '#include "packed.cuh"\nusing Right = Packed;\n'
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class Plain(Family):
         found, tiles, _ = tables.prepare(builder, (TILE, TILE))
         grid = (minimum(tiles, builder.problem.sm_limit or MOST_GRID_X), 1, 1)
         a_group, b_group = (size or TILE for size in builder.problem.k_group_sizes)
-        kernel = builder.kernel(KERNELS / "plain.cu", A_GROUP_K=a_group, B_GROUP_K=b_group)
+        right = _PACKED_RIGHT if builder.problem.scales else _WIDE_RIGHT
+        kernel = builder.kernel(KERNELS / "plain.cu", ("right.h", right), A_GROUP_K=a_group, B_GROUP_K=b_group)
         b = packed.weight_argument(builder.problem) if builder.problem.scales else builder.b.argument()
         arguments = {"a": builder.a.argument(), "b": b, "result": builder.result, "tables": found}
         builder.steps.append(kernel.step("multiply without tensor cores", grid, 256, arguments))

@@ -59,12 +59,12 @@ def prepare(
     builder: Builder, tile: tuple[int, int], alignment: int = 1, models: tuple[Argument, Argument] | None = None
 ) -> tuple[Argument, Value, Value]:
     """Adds the steps that the problem's form needs. Returns a `Tables`, the most tiles, and the address of any maps."""
-    if builder.problem.form == "dense":
-        tiles: Value = count_of(M, tile[0]) * count_of(N, tile[1]) * OUTER * INNER
+    if not builder.problem.has_tables:
+        tiles: Value = count_of(M, tile[0]) * count_of(builder.columns, tile[1]) * OUTER * INNER
         return _tables(tiles=tiles), tiles, 0
     if builder.problem.form == "list":
         entries, owners, maps = upload(builder, tile, models)
         return _tables(entries=entries, owners=owners, tiles=TILES), TILES, maps
     strips, rows = _strips(builder, tile[0], alignment)
-    tiles = rows * count_of(N, tile[1])
+    tiles = rows * count_of(builder.columns, tile[1])
     return _tables(strips=strips, tiles=tiles), tiles, 0

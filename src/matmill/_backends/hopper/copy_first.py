@@ -44,7 +44,7 @@ class CopyFirst(Family):
         """It may pay where runs across K straddle cache lines, or are short, and many tiles read each of them."""
         x, rows = _smaller_factor(problem)
         is_slow = not is_k_major(x) and (not x.on_cache_lines or rows < 64)
-        if problem.form == "dense" and is_slow and 4 * rows <= max(problem.m, problem.n):
+        if problem.form == "dense" and not problem.gate and is_slow and 4 * rows <= max(problem.m, problem.n):
             for family in (Split, Persistent):
                 yield from (cls(rest, rest.swap) for rest in family.candidates(_after_copy(problem), machine))
 

@@ -63,7 +63,7 @@ class Block:
         rows, k_major = 1 if problem.m == 1 else 4 if problem.m <= 4 else MOST_ROWS, _is_k_major(problem.b)
         vector = problem.b.vector if wide else 1
         # Along K, as many columns as rows keep the reads of a from outnumbering those of b. Along N, a cache line.
-        columns = max(4, rows) if k_major else 8 * vector if wide else 32
+        columns = max(4, rows) if k_major else 8 * vector * problem.parts if wide else 32
         unroll = (8 // columns if k_major else 4) * (1 if wide else 2)
         most_threads = {1: 512, 4: 256, MOST_ROWS: 128}[rows]  # two such blocks share a multiprocessor's registers
         if vector == 16:  # twice the elements to a load take twice the registers
@@ -86,9 +86,10 @@ class Gemv(Family):
 
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
-        if problem.form == "dense" and needs_no_decoding(problem) and not problem.has_block_scales:
+        if not problem.has_tables and needs_no_decoding(problem) and not problem.has_block_scales:
             yield from cls._candidates(problem, machine, swap=False)
-            yield from cls._candidates(problem.transposed(), machine, swap=True)
+            if problem.form == "dense" and not problem.gate:
+                yield from cls._candidates(problem.transposed(), machine, swap=True)
 
     @classmethod
     def _candidates(cls, problem: Problem, machine: Machine, swap: bool) -> Iterator[Self]:
@@ -105,7 +106,7 @@ class Gemv(Family):
                 is_long_lived = threads < block.most_threads and problem.k > 3 * reach
                 slow = block.rows == 1 and block.k_major and wide and is_long_lived
                 if threads <= block.most_threads and not slow and (threads == 64 or reach < 2 * problem.k):
-                    for slices in ways_to_slice(tiles, problem.k // (2 * reach), 8 * machine.multiprocessors):
+                    for slices in ways_to_slice(problem, tiles, problem.k // (2 * reach), 8 * machine.multiprocessors):
                         yield cls(wide, threads, swap, slices)
 
     def least_blocks(self, problem: Problem) -> int:
@@ -156,5 +157,5 @@ class Gemv(Family):
         )
         slicing = struct(64, **self.slices.of(K // (block.vector if block.k_major else 1)))
         arguments = {"a": a.argument(), "b": b.argument(), "result": builder.result, "slicing": slicing}
-        grid = (count_of(b.columns, block.columns), OUTER * INNER)
+        grid = (count_of(builder.columns, block.columns), OUTER * INNER)
         add_sliced(builder, self.slices, kernel, f"read {b.name} once", grid, self.threads, arguments)

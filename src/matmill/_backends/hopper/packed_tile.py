@@ -51,7 +51,7 @@ class PackedTile(PackedFamily):
 
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
-        if not takes(problem):
+        if not takes(problem) or problem.form == "indexed":
             return
         rows = problem.typical().m
         for height, width, stage_k, together, ways in _SHAPES:
@@ -75,7 +75,9 @@ class PackedTile(PackedFamily):
         return not (self.accumulates_in_order() and out.bits == 16 and out.whole_vectors and out.order == "row_major")
 
     def buffer_bytes(self, problem: Problem) -> int:
-        return super().buffer_bytes(problem) if self.sends_to_meeting(problem) else 2 * self.height * self.width
+        if self.sends_to_meeting(problem):
+            return super().buffer_bytes(problem)
+        return 0 if problem.gate else 2 * self.height * self.width
 
     def _round_k(self, problem: Problem) -> int:
         """A round has several stages only if one load of up to 8 bytes takes its scales, and one its zero points."""
@@ -90,10 +92,10 @@ class PackedTile(PackedFamily):
         return self.cluster == self.ways == 1
 
     def add_steps(self, builder: Builder) -> None:
-        problem, by_tma = builder.problem, not self.sends_to_meeting(builder.problem)
+        problem, stores_whole = builder.problem, not self.sends_to_meeting(builder.problem)
         out = Argument("words64", (0,) * 16)
-        if by_tma:
-            out = tensor_map(builder.out, problem, self.height, box_bytes=32)
+        if stores_whole and not problem.gate:
+            out = tensor_map(builder.out, self.height, box_bytes=32)
         resident = problem.sm_limit or self.sharers * builder.machine.multiprocessors
         redistributes = self.height > 128
         self.add_step(
@@ -105,7 +107,7 @@ class PackedTile(PackedFamily):
             Wgmma(problem.a.dtype, problem.a.dtype).from_registers(self.height),
             BATCH_K=min(64, self.stage_k // 2),
             ROUND_K=self._round_k(problem),
-            TMA_STORE=by_tma,
+            STORES_WHOLE=stores_whole,
             REDISTRIBUTES=redistributes,
             SAME_BIAS_ROWS=bool(problem.bias and problem.bias.repeats[2]),
             **packed.packs(problem, self._round_k(problem)),

@@ -52,7 +52,9 @@ def _step_us(tiling: Tiling, problem: Problem, fill: float, machine: Machine) ->
     columns = rows_of_step(problem.b.transposed(), problem.n, problem.k, loaded_n, tiling.tile_n, tile_fit)
     shared = 0 if not in_pairs else rows if tiling.swap else columns
     asked, from_l2 = (rows + columns - (1 - share) * shared for share in (0.5, fit.multicast))
-    step = step_us(problem, (tile_m, tiling.tile_n), asked, from_l2, fill, tile_fit)
+    step = step_us(
+        problem, (tile_m, tiling.shape.most_n if problem.parts > 1 else tiling.tile_n), asked, from_l2, fill, tile_fit
+    )
     step = smooth_max(tile_fit.step_sharpness, step, fit.lone_slab_us if tile_m == 64 else fit.step_us)
     step *= fit.swapped if tiling.swap else fit.narrowed if tiling.tile_n < loaded_n else 1
     step *= 1 if tile_m < 256 else fit.tall if tiling.tile_n <= 160 else fit.shallow

@@ -39,7 +39,7 @@ class Shape:
         """Whether a result waits in registers, until the next tile: 6% faster at 8192x8192x1024 on an H100."""
         accumulators = self.tile_m * self.most_n // 256
         product, scales = min(accumulators, 64) if promotes(problem) else 0, 12 if problem.has_block_scales else 0
-        registers = accumulators + product + scales + accumulators * problem.out.bits // 32
+        registers = accumulators + product + scales + accumulators * problem.out.bits // 32 // problem.parts
         return not self.pingpong and store.can_defer and registers <= 192
 
 
@@ -80,7 +80,7 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
     The store transposes the tile back. That takes a 16-bit result that TMA can store, and a short epilogue without c.
     """
     store = Store.of(problem, True)
-    if not (store.by_tma and store.is_light and problem.out.bits == 16) or promotes(problem):
+    if not (store.by_tma and store.is_light and problem.out.bits == 16) or promotes(problem) or problem.gate:
         return []
     # Each width takes time to compile, and a narrow tile waits for its loads anyway. int8 has no steps of 8.
     wide = _widths(128, 192, 16 if problem.multiply_dtype == "int8" else 8)
@@ -89,7 +89,27 @@ def _swapped_shapes(problem: Problem) -> list[Shape]:
     return [Shape(128, _widths(80, 256)), Shape(128, wide, True), *tall]
 
 
+def _gated_shapes(problem: Problem) -> list[Shape]:
+    """Half of a tile must be whole boxes across K, and one wgmma where that takes one block scale of the weight."""
+    if promotes(problem):
+        has_blocks = problem.b_scale and problem.b_scale.rows and not tile_ring.scales_each_column(problem)
+        return [Shape(128, _widths(width)) for width in ((256,) if has_blocks else (64, 128, 256))]
+    shapes = [Shape(128, _widths(128), True), Shape(128, _widths(256))]
+    if not is_k_major(problem.b.transposed()):
+        return [*shapes, Shape(64, _widths(128), True)]
+    roomy = Store.of(problem, False).is_light and (problem.form == "dense" or is_k_major(problem.a))
+    # A narrower tile costs the tensor cores no less, so it pays only where memory sets the time.
+    return [
+        *shapes,
+        Shape(64, _widths(80, 128), True),
+        Shape(128, _widths(64)),
+        *([Shape(128, _widths(192), True)] if roomy else []),
+    ]
+
+
 def _shapes(problem: Problem) -> list[Shape]:
+    if problem.parts > 1:
+        return _gated_shapes(problem)
     if problem.out.bits == 8:  # a piece of the result is 128 wide, and has twice the elements
         return [Shape(128, _widths(128))] + ([] if problem.c or promotes(problem) else [Shape(128, _widths(128), True)])
     if promotes(problem):  # that takes up to 64 more registers, and one warpgroup adds while the other multiplies
@@ -129,7 +149,9 @@ def _suits(tiling: Tiling, typical: Problem) -> bool:
 
 def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     is_grouped_tf32 = problem.form != "dense" and problem.multiply_bits > 16
-    if not tile_ring.takes(problem) or problem.out.bits > 32 or is_grouped_tf32:
+    if not tile_ring.takes(problem) or problem.out.bits > 32 or is_grouped_tf32 or problem.form == "indexed":
+        return
+    if problem.gate and problem.gate.gating == "gradient" and Store.of(problem, False).c_read != "READ_STAGED":
         return
     if problem.form == "dense":
         for swap, oriented in ((False, problem), (True, problem.transposed())):

@@ -17,9 +17,9 @@ FAMILIES: list[type[Family]] = [Plain, Gemv, Split, Persistent, CopyFirst, Packe
 
 def candidates(problem: Problem, machine: Machine) -> list[Family]:
     families = FAMILIES if problem.typical().k else [Plain]  # without terms there is only the epilogue
+    if problem.gate and problem.gate.gating == "gradient":
+        families = [Persistent]
     found = [each for family in families for each in family.candidates(problem, machine)]
-    if problem.gate or problem.form == "indexed":
-        return []
     if problem.sm_limit:
         found = [each for each in found if each.least_blocks(each.oriented(problem)) <= problem.sm_limit]
     if problem.batch_invariant and problem.accumulator_dtype != "int32":  # whole numbers add up alike in any order

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from matmill._backends.cuda.builder import RESULTS, Builder
 from matmill._backends.cuda.nvrtc import Kernel
 from matmill._plan.plan import Argument, struct
+from matmill._plan.problem import Problem
 from matmill._plan.slots import INNER, Address, M, N, Value
 
 
@@ -29,12 +30,13 @@ class Slices:
         return "" if self.count == 1 else f"-split{self.cluster}" + (f"x{self.clusters}" if self.clusters > 1 else "")
 
 
-def ways_to_slice(tiles: int, most_slices: int, most_blocks: int) -> Iterator[Slices]:
+def ways_to_slice(problem: Problem, tiles: int, most_slices: int, most_blocks: int) -> Iterator[Slices]:
     """Clusters of up to 8 blocks, and several clusters only where those would leave most of the GPU idle."""
     yield Slices()
     most = min(most_slices, most_blocks // tiles)
     yield from (Slices(cluster) for cluster in (2, 3, 4, 6, 8) if cluster <= most)
-    yield from (Slices(2, clusters) for clusters in (4, 8, 16, 32, 64, 128, 256) if 2 * clusters <= most)
+    if problem.form == "dense" and not problem.gate:
+        yield from (Slices(2, clusters) for clusters in (4, 8, 16, 32, 64, 128, 256) if 2 * clusters <= most)
 
 
 def add_sliced(

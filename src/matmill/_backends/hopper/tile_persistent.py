@@ -13,7 +13,7 @@ from matmill._backends.hopper.persistent_tilings import Tiling, tilings
 from matmill._backends.hopper.tile_ring import Mainloop, is_k_major, shared_bytes_of_block
 from matmill._backends.hopper.tile_store import Store
 from matmill._plan.machine import Machine
-from matmill._plan.plan import word64
+from matmill._plan.plan import unread, word64
 from matmill._plan.problem import Problem
 from matmill._plan.slots import minimum
 
@@ -50,7 +50,9 @@ class Persistent(Tiling, Family):
         ring, room = mainloop.ring, shared_bytes_of_block(builder.machine) - buffers * _BUFFER_BYTES
         stages = ring.stages_within(room)
         out, box_rows = (builder.out.transposed(), 8) if self.swap else (builder.out, 16)
-        out_map = tensor_map(out, problem, box_rows) if store.by_tma else mainloop.maps["a_whole"]
+        out_map = tensor_map(out, box_rows) if store.by_tma else unread(mainloop.maps["a_whole"])
+        has_parts = store.by_tma and problem.gate and problem.gate.gating != "result"
+        parts_map = tensor_map(builder.parts, box_rows) if has_parts else unread(out_map)
         schedule = mainloop.schedule(stages, min(self.tiles(problem.typical()), blocks))
         alignment, models = 1 if is_k_major(problem.a) else 8, (mainloop.maps["a_whole"], mainloop.maps["b_whole"])
         found, tiles, maps = tables.prepare(builder, self.cluster_tile, alignment, models)
@@ -66,7 +68,13 @@ class Persistent(Tiling, Family):
         )
         clusters = minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.cluster_size)
         tiles_of = f"{tile_m}x{self.tile_n} tiles{' of the transposed product' if self.swap else ''}"
-        arguments = {"out": out_map, "result": builder.result, "schedule": schedule, "tables": found}
+        arguments = {
+            "out": out_map,
+            "parts": parts_map,
+            "result": builder.result,
+            "schedule": schedule,
+            "tables": found,
+        }
         builder.steps.append(
             kernel.step(
                 f"multiply {tiles_of}, and store them {'by TMA' if store.by_tma else 'directly'}",

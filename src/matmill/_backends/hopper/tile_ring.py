@@ -46,7 +46,14 @@ def shared_bytes_of_block(machine: Machine, resident: int = 1) -> int:
 
 def is_k_major(layout: Layout) -> bool:
     """Whether the kernel reads an operand, given with K as its columns, along K. The other way takes only 16 bits."""
-    return layout.order != "column_major" or layout.bits != 16
+    return (layout.order != "column_major" and not layout.interleaved) or layout.bits != 16
+
+
+def pairing(problem: Problem) -> str:
+    """A `Pairing` of prelude.cuh."""
+    if problem.parts == 1:
+        return "UNPAIRED"
+    return "NEIGHBOURS" if any(x.interleaved and x.bits == 16 for x in (problem.a, problem.b)) else "HALVES"
 
 
 def promotes(problem: Problem) -> bool:
@@ -82,6 +89,8 @@ class Ring:
 
 
 def needs_copy(layout: Layout) -> bool:
+    if layout.interleaved:
+        return is_k_major(layout)
     return not layout.aligned or is_k_major(layout) != (layout.order == "row_major")
 
 
@@ -107,20 +116,22 @@ class Mainloop:
     ) -> None:
         self._builder, self._tile, self._used, self._swapped = builder, tile, used, swapped
         problem = builder.problem
-        a, b = self._operands = (builder.a, builder.b.transposed())  # each with K as its columns
+        self._pairing = pairing(problem)
+        self._operands = builder.a, builder.b.transposed()  # each with K as its columns
+        b = self._operands[1]
         self._multicast = (cluster_size, 1) if swapped else (1, cluster_size)  # the blocks that a load of each goes to
         self._width: Value = used[1]
         if swapped and is_k_major(b.layout):
             self._width = count_of(b.rows, 8 * cluster_size * ceil_div(problem.n, used[1] * cluster_size)) * 8
         unit = 8 if is_k_major(b.layout) else min(64, tile[1])
-        self.ring = Ring.of(problem, tile[0], ceil_div(used[1], unit) * unit)
+        self.ring = Ring.of(problem, tile[0], tile[1] if problem.parts > 1 else ceil_div(used[1], unit) * unit)
         self.k_steps = count_of(K, tile_k(problem))
         self._short_rows = 0 if problem.form != "ragged_rows" else 16 if tile[0] == 64 else 64
         maps = (*self._maps(0, used[0]), *self._maps(1, self._width))
         self.maps = dict(zip(("a_whole", "a_edge", "b_whole", "b_edge"), maps, strict=True))
         self._counts = (
-            count_of(a.rows, used[0] * self._multicast[1]),
-            count_of(b.rows, self._width * self._multicast[0]),
+            count_of(builder.rows, used[0] * self._multicast[1]),
+            count_of(builder.columns, self._width * self._multicast[0]),
         )
         self.tiles: Value = self._counts[0] * self._counts[1] * OUTER * INNER
 
@@ -133,16 +144,21 @@ class Mainloop:
             return (_model_map(bytes_of(x.layout.dtype), box),) * 2
         if needs_copy(x.layout):
             matrix = self._builder.padded(matrix, problem.k if k_major else length)
+        if x.name == "b" and self._pairing == "HALVES":
+            box = used // 2 if k_major else tile_k(problem)
+            return tensor_map(matrix.part(0), box), tensor_map(matrix.part(1), box)
+        if x.name == "b" and self._pairing == "NEIGHBOURS":
+            matrix = matrix.interleaved()
         if k_major:
             edge = self._short_rows if self._short_rows and side == 0 else x.rows - (x.rows - 1) // box * box
-            return tensor_map(matrix, problem, box), tensor_map(matrix, problem, edge)
+            return tensor_map(matrix, box), tensor_map(matrix, edge)
         # Shorter rows would overlap many times over, which is twice as slow as their overhang.
         overrun = OVERRUN if min(length, self._tile[side]) >= 64 else 0
         box_bytes = min(ROW_BYTES, bytes_of(x.layout.dtype, self._tile[side]))
-        return tensor_map(matrix, problem, box, overrun, box_bytes), tensor_map(matrix, problem, box, 0, box_bytes)
+        return tensor_map(matrix, box, overrun, box_bytes), tensor_map(matrix, box, 0, box_bytes)
 
     def kernel(self, name: str, consumers: int, pingpong: bool, widths: Sequence[int], **choices: int | str) -> Kernel:
-        """`widths` are those of its instructions."""
+        """`widths` are those that a tile may have. Halves stay where they are, and so take the widest instruction."""
         (tile_m, tile_n), problem = self._tile, self._builder.problem
         a_k_major, b_k_major = (is_k_major(x.layout) for x in self._operands)
         wgmma_n = min(tile_n, _PROMOTED_N) if promotes(problem) else tile_n
@@ -150,7 +166,7 @@ class Mainloop:
         wgmma = Wgmma(problem.a.dtype, problem.b.dtype, a_k_major, b_k_major)
         return self._builder.kernel(
             KERNELS / name,
-            wgmma.stage([wgmma_n] if promotes(problem) else widths, slabs),
+            wgmma.stage([wgmma_n] if promotes(problem) or self._pairing == "HALVES" else widths, slabs),
             CONSUMERS=consumers,
             PINGPONG=pingpong,
             LEAST_N=widths[0],
@@ -161,6 +177,7 @@ class Mainloop:
             PROMOTES=promotes(problem),
             WGMMA_N=wgmma_n,
             B_SCALE_BY_COLUMN=scales_each_column(problem),
+            PAIRING=self._pairing,
             SWAPPED=self._swapped,
             SHORT_ROWS=self._short_rows,
             **choices,

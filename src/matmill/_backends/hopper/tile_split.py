@@ -37,6 +37,16 @@ class SplitCosts(Costs):
     crowding: float  # The share of a block's time that a neighbour on its multiprocessor adds.
 
 
+def _takes(problem: Problem, swap: bool) -> bool:
+    """The weights of a gated or an indexed product must be the tile's rows. A half of those is too narrow across K."""
+    if problem.form == "dense" and not problem.gate:
+        return True
+    weight = problem.b.transposed()
+    would_copy_all = problem.form == "indexed" and tile_ring.needs_copy(weight)
+    has_narrow_halves = tile_ring.pairing(problem) == "HALVES" and not is_k_major(weight)
+    return swap and not (problem.has_tables or would_copy_all or has_narrow_halves)
+
+
 @dataclass(frozen=True)
 class Split(Family):
     """A block uses only `used_m` rows of its tile, where that fills the GPU more evenly."""
@@ -54,7 +64,7 @@ class Split(Family):
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
         for swap, oriented in ((False, problem), (True, problem.transposed())):
-            if problem.form == "dense" and tile_ring.takes(oriented) and tile_ring.fits_32_bits(oriented):
+            if _takes(problem, swap) and tile_ring.takes(oriented) and tile_ring.fits_32_bits(oriented):
                 yield from cls._candidates(oriented, machine, swap)
 
     @classmethod
@@ -68,7 +78,9 @@ class Split(Family):
         for tile_m, tile_n in sorted(shapes):
             across = problem.batches * ceil_div(problem.n, tile_n)
             tiles = across * ceil_div(problem.m, tile_m)
-            for slices in ways_to_slice(tiles, ceil_div(problem.k, tile_k(problem)) // 2, 3 * machine.multiprocessors):
+            for slices in ways_to_slice(
+                problem, tiles, ceil_div(problem.k, tile_k(problem)) // 2, 3 * machine.multiprocessors
+            ):
                 yield cls(tile_m, tile_n, tile_m, swap, slices)
                 # As many tiles as fit the same number of waves.
                 waves = ceil_div(tiles * slices.count, machine.multiprocessors)

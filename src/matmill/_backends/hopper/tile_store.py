@@ -44,6 +44,8 @@ class Store:
         c_read, bias_read = _read_of(problem.c, out), _read_of(bias, out)
         if swap and bias and bias.repeats[3] and problem.epilogue_dtype == "float32":
             bias_read = "READ_SAME_COLUMNS"
+        if bias and problem.gate:
+            bias_read = "READ_SAME_ROWS"
         effort = ACTIVATION_EFFORTS[problem.activation]
         rolled = effort == "heavy" or "READ_STRIDED" in (c_read, bias_read) or bool(problem.c and effort == "light")
         scales = zip((problem.a_scale, problem.b_scale), problem.k_group_sizes, strict=True)

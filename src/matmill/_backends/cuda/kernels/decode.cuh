@@ -100,12 +100,12 @@ struct Neighbours {
   static constexpr int PACK = COUNT < MOST_PACK ? COUNT : MOST_PACK, BYTES = PACK * sizeof(T), WORDS = (BYTES + 3) / 4;
   Pack<u32, WORDS> packs[COUNT / PACK];
 
-  // Those of row `n`, from the `first` on. Any past the `total` repeat earlier ones.
-  DEVICE void load(const Matrix<const T>& x, int n, int first, int total) {
+  // Those of row `n` of a gate or its up, from the `first` on. Any past the `total` repeat earlier ones.
+  DEVICE void load(const Matrix<const T>& x, int part, int n, int first, int total) {
 #pragma unroll
     for (int p = 0; p < COUNT / PACK; ++p) {
       const i64 offset = u32(min(first + p * PACK, total - PACK)) * (MOST_PACK > 1 ? i64(1) : x.column);
-      const void* source = x.data + u32(n) * x.row + offset;
+      const void* source = x.data + part * x.outer + u32(n) * x.row + offset;
       if constexpr (BYTES < 4) {
         packs[p].at[0] = BYTES == 1 ? *reinterpret_cast<const u8*>(source) : *reinterpret_cast<const u16*>(source);
       } else {
@@ -168,22 +168,22 @@ struct GroupSource {
 
   // Those of row `n`, from term `k` on.
   template <int STEP_K>
-  DEVICE void load(Groups<STEP_K>& groups, int n, int k) const {
+  DEVICE void load(Groups<STEP_K>& groups, int part, int n, int k) const {
     const int first = GROUP ? u32(k) / max(GROUP, 1) : 0;
-    if (GROUP) groups.scales.load(scales, n, first, total);
-    if (HAS_ZEROS) groups.zeros.load(zeros, n, first, total);
+    if (GROUP) groups.scales.load(scales, part, n, first, total);
+    if (HAS_ZEROS) groups.zeros.load(zeros, part, n, first, total);
   }
 
   // Brings those of the terms from `begin` to `end` into L2. `sharers` threads take turns, and this one is `turn`.
-  DEVICE void prefetch(int n, int begin, int end, int turn, int sharers) const {
+  DEVICE void prefetch(u32 part, int n, int begin, int end, int turn, int sharers) const {
     const int first = GROUP ? u32(begin) / max(GROUP, 1) : 0, last = groups_in(end);
     constexpr int EACH = 64 / sizeof(ScaleElement);
     // All lanes make the same passes, as a warp that has diverged loses its uniform registers.
 #pragma unroll 1
     for (int start = first; start < last; start += sharers * EACH) {
       const int group = min(start + turn * EACH, last - 1);
-      prefetch_to_l2(scales.at(Batch{}, n, group));
-      if (HAS_ZEROS) prefetch_to_l2(zeros.at(Batch{}, n, group));
+      prefetch_to_l2(scales.at(Batch{part}, n, group));
+      if (HAS_ZEROS) prefetch_to_l2(zeros.at(Batch{part}, n, group));
     }
   }
 };

@@ -62,33 +62,42 @@ struct Meeting {
     sync_threads(1, 32 * WARPS);
   }
 
-  // A lane's sum 2h + e is at row `own_row` + ROW_STEP e of its octet, and at column `own_column` + 8h of its slab.
+  // A lane's sum 2h + e is at row `own_row` + ROW_STEP e of its octet, and at row `own_column` of half h of its slab.
   template <int ROW_STEP>
   DEVICE void finish(const Result& result, const Task& task, int warp, int own_row, int own_column) const {
+    constexpr int COUNT = 4 / PARTS;
     const Batch batch = task.tile.batch;
-    const int first_row = task.tile.m + own_row, first_column = task.tile.n + own_column;
-    const int rows = task.end_row - first_row, columns = int(result.sizes.n) - first_column;
+    const int first_row = task.tile.m + own_row, first_column = task.tile.n / PARTS + own_column;
+    const int rows = task.end_row - first_row, columns = int(result.columns()) - first_column;
     const i64 down = result.out.row, right = result.out.column;
     Out* const origin = result.out.at(batch, first_row, first_column);
     if (blocks > 1 && rank < CHUNKS) delivered.wait(0);
 #pragma unroll 1
     for (u32 chunk = warp * blocks + rank; chunk < CHUNKS; chunk += WARPS * blocks) {
-      const u32 row = chunk % OCTETS * 8, column = chunk / OCTETS * 16;
+      const u32 row = chunk % OCTETS * 8, column = chunk / OCTETS * SLAB_N;
       if (int(row) >= task.end_row - task.tile.m) continue;
       const auto total = add_up(chunk);
       const auto is_inside = [&](int e) {
         return int(row) + e % 2 * ROW_STEP < rows && int(column) + e / 2 * 8 < columns;
       };
-      Out values[4];  // all addends are read before any store, so that their loads overlap
+      const auto position = [&](int e) {
+        return Position<u32>{batch, first_row + row + e % 2 * ROW_STEP, first_column + column + e / 2 * 8};
+      };
+      Finished values[COUNT];  // all addends are read before any store, so that their loads overlap
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        if (is_inside(e) || !(HAS_C || HAS_BIAS))
-          values[e] =
-              result.finish(total.at[e], batch, first_row + row + e % 2 * ROW_STEP, first_column + column + e / 2 * 8);
+      for (int e = 0; e < COUNT; ++e) {
+        float sums[PARTS];
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) sums[part] = total.at[e + 2 * part];
+        if (is_inside(e) || !(HAS_C || HAS_BIAS)) values[e] = result.finish(sums, position(e));
+      }
       Out* const first = origin + row * down + column * right;
 #pragma unroll
-      for (int e = 0; e < 4; ++e)
-        if (is_inside(e)) first[e % 2 * ROW_STEP * down + e / 2 * 8 * right] = values[e];
+      for (int e = 0; e < COUNT; ++e) {
+        if (is_inside(e) && HAS_SLOPES) result.store(values[e], position(e));
+        if (is_inside(e) && !HAS_SLOPES)
+          first[e % 2 * ROW_STEP * down + e / 2 * 8 * right] = narrow<Out>(values[e].value);
+      }
     }
   }
 

@@ -11,13 +11,13 @@ static_assert(ROW_BYTES == 128);
 // a scale and its codes have so few bits that their products are exact.
 constexpr bool SCALES_NUMBERS = GROUP && GROUP < 32, SCALES_PARTS = GROUP >= 32;
 
-// [slab][o][2h + e] is row_in_octet(2 (lane % 4) + e) of octet o of a, by row_in_slab(h) of the weight.
+// [slab][o][2h + e] is row_in_octet(2 (lane % 4) + e) of octet o of a, by row_in_half() of half h of the slab.
 using Sums = float[SLABS][OCTETS][4];
 using StageGroups = Groups<STAGE_K>[SLABS][2];
 
 // Neighbouring lanes read rows that the swizzle puts on different banks.
 DEVICE int row_in_octet(int index) { return index / 2 + index % 2 * 4; }
-DEVICE int row_in_slab(int h) { return 8 * h + (CODE_BITS == 4 ? lane() / 4 : lane() / 4 % 4 * 2 + lane() / 16); }
+DEVICE int row_in_half() { return CODE_BITS == 4 ? lane() / 4 : lane() / 4 % 4 * 2 + lane() / 16; }
 
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #define MMA(type)                                                  \
@@ -36,12 +36,14 @@ DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1
 // A lane's codes of two runs of a slab, for each of its two rows.
 DEVICE void read_codes(u32 (&words)[2][2][RUN_WORDS], u32 slab, int first_run) {
   if constexpr (CODE_BITS == 4) {
-    load_matrices(slab + (swizzled<128>(lane() % 16 * 128 + lane() / 16 * 16) ^ 16 * first_run), words[0][0]);
+    load_matrices(
+        slab + (swizzled<128>(lane() / 8 % 2 * HALF_BYTES + lane() % 8 * 128 + lane() / 16 * 16) ^ 16 * first_run),
+        words[0][0]);
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 offset = swizzled<128>(row_in_slab(0) * 128 + lane() % 4 * 8) ^ 32 * (first_run + i / 2);
-      const auto both = shared_at<Pack<u32, 2>>(slab + i % 2 * 1024 + offset);
+      const u32 offset = swizzled<128>(row_in_half() * 128 + lane() % 4 * 8) ^ 32 * (first_run + i / 2);
+      const auto both = shared_at<Pack<u32, 2>>(slab + i % 2 * HALF_BYTES + offset);
       words[i / 2][i % 2][0] = both.at[0], words[i / 2][i % 2][RUN_WORDS - 1] = both.at[1];
     }
   }
@@ -62,7 +64,7 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
       terms[o] = shared_at<Pack<u32, 4>>(a + (own_terms ^ run % 2 * 64) + run / 2 * BOX_BYTES + o * 1024);
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
-      if (run % 2 == 0) read_codes(words[slab], codes + slab * 2048, run);
+      if (run % 2 == 0) read_codes(words[slab], codes + slab * SLAB_BYTES, run);
       u32 pairs[2][4];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -95,19 +97,20 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
 DEVICE void consume(const Packed& weight, const Result& result, const Task& task, Steps steps, Ring ring,
                     const Decoder& decoder, const Meeting& meeting, int warp) {
   const Tile tile = task.tile;
-  const int way = warp / TEAM, first_slab = warp % TEAM * SLABS, last_row = result.sizes.n - 1;
-  const GroupSource source(weight, tile.batch, result.sizes.k);
+  const int way = warp / TEAM, first_slab = warp % TEAM * SLABS;
   int rows[2 * SLABS];
 #pragma unroll
-  for (int r = 0; r < 2 * SLABS; ++r) rows[r] = min(tile.n + 16 * (first_slab + r / 2) + row_in_slab(r % 2), last_row);
+  for (int r = 0; r < 2 * SLABS; ++r) rows[r] = row_of_weight(result, tile, first_slab + r / 2, r % 2, row_in_half());
   prefetch_and_wait(weight, result, tile, steps);
+  if (result.skips(tile.batch)) return;
+  const GroupSource source(weight, result.of_weight(tile.batch), result.sizes.k);
 
   StageGroups next;
   RowFactor factors[2 * SLABS];
 #pragma unroll
   for (int r = 0; r < 2 * SLABS; ++r) {
-    source.load(next[r / 2][r % 2], rows[r], (steps.begin + way) * STAGE_K);
-    factors[r].load(weight, tile.batch, rows[r]);
+    source.load(next[r / 2][r % 2], part_of(r % 2), rows[r], (steps.begin + way) * STAGE_K);
+    factors[r].load(weight, result.of_weight(tile.batch, part_of(r % 2)), rows[r]);
   }
   Sums sums = {};
   ring.advance(way);
@@ -122,35 +125,36 @@ DEVICE void consume(const Packed& weight, const Result& result, const Task& task
 #pragma unroll
     for (int r = 0; r < 2 * SLABS; ++r) {
       groups[r / 2][r % 2] = next[r / 2][r % 2];
-      if (GROUP) source.load(next[r / 2][r % 2], rows[r], (step + WAYS) * STAGE_K);
+      if (GROUP) source.load(next[r / 2][r % 2], part_of(r % 2), rows[r], (step + WAYS) * STAGE_K);
     }
-    multiply_stage(sums, ring.a(), ring.codes() + first_slab * 2048, groups, decoder);
+    multiply_stage(sums, ring.a(), ring.codes() + first_slab * SLAB_BYTES, groups, decoder);
   }
 #pragma unroll
   for (int i = 0; i < SLABS * OCTETS * 4; ++i)
     sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] *= factors[i / 4 / OCTETS * 2 + i % 4 / 2].value();
   meeting.send(sums[0][0], warp);
-  meeting.finish<4>(result, task, warp, lane() % 4, row_in_slab(0));
+  meeting.finish<4>(result, task, warp, lane() % 4, row_in_half());
 }
 
 // A block takes one tile. Of a ragged product the grid covers as many as there can be.
 extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, LEAST_BLOCKS)
     packed_rows(const __grid_constant__ Source a, const __grid_constant__ Source codes,
-                const __grid_constant__ Packed weight, const __grid_constant__ Result result,
-                const __grid_constant__ Tables tables, const __grid_constant__ Schedule schedule) {
+                const __grid_constant__ Source up, const __grid_constant__ Packed weight,
+                const __grid_constant__ Result result, const __grid_constant__ Tiles tables,
+                const __grid_constant__ Schedule schedule) {
   extern __shared__ __align__(1024) char shared[];
   Ring ring(shared_address(shared), schedule);
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const Tasks tasks{tables, result.sizes};
   const Meeting meeting(shared_address(shared), ring, HAS_TMA);
-  if (FORM != DENSE) {
+  if (Tiles::HAS_TABLES) {
     wait_for_predecessor();
     if (blockIdx.x >= tables.count(result.sizes, TILE_N)) return;
   }
   const Decoder decoder(shared_address(shared), 32 * WARPS);
   meeting.open(ring, warp);
   if (warp == WARPS) {
-    produce({a, codes}, tasks, schedule, ring);
+    produce({a, codes, up}, result, tasks, schedule, ring);
     meeting.wait_for_others();
   } else {
     meeting.wait_for_others();

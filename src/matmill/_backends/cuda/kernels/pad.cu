@@ -14,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto batch = sizes.batch(index);
   wait_for_predecessor();
   admit_successor();
-  if (index >= sizes.outer * sizes.inner || is_unused(offsets, index)) return;
+  if (index >= sizes.outer * sizes.inner || is_unused(offsets, batch.inner)) return;
 
   const i64 column = min(j, sizes.n - 1);
   const auto first = [&](int u) { return source.at(batch, min(i + u, sizes.m - 1), column); };

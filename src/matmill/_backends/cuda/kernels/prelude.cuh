@@ -48,6 +48,17 @@ constexpr bool same_type = false;
 template <class X>
 constexpr bool same_type<X, X> = true;
 
+template <bool FIRST, class X, class Y>
+struct Choice {
+  using Type = X;
+};
+template <class X, class Y>
+struct Choice<false, X, Y> {
+  using Type = Y;
+};
+template <bool FIRST, class X, class Y>
+using Either = typename Choice<FIRST, X, Y>::Type;
+
 // How the persistent tile kernel reads c or bias.
 enum Read {
   READ_NOTHING,
@@ -57,10 +68,13 @@ enum Read {
   READ_STRIDED,       // anything else
 };
 
+// Where a tile has the rows or columns of a gate and of its up: in its two halves, or as neighbours.
+enum Pairing { UNPAIRED, HALVES, NEIGHBOURS };
+
 // What an operand's scale is applied to.
 enum Scaling { UNSCALED, SCALES_SUM, SCALES_BLOCKS };
 
-// Generated from the native runtime's tables: Activation, Form and SCALE_BLOCK.
+// Generated from the native runtime's tables: Activation, Form, Gating and SCALE_BLOCK.
 #include "runtime.h"
 
 // The planner's choices for this kernel. Each source lists those that it reads.

@@ -237,6 +237,11 @@ DEVICE void load_matrices(u32 row, u32* words) {
                : "r"(row)
                : "memory");
 }
+// One such matrix, transposed among the lanes.
+DEVICE u32 transposed_matrix(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
 template <class T>
 DEVICE T& shared_at(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));

@@ -1,5 +1,6 @@
-// The tile schedulers of grouped products. An earlier step leaves tables in the workspace, so that a block finds the
-// work of any tile in a load or two, after wait_for_predecessor().
+// The tile schedulers: a type for each form of product, which tells how many tiles there are, and the work of each.
+// For a grouped product an earlier step leaves tables in the workspace, so that a block finds the work of any tile in a
+// load or two, after wait_for_predecessor().
 //
 //   FORM          tables, and who writes them                              tiles are in the order of
 //   RAGGED_ROWS   a Strip for each row of tiles: ragged_prepare.cu         the groups
@@ -53,66 +54,96 @@ DEVICE void place_in_bands(Tile& tile, u32 width, u32 index, u32 tiles_m, u32 ti
   tile.m += (first + index % rows) * HEIGHT, tile.n = index / rows * width;
 }
 
-// The sizes, addends, scales and `out` of a task: a copy, where they differ from one to another.
-template <bool COPY>
-struct ResultFor {
-  using Type = Result;
-};
-template <>
-struct ResultFor<false> {
-  using Type = const Result&;
-};
-constexpr bool RESULT_VARIES = FORM == RAGGED_ROWS || FORM == LIST;
-using TaskResult = ResultFor<RESULT_VARIES>::Type;
+DEVICE u32 count_of(u32 total, u32 each) { return (total + each - 1) / each; }
 
+// What the schedulers share. Each overrides what differs in its form.
 struct Tables {
   const Strip* strips;  // the first only holds their count, in `end`
   const Entry* entries;
   const u32* owners;
   u64 tiles;  // unless the rows are ragged
 
-  DEVICE u32 count(const Sizes& sizes, u32 width) const {
-    return FORM == RAGGED_ROWS ? strips[0].end * ((u32(sizes.n) + width - 1) / width) : tiles;
-  }
+  static constexpr bool HAS_TABLES = true;    // so that even the first task is known only after the predecessor
+  static constexpr bool CUTS_ROWS = false;    // a tile may begin or end among the rows of another group
+  static constexpr bool CUTS_SUM = false;     // so may a stage among its terms, and a sum may have none
+  static constexpr bool SUMS_DIFFER = false;  // in their lengths, from task to task
+  static constexpr bool HAS_ENTRIES = false;  // each problem has its own operands
+  using TaskResult = const Result&;           // a copy, where it differs from task to task
 
-  // A group's first tile starts on a multiple of ALIGNMENT rows.
+  DEVICE u32 count(const Sizes&, u32) const { return tiles; }
+  DEVICE TaskResult result_of(const Result& common, const Task&) const { return common; }
+};
+
+// Of a dense or an indexed product. Each kernel has its own order for these tiles, which needs no table.
+template <Form>
+struct Scheduler : Tables {
+  static constexpr bool HAS_TABLES = false;
+};
+
+// In task(), a tile has HEIGHT rows and `width` columns, and a group's first starts on a multiple of ALIGNMENT rows.
+template <>
+struct Scheduler<RAGGED_ROWS> : Tables {
+  static constexpr bool CUTS_ROWS = true;
+  using TaskResult = Result;
+
+  DEVICE u32 count(const Sizes& sizes, u32 width) const { return strips[0].end * count_of(sizes.n, width); }
+
   template <int HEIGHT, int ALIGNMENT>
-  DEVICE Task find(const Sizes& common, u32 width, u32 index) const {
-    const u32 entry = FORM == LIST ? owners[index] : 0;
-    const Sizes sizes = FORM == LIST ? entries[entry].sizes() : common;
-    Task task{{}, 0, int(sizes.m), 0, int(sizes.k), entry};
-    u32 tiles_m = (u32(sizes.m) + HEIGHT - 1) / HEIGHT;
-    const u32 tiles_n = (u32(sizes.n) + width - 1) / width;
-    if constexpr (FORM == LIST) {
-      index -= entries[entry].first_tile();
-    } else if constexpr (FORM == RAGGED_ROWS) {
-      const Strip strip = strips[1 + index / tiles_n];
-      task.tile = {{0, u32(strip.group)}, strip.begin / ALIGNMENT * ALIGNMENT};
-      task.first_row = strip.begin, task.end_row = strip.end;
-      tiles_m = u32(strip.end - task.tile.m + HEIGHT - 1) / HEIGHT;
-      index -= strip.first * tiles_n;
-    } else {
-      const u32 group = task.tile.batch.inner = index / (tiles_m * tiles_n);
-      task.k_begin = strips[1 + group].begin, task.k_end = strips[1 + group].end;
-      index -= group * tiles_m * tiles_n;
-    }
-    place_in_bands<HEIGHT>(task.tile, width, index, tiles_m, tiles_n);
+  DEVICE Task task(const Sizes& sizes, u32 width, u32 index) const {
+    const u32 tiles_n = count_of(sizes.n, width);
+    const Strip strip = strips[1 + index / tiles_n];
+    Task task{{{0, u32(strip.group)}, strip.begin / ALIGNMENT * ALIGNMENT}, strip.begin, strip.end, 0, int(sizes.k)};
+    const u32 tiles_m = count_of(strip.end - task.tile.m, HEIGHT);
+    place_in_bands<HEIGHT>(task.tile, width, index - strip.first * tiles_n, tiles_m, tiles_n);
     return task;
   }
 
-  DEVICE TaskResult result_of(const Result& common, const Task& task) const {
-    TaskResult own = common;
-    if (RESULT_VARIES) adapt(const_cast<Result&>(own), task);
+  DEVICE Result result_of(const Result& common, const Task& task) const {
+    Result own = common;
+    own.sizes.m = task.end_row;
     return own;
   }
+};
 
-  DEVICE void adapt(Result& own, const Task& task) const {
-    own.sizes.m = task.end_row;
-    if (FORM != LIST) return;
+template <>
+struct Scheduler<RAGGED_SUM> : Tables {
+  static constexpr bool CUTS_SUM = true, SUMS_DIFFER = true;
+
+  template <int HEIGHT, int>
+  DEVICE Task task(const Sizes& sizes, u32 width, u32 index) const {
+    const u32 tiles_m = count_of(sizes.m, HEIGHT), tiles_n = count_of(sizes.n, width),
+              group = index / (tiles_m * tiles_n);
+    Task task{{{0, group}}, 0, int(sizes.m), strips[1 + group].begin, strips[1 + group].end};
+    place_in_bands<HEIGHT>(task.tile, width, index - group * tiles_m * tiles_n, tiles_m, tiles_n);
+    return task;
+  }
+};
+
+template <>
+struct Scheduler<LIST> : Tables {
+  static constexpr bool SUMS_DIFFER = true, HAS_ENTRIES = true;
+  using TaskResult = Result;
+
+  template <int HEIGHT, int>
+  DEVICE Task task(const Sizes&, u32 width, u32 index) const {
+    const u32 entry = owners[index];
+    const Sizes sizes = entries[entry].sizes();
+    Task task{{}, 0, int(sizes.m), 0, int(sizes.k), entry};
+    place_in_bands<HEIGHT>(task.tile, width, index - entries[entry].first_tile(), count_of(sizes.m, HEIGHT),
+                           count_of(sizes.n, width));
+    return task;
+  }
+
+  DEVICE Result result_of(const Result& common, const Task& task) const {
     const Entry& entry = entries[task.entry];
+    Result own = common;
     own.sizes = entry.sizes();
 #define READ(name, at, transposed) entry.read(own.name, at, transposed);
     FOR_EACH_IN_ENTRY(READ)
 #undef READ
+    return own;
   }
 };
+
+using Tiles = Scheduler<FORM>;
+using TaskResult = Tiles::TaskResult;

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Batch batch = sizes.batch(index);
   wait_for_predecessor();
   admit_successor();
-  if (is_unused(offsets, index)) return;
+  if (is_unused(offsets, batch.inner)) return;
 
   const u32 own_row = threadIdx.x % DOWN * VECTOR;
   const auto own_column = [](int u) -> u32 { return (u * THREADS + threadIdx.x) / DOWN; };

@@ -1,5 +1,6 @@
 // The gemv kernel: at most ROWS rows of `a` against a large `b`, of which each byte is read once.
-// A block takes COLUMNS columns of the result (grid x), one slice of K (y) and one matrix of the batch (z).
+// A block takes COLUMNS columns of the result (grid x), one slice of K (y) and one matrix of the batch (z). In a gated
+// product half of those columns are the gate's, and half the up's.
 //
 // Constants: ROWS, COLUMNS; K_MAJOR, whether threads lie along K or along N; WIDE, whether `b` (and `a` too, if
 // K_MAJOR) is aligned for 16-byte loads, without which any strides do; UNROLL, the loads that are in flight together;
@@ -7,7 +8,7 @@
 #include "split.cuh"
 
 constexpr int VECTOR = WIDE ? 16 / sizeof(In) : 1;
-constexpr int ACCUMULATORS = ROWS * COLUMNS;
+constexpr int ACCUMULATORS = ROWS * COLUMNS, RESULT_COLUMNS = COLUMNS / PARTS;
 static_assert(!SCALED_BLOCKS);
 // The first blocks fetch 8 MB into L2 while the predecessor drains: 8% faster at 1x4096x4096 in bfloat16 on an H100,
 // where twice as much is slower than none.
@@ -71,23 +72,32 @@ DEVICE void unrolled(i64 index, i64 end, int stride, Multiply&& multiply) {
 struct Block {
   const In* a[ROWS];  // rows past the last repeat it
   const InB* b;       // at the block's first column
-  i64 a_step, b_step, b_column, k;
+  i64 a_step, b_step, b_column, to_up, k;
   Slice<i64> slice;  // of vectors if K_MAJOR, and otherwise of elements
-  int columns;
+  int columns;       // of the result
   bool prefetches;
 
+  // In elements, to column j of the block.
+  DEVICE i64 offset_of(u32 j, i64 stride) const {
+    if (!GATED) return j * stride;
+    return j / RESULT_COLUMNS * to_up + j % RESULT_COLUMNS * stride;
+  }
+  DEVICE static int result_column(u32 j) { return GATED ? j % RESULT_COLUMNS : j; }
+
   // Threads lie along K, and each has an accumulator for every row and column of the block.
-  template <class Place>
-  DEVICE void along_k(Place&& place) const {
+  template <class Begin, class Place>
+  DEVICE bool along_k(Begin&& start, Place&& place) {
     const i64 a_stride = WIDE ? VECTOR : a_step, b_stride = WIDE ? VECTOR : b_step, begin = slice.begin + threadIdx.x;
-    const InB* b_columns[COLUMNS];
-#pragma unroll
-    for (int j = 0; j < COLUMNS; ++j) b_columns[j] = b + min(j, columns - 1) * b_column;
-    if (WIDE && threadIdx.x < columns && prefetches && slice.end > slice.begin)
-      prefetch_bytes_to_l2(b + threadIdx.x * b_column + slice.begin * VECTOR,
+    if (WIDE && threadIdx.x < COLUMNS && result_column(threadIdx.x) < columns && prefetches && slice.end > slice.begin)
+      prefetch_bytes_to_l2(b + offset_of(threadIdx.x, b_column) + slice.begin * VECTOR,
                            16 * min(slice.end - slice.begin, i64(PREFETCH_BYTES / COLUMNS / 16)), EVICT_FIRST);
-    wait_for_predecessor();
-    admit_successor();
+    const InB* b_columns[COLUMNS];
+    const auto locate = [&] {
+#pragma unroll
+      for (int j = 0; j < COLUMNS; ++j)
+        b_columns[j] = b + j / RESULT_COLUMNS * to_up + min(j % RESULT_COLUMNS, columns - 1) * b_column;
+    };
+    if (!start(locate)) return false;
 
     Accumulator accumulators[ACCUMULATORS] = {};
     unrolled(begin, slice.end, blockDim.x, [&](i64 index, auto count) {
@@ -121,21 +131,23 @@ struct Block {
     }
     sum_over_lanes<ACCUMULATORS, 1>(accumulators,
                                     [&](int s) -> Accumulator& { return place(s / COLUMNS, s % COLUMNS); });
+    return true;
   }
 
   // LANES threads cover the block's columns, and such teams of threads lie along K.
-  template <class Place>
-  DEVICE void along_n(Place&& place) const {
+  template <class Begin, class Place>
+  DEVICE bool along_n(Begin&& start, Place&& place) {
     constexpr int LANES = K_MAJOR ? 1 : COLUMNS / VECTOR;
-    const int column = threadIdx.x % LANES * VECTOR, teams = blockDim.x / LANES;
+    const int own = threadIdx.x % LANES * VECTOR, column = result_column(own), teams = blockDim.x / LANES;
     const i64 begin = slice.begin + threadIdx.x / LANES;
-    const InB* b_first = b + column * (WIDE ? 1 : b_column);
+    const InB* b_first;
+    const auto locate = [&] { b_first = b + offset_of(own, WIDE ? 1 : b_column); };
+    locate();
     if (prefetches && column < columns && threadIdx.x % (32 / sizeof(In) / (WIDE ? VECTOR : 1)) == 0)
       for (i64 index = begin; index < min(slice.end, slice.begin + PREFETCH_BYTES / (COLUMNS * i64(sizeof(In))));
            index += teams)
         prefetch_to_l2(b_first + index * b_step);
-    wait_for_predecessor();
-    admit_successor();
+    if (!start(locate)) return false;
 
     Accumulator accumulators[ROWS * VECTOR] = {};
     if (column + VECTOR <= columns) {
@@ -160,7 +172,8 @@ struct Block {
             accumulators[s] += widen(a[s / VECTOR][index * a_step]) * widen(b_first[index * b_step + s % VECTOR]);
     }
     sum_over_lanes<ROWS * VECTOR, LANES>(accumulators,
-                                         [&](int s) -> Accumulator& { return place(s / VECTOR, column + s % VECTOR); });
+                                         [&](int s) -> Accumulator& { return place(s / VECTOR, own + s % VECTOR); });
+    return true;
   }
 };
 
@@ -170,20 +183,30 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
   __shared__ Accumulator warp_totals[MOST_THREADS / 32][ACCUMULATORS];
   const Sizes& sizes = result.sizes;
   const Batch batch = sizes.batch(blockIdx.z);
-  const i64 column = i64(blockIdx.x) * COLUMNS;
+  const i64 column = i64(blockIdx.x) * RESULT_COLUMNS;
+  const Batch likely = result.likely_of_weight(batch);
 
-  Block block{{}, b.at(batch, 0, column), a.column, b.row, b.column, sizes.k, slicing.own()};
-  block.columns = min(i64(COLUMNS), sizes.n - column);
+  Block block{{}, b.at(likely, 0, column), a.column, b.row, b.column, b.outer, sizes.k, slicing.own()};
+  block.columns = min(i64(RESULT_COLUMNS), result.columns() - column);
   block.prefetches = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x < PREFETCHING_BLOCKS;
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) block.a[i] = a.at(batch, min(i64(i), sizes.m - 1), 0);
-  if (B_SCALE == SCALES_SUM && threadIdx.x < block.columns)
-    prefetch_to_l2(result.b_scale.at(batch, column + threadIdx.x));
+  if (B_SCALE == SCALES_SUM && threadIdx.x < PARTS * block.columns)
+    prefetch_to_l2(
+        result.b_scale.at(Batch{likely.outer + threadIdx.x % PARTS, likely.inner}, column + threadIdx.x / PARTS));
   const auto place = [&](int i, int j) -> Accumulator& { return warp_totals[threadIdx.x / 32][i * COLUMNS + j]; };
+  // Waits, and tells whether there is work. locate() finds a thread's addresses in b, as early as they can be known.
+  const auto start = [&](auto&& locate) {
+    if (FORM != INDEXED) locate();
+    wait_for_predecessor();
+    admit_successor();
+    if (FORM == INDEXED) block.b = b.at(result.of_weight(batch), 0, column), locate();
+    return !result.skips(batch);
+  };
   if constexpr (K_MAJOR) {
-    block.along_k(place);
+    if (!block.along_k(start, place)) return;
   } else {
-    block.along_n(place);
+    if (!block.along_n(start, place)) return;
   }
 
   const auto total_of = [&](int s) {
@@ -197,7 +220,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
     for (int s = threadIdx.x; s < ACCUMULATORS; s += blockDim.x) warp_totals[0][s] = total_of(s);
     sync_cluster_or_block(cluster_size);
   }
-  for (int s = threadIdx.x; s < ACCUMULATORS && cluster_rank() == 0; s += blockDim.x) {
+  const auto total_of_cluster = [&](int s) {
     Accumulator total = cluster_size > 1 ? warp_totals[0][s] : total_of(s);
 #pragma unroll 7
     for (int peer = 1; peer < cluster_size; ++peer) {
@@ -205,10 +228,22 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
       load_from_cluster(part, in_block(shared_address(&warp_totals[0][s]), peer));
       total += part;
     }
-    const i64 i = s / COLUMNS, j = column + s % COLUMNS;
-    if (i < sizes.m && j < sizes.n)
-      Destination(result, partials, batch, i, j, 0)
-          .store<1>({total}, {true}, {result.scale_of_row(batch, i)}, {result.scale_of_column(batch, j)});
+    return total;
+  };
+  for (int r = threadIdx.x; r < ROWS * RESULT_COLUMNS && cluster_rank() == 0; r += blockDim.x) {
+    const Position<u32> at{batch, r / RESULT_COLUMNS, column + r % RESULT_COLUMNS};
+    Accumulator totals[PARTS];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part)
+      totals[part] = total_of_cluster(r + (r / RESULT_COLUMNS * (PARTS - 1) + part) * RESULT_COLUMNS);
+    if (at.row >= sizes.m || at.column >= result.columns()) continue;
+    if constexpr (GATED) {
+      result.store(result.finish(totals, at), at);
+    } else {
+      Destination(result, partials, batch, at.row, at.column, 0)
+          .store<1>({totals[0]}, {true}, {result.scale_of_row(batch, at.row)},
+                    {result.scale_of_column(batch, at.column)});
+    }
   }
   if (cluster_size > 1) outlive_cluster();
 }

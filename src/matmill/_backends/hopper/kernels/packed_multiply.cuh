@@ -20,7 +20,7 @@ constexpr bool NORMALIZES = GROUP && IS_HALF && !same_type<ScaleElement, float8_
 // A scale with more bits than a's type has is applied as the sum of two numbers.
 constexpr bool TWO_TERMS = sizeof(ScaleElement) == 4 || (same_type<ScaleElement, float16> && !IS_HALF);
 
-// [4j + 2h + e] is row 8j + 2 (lane % 4) + e of a, by row 8h + lane / 4 of the warp's.
+// [4j + 2h + e] is row 8j + 2 (lane % 4) + e of a, by row lane / 4 of half h of the warp's slab.
 using Accumulators = float[TILE_M / 2];
 
 // One thread's two rows of the weight, in one tile.
@@ -30,19 +30,19 @@ struct WeightRows {
   RowFactor factors[2];
   float normalizers[2];
 
-  // `first` is the warp's first row.
-  DEVICE WeightRows(const Packed& weight, const Sizes& sizes, Batch batch, int first) : source(weight, batch, sizes.k) {
+  DEVICE WeightRows(const Packed& weight, const Result& result, Tile tile, int slab)
+      : source(weight, tile.batch, result.sizes.k) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      rows[h] = min(first + 8 * h + lane() / 4, int(sizes.n) - 1);
-      factors[h].load(weight, batch, rows[h]);
+      rows[h] = row_of_weight(result, tile, slab, h, lane() / 4);
+      factors[h].load(weight, result.of_weight(tile.batch, part_of(h)), rows[h]);
     }
   }
 
   // Those of the round that has this step.
   DEVICE void load(RoundGroups (&groups)[2], u32 step) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) source.load(groups[h], rows[h], step / ROUND_STEPS * ROUND_K);
+    for (int h = 0; h < 2; ++h) source.load(groups[h], part_of(h), rows[h], step / ROUND_STEPS * ROUND_K);
   }
 
   // From the scales of at least the terms from `begin` to `end`. The four lanes that have the same rows take turns.
@@ -54,7 +54,7 @@ struct WeightRows {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         Neighbours<ScaleElement, RUN, SCALE_PACK> scales;
-        scales.load(source.scales, rows[h], start + lane() % 4 * RUN, source.total);
+        scales.load(source.scales, part_of(h), rows[h], start + lane() % 4 * RUN, source.total);
         unrolled<RUN>(
             [&](auto e) { largest[h] = max(largest[h], abs(widen(scales.template get<decltype(e)::value>()))); });
       }
@@ -94,7 +94,7 @@ struct BatchCodes {
 #pragma unroll
       for (int w = 0; w < BATCH_K / 8; ++w) {
         const int byte = (batch * BATCH_K / 8 + w) * CODE_BITS;
-        const u32 address = codes + (own ^ byte / 16 * 16) + 8 * h * ROW_BYTES + byte % 16;
+        const u32 address = codes + (own ^ byte / 16 * 16) + h * HALF_BYTES + byte % 16;
         if constexpr (CODE_BITS == 8) {
           words[h][w] = shared_at<u32>(address);
         } else if (w % 4 == 0) {
@@ -111,8 +111,8 @@ struct Consumer {
   u32 own_offset, own_pair;  // of its codes in a stage, and of its pair in a word
 
   DEVICE Consumer(Ring& ring, const Decoder& decoder, int warp) : ring(ring), decoder(decoder) {
-    own_offset =
-        swizzled<ROW_BYTES>((warp % TEAM * 16 + lane() / 4) * ROW_BYTES) + (CODE_BITS == 8 ? lane() % 4 / 2 * 4 : 0);
+    own_offset = swizzled<ROW_BYTES>((warp % TEAM * SLAB_N + lane() / 4) * ROW_BYTES) +
+                 (CODE_BITS == 8 ? lane() % 4 / 2 * 4 : 0);
     own_pair = lane() % (16 / CODE_BITS);
     // These keep the compiler from working them out again in every stage.
     own_offset = __shfl_sync(WHOLE_WARP, own_offset, lane()), own_pair = __shfl_sync(WHOLE_WARP, own_pair, lane());

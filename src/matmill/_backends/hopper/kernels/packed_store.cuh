@@ -1,5 +1,5 @@
 // How the packed tile kernel stores aligned 16-bit results of a whole sum. Each warp transposes its own into its part
-// of the buffer, and they leave by TMA while it multiplies the next tile.
+// of the buffer, and they leave by TMA while it multiplies the next tile. Gated results are transposed in registers.
 //
 // Constants: SAME_BIAS_ROWS, whether one row of the bias serves all of a tile.
 #pragma once
@@ -31,7 +31,8 @@ DEVICE void store_by_tma(const Accumulators& accumulators, const Result& result,
       const Real c = HAS_C ? real(*result.c.at(at.batch, at.row, at.column)) : 0;
       const Real bias =
           HAS_BIAS && !SAME_BIAS_ROWS ? real(*result.bias.at(at.batch, at.row, at.column)) : biases[i % 4 / 2];
-      values[i] = result.finish(result.scaled(accumulators[4 * j + i], 1, 1, at), c, bias, at);
+      const Term terms[PARTS] = {{accumulators[4 * j + i], 1, 1, c, bias}};
+      values[i] = result.finish(terms, at).value;
     }
     u32 words[4];
 #pragma unroll
@@ -41,9 +42,9 @@ DEVICE void store_by_tma(const Accumulators& accumulators, const Result& result,
   }
   fence_async_proxy();
   __syncwarp();
-  if (FORM == DENSE || tile.m + TILE_M <= task.end_row) {
+  if (!Tiles::CUTS_ROWS || tile.m + TILE_M <= task.end_row) {
     if (lane() == 0 && n <= last_n)
-      map.store(buffer, {n, tile.m, FORM == DENSE ? tile.batch : Batch{}}), commit_stores();
+      map.store(buffer, {n, tile.m, Tiles::CUTS_ROWS ? Batch{} : tile.batch}), commit_stores();
   } else {
 #pragma unroll 1
     for (int offset = 16 * lane(); offset < (task.end_row - tile.m) * OUT_PITCH;
@@ -53,5 +54,36 @@ DEVICE void store_by_tma(const Accumulators& accumulators, const Result& result,
         *reinterpret_cast<::uint4*>(result.out.at(tile.batch, tile.m + offset / OUT_PITCH, column)) =
             shared_at<::uint4>(buffer + swizzled<OUT_PITCH>(offset));
     }
+  }
+}
+
+// A warp has 8 columns, from `n` on. They are whole 16 bytes of each row.
+DEVICE void store_gated(const Accumulators& accumulators, const Result& result, const Task& task, int n) {
+  if (n >= result.columns()) return;
+  const Tile tile = task.tile;
+  Real biases[PARTS] = {};
+#pragma unroll
+  for (int part = 0; HAS_BIAS && part < PARTS; ++part)
+    biases[part] = real(*result.bias.at(result.of_weight(tile.batch, part), 0, n + lane() / 4));
+  const int row = tile.m + lane() / 4, column = n + lane() % 4 * 2;
+  const auto store = [&](const Matrix<Out>& x, Batch batch, int j, float upper, float lower) {
+    const u32 pair = transposed_matrix(narrow_pair<Out>(upper, lower));
+    if (row + 8 * j < task.end_row) *reinterpret_cast<u32*>(x.at(batch, row, 0) + column + 8 * j * x.row) = pair;
+  };
+#pragma unroll
+  for (int j = 0; j < OCTETS; ++j) {
+    Finished x[2];
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      Term terms[PARTS];
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        terms[part] = {accumulators[4 * j + 2 * part + e], 1, 1, 0, biases[part]};
+      x[e] = result.finish(terms, Position<u32>{tile.batch, tile.m + 8 * j + lane() % 4 * 2 + e, n + lane() / 4});
+    }
+    store(result.out, tile.batch, j, x[0].value, x[1].value);
+#pragma unroll
+    for (u32 part = 0; HAS_SLOPES && part < 2; ++part)
+      store(result.parts, {part}, j, x[0].slopes[part], x[1].slopes[part]);
   }
 }

@@ -41,7 +41,7 @@ struct Cursor {
 };
 
 // Where one thread's accumulators go: through the epilogue to `out`, or as they are to the workspace. It takes one at a
-// time, or four: two neighbours in each of two rows.
+// time, or four: two neighbours in each of two rows. Gated results do not come this way.
 struct Destination {
   const Result& result;
   Cursor<const CElement> c;
@@ -55,7 +55,7 @@ struct Destination {
   DEVICE Destination(const Result& result, const Partials& workspace, Batch batch, i64 row, i64 column, int row_step)
       : result(result),
         c(result.c, batch, row, column, row_step),
-        bias(result.bias, batch, row, column, row_step),
+        bias(result.bias, result.of_weight(batch), row, column, row_step),
         out(result.out, batch, row, column, row_step),
         partials(workspace.first, batch, row, column, row_step),
         first{batch, row, column},
@@ -97,9 +97,9 @@ struct Destination {
 #pragma unroll
     for (int e = 0; e < COUNT; ++e) {
       const Position<u32> at{first.batch, first.row + e / 2 * row_step, first.column + e % 2};
-      const Real x = result.scaled(accumulators[e], row_scales.at[e / 2], column_scales.at[e % 2], at);
-      values[e] = narrow<Out>(
-          result.finish(x, HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0, at));
+      const Term terms[PARTS] = {{accumulators[e], row_scales.at[e / 2], column_scales.at[e % 2],
+                                  HAS_C && inside[e] ? real(c[e]) : 0, HAS_BIAS && inside[e] ? real(bias[e]) : 0}};
+      values[e] = narrow<Out>(result.finish(terms, at).value);
     }
     if (COUNT > 1 && pairs) {
 #pragma unroll

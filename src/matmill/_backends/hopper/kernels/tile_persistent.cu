@@ -6,42 +6,24 @@
 //
 // Constants: DEFER, whether they do that; ROLLED, whether the epilogue loops over its pieces.
 #include "tile_cut.cuh"
-#include "tile_store.cuh"
+#include "tile_finish.cuh"
+#include "tile_tasks.cuh"
 
 constexpr int CONSUMER_THREADS = 256, TURN = 1;  // barrier TURN + w completes when warpgroup w may multiply
 static_assert(CONSUMERS == 2 && TURN + CONSUMERS <= WRITERS);
 
-// A block's tasks are those from `first` on, `stride` apart.
-struct Tasks {
-  const Result& common;
-  const Schedule& schedule;
-  const Tables& tables;
-  int cluster_size, rank;
-  u32 first, stride;
-
-  DEVICE u32 count() const { return FORM == DENSE ? schedule.tiles : tables.count(common.sizes, schedule.width()); }
-  DEVICE Task operator[](u32 index) const {
-    if (FORM == DENSE) return {schedule.locate(index, cluster_size, rank)};
-    return tables.find<TILE_M, A_K_MAJOR ? 1 : 8>(common.sizes, schedule.width(), index);  // a box starts on 16 bytes
-  }
-  DEVICE TaskResult result_of(const Task& task) const { return tables.result_of(common, task); }
-};
-
-DEVICE void produce(const Tasks& tasks, int cluster_size, int rank, Ring& ring, const Maps& a, const Maps& b,
-                    const TensorMap* of_list) {
-  if (FORM != DENSE) wait_for_predecessor();
-  if (FORM == DENSE)
-    Producer(a, b, tasks.schedule, tasks.common.sizes, tasks[tasks.first].tile, cluster_size, rank)
-        .prefetch(0, tasks.schedule.k_steps);
+DEVICE void produce(const Tasks& tasks, int cluster_size, int rank, Ring& ring, const Maps& a, const Maps& b) {
+  const auto producer_of = [&](const Task& task) {
+    return Producer(tasks.maps(task, a, 0), tasks.maps(task, b, 1), tasks.schedule, tasks.result_of(task).sizes,
+                    task.tile, task.tile.batch, cluster_size, rank);
+  };
+  Tiles::HAS_TABLES ? wait_for_predecessor() : producer_of(tasks[tasks.first]).prefetch(0, tasks.schedule.k_steps);
 #pragma unroll 1
   for (u32 index = tasks.first, count = tasks.count(); index < count; index += tasks.stride) {
     const Task task = tasks[index];
     const Terms terms(tasks.schedule, task);
-    const TensorMap *own_a = of_list + 2 * task.entry, *own_b = own_a + 1;
-    if (FORM == LIST) own_a->acquire(), own_b->acquire();
-    const Producer producer(FORM == LIST ? Maps{*own_a, *own_a} : a, FORM == LIST ? Maps{*own_b, *own_b} : b,
-                            tasks.schedule, tasks.result_of(task).sizes, task.tile, cluster_size, rank);
-    if (FORM == DENSE && index == tasks.first) wait_for_predecessor();
+    const Producer producer = producer_of(task);
+    if (!Tiles::HAS_TABLES && index == tasks.first) wait_for_predecessor();
     producer.load(ring, 0, terms.steps, terms);
   }
   admit_successor();
@@ -56,12 +38,13 @@ DEVICE void assist(const Tasks& tasks, Ring& ring) {
     const Task task = tasks[index];
     const Terms terms(tasks.schedule, task);
     if (B_SCALE_BY_COLUMN) produce_column_scales(tasks.result_of(task), task.tile, ring, 0, terms.steps);
-    if (FORM == RAGGED_SUM) cut_stages(terms, ring, parities);
+    if (Tiles::CUTS_SUM) cut_stages(terms, ring, parities);
   }
   wait_for_copies();
 }
 
-DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& out, u32 buffers) {
+DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& out, const TensorMap& parts,
+                    u32 buffers) {
   if (TMA_STORE && warp == 0 && elect_one()) out.prefetch_descriptor();
   wait_for_predecessor();
   const int warpgroup = warp / 4;
@@ -69,7 +52,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
   const int own_row = consumer.first_row + warp % 4 * 16;
   const u32 count = tasks.count();
   const u32 buffer = buffers + (TRANSPOSES ? 4 * warpgroup : warp) * BUFFERS * PIECE_BYTES;
-  Writer writer{tasks.common, out, tasks.schedule, buffer, buffer + (TRANSPOSES ? 4 : 1) * PIECE_BYTES};
+  Writer writer{tasks.common, out, parts, tasks.schedule, buffer, buffer + (TRANSPOSES ? 4 : 1) * PIECE_BYTES};
   Accumulators accumulators;
   accumulators.initialize();
   constexpr int FIRST_HELD = NARROWS || (SCALED_SUM && HAS_BIAS) ? 1 : 0;  // these lack the registers to hold piece 0
@@ -83,32 +66,24 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
       if (piece == sent) writer.put(held[DEFER ? piece : 0]);
     writer.send(sent++);
   };
-  // Each shuffle of lane 0 tells the compiler that a value is the same in all lanes, which spares registers.
-  const auto steps_of = [&](u32 index) {
-    if (FORM == DENSE || FORM == RAGGED_ROWS) return tasks.schedule.k_steps;
-    return __shfl_sync(WHOLE_WARP, index < count ? Terms(tasks.schedule, tasks[index]).steps : 0, 0);
-  };
   const auto pass_turn = [&](int steps_of_other) {
     signal_threads(TURN + 1 - warpgroup, CONSUMER_THREADS);
     ring.skip(steps_of_other);
   };
-  if (PINGPONG && warpgroup == 1) pass_turn(steps_of(tasks.first));
+  if (PINGPONG && warpgroup == 1) pass_turn(tasks.steps(tasks.first, count));
 
   for (u32 index = tasks.first + (PINGPONG ? warpgroup * tasks.stride : 0); index < count;
        index += (PINGPONG ? 2 : 1) * tasks.stride) {
-    Task task = tasks[index];
-    if (FORM == RAGGED_ROWS)
-      task.tile.m = __shfl_sync(WHOLE_WARP, task.tile.m, 0), task.tile.n = __shfl_sync(WHOLE_WARP, task.tile.n, 0);
+    const Task task = tasks.for_warp(index);
     const Tile tile = task.tile;
     const Result& result = tasks.result_of(task);
-    const int steps = steps_of(index), steps_of_other = PINGPONG ? steps_of(index + tasks.stride) : 0;
-    prefetch_addend<C_READ>(result.c, result.sizes, tile, own_row);
-    prefetch_addend<BIAS_READ>(result.bias, result.sizes, tile, own_row);
+    const int steps = tasks.steps(index, count),
+              steps_of_other = PINGPONG ? tasks.steps(index + tasks.stride, count) : 0;
+    Finish::prefetch(result, tile, own_row);
     const SumScales scales(result, tile, own_row);
     if (PINGPONG) sync_threads(TURN + warpgroup, CONSUMER_THREADS);
     BroadcastAddends addends;
-    const int columns =
-        FORM == DENSE ? min(tasks.schedule.width(), int(result.sizes.n) - tile.n) : tasks.schedule.width();
+    const int columns = tasks.columns(tile);
     consumer.multiply(accumulators, {result, tile, own_row, 0, steps}, columns, steps, send_held, [&] {
       if (PINGPONG) pass_turn(steps_of_other);
       addends.load(result, tile, own_row);
@@ -116,14 +91,15 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
     while (sent < to_send) send_held();
 
     writer.begin(result, task, own_row);
-    writer.scale_first(accumulators, scales, addends, FORM == RAGGED_SUM ? task.k_end - task.k_begin : result.sizes.k);
+    writer.scale_first(accumulators, scales, addends, task.k_end - task.k_begin);
+    Finish::prepare(accumulators);
     const bool hold = DEFER && index + tasks.stride < count;
-    const int used = NARROWS && FORM == DENSE ? (columns + PIECE_N - 1) / PIECE_N * SLABS : PIECES;
+    const int used = NARROWS && !Tiles::HAS_TABLES ? (columns / PARTS + PIECE_N - 1) / PIECE_N * SLABS : PIECES;
 #pragma unroll(ROLLED ? 1 : PIECES)
     for (int piece = 0; piece < PIECES; ++piece) {
       Piece& words = held[DEFER ? piece : 0] = {};
       if (piece >= used) continue;
-      words = writer.finish(accumulators, addends, piece);
+      words = Finish::piece(writer, accumulators, addends, piece);
       if (!hold || piece < FIRST_HELD) writer.send(words, piece);
     }
     if (hold) sent = FIRST_HELD, to_send = used;
@@ -134,18 +110,18 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
 extern "C" __global__ void __launch_bounds__(384, 1)
     tile_persistent(const __grid_constant__ TensorMap a_whole, const __grid_constant__ TensorMap a_edge,
                     const __grid_constant__ TensorMap b_whole, const __grid_constant__ TensorMap b_edge,
-                    const __grid_constant__ TensorMap out, const __grid_constant__ Result result,
-                    const __grid_constant__ Schedule schedule, const __grid_constant__ Tables tables,
-                    const TensorMap* maps_of_list) {
+                    const __grid_constant__ TensorMap out, const __grid_constant__ TensorMap parts,
+                    const __grid_constant__ Result result, const __grid_constant__ Schedule schedule,
+                    const __grid_constant__ Tiles tables, const TensorMap* maps_of_list) {
   extern __shared__ __align__(1024) char shared[];  // the writers' buffers, the ring's head, the ring
   const u32 buffers = shared_address(shared);
   Ring ring{buffers + PRODUCER_WARP * BUFFERS * PIECE_BYTES + schedule.head_bytes, schedule};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int cluster_size = MAY_PAIR ? blocks_in_cluster() : 1, rank = MAY_PAIR ? cluster_rank() : 0;
-  const Tasks tasks{result, schedule, tables, cluster_size, rank, cluster_index_x(), cluster_count_x()};
+  const Tasks tasks{{result, schedule, tables, maps_of_list, cluster_size, rank, cluster_index_x(), cluster_count_x()}};
 
   ring.init(warp, cluster_size);
-  if (FORM != LIST && warp == PRODUCER_WARP && elect_one())
+  if (!Tiles::HAS_ENTRIES && warp == PRODUCER_WARP && elect_one())
     a_whole.prefetch_descriptor(), b_whole.prefetch_descriptor();
   sync_cluster_or_block(cluster_size);
 
@@ -154,14 +130,13 @@ extern "C" __global__ void __launch_bounds__(384, 1)
     if (warp == PRODUCER_WARP && elect_one()) {
       const Maps a{a_whole, a_edge}, b{b_whole, b_edge};
       // Each cluster size gets its own loop, as a slower one would hold up small tiles.
-      cluster_size == 1 ? produce(tasks, 1, 0, ring, a, b, maps_of_list)
-                        : produce(tasks, 2, rank, ring, a, b, maps_of_list);
-    } else if ((B_SCALE_BY_COLUMN || FORM == RAGGED_SUM) && warp == ASSISTING_WARP) {
+      cluster_size == 1 ? produce(tasks, 1, 0, ring, a, b) : produce(tasks, 2, rank, ring, a, b);
+    } else if ((B_SCALE_BY_COLUMN || Tiles::CUTS_SUM) && warp == ASSISTING_WARP) {
       assist(tasks, ring);
     }
   } else {
     take_registers<232>();
-    consume(tasks, ring, warp, out, buffers);
+    consume(tasks, ring, warp, out, parts, buffers);
   }
   __syncwarp();
   if (cluster_size > 1) outlive_cluster();

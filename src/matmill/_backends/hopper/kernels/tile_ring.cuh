@@ -11,7 +11,8 @@
 // tiles or share each one by rows; A_K_MAJOR, B_K_MAJOR, whether the operand is contiguous along K; PROMOTES, whether
 // accumulation is promoted, and WGMMA_N, the columns of one wgmma; B_SCALE_BY_COLUMN, whether a stage comes with a
 // scale for each column; LEAST_N, the narrowest wgmma; SHORT_ROWS, see Maps; MAY_PAIR, whether a cluster of two blocks
-// may share b; SWAPPED, whether tiles are walked and paired as those of the transposed product, so that pairs share a.
+// may share b; SWAPPED, whether tiles are walked and paired as those of the transposed product, so that pairs share a;
+// PAIRING, of a gated product's weights.
 #pragma once
 #include "ptx.cuh"
 #include "tables.cuh"
@@ -25,7 +26,7 @@ constexpr int PRODUCER_WARP = 4 * CONSUMERS, ASSISTING_WARP = PRODUCER_WARP + 1;
 constexpr bool NARROWS = LEAST_N < TILE_N;
 constexpr int MOST_STAGES = 227 * 1024 / (A_BYTES + LEAST_N * 128);
 static_assert(WARPGROUP_M % 64 == 0 && (TILE_N % 64 == 0 || TILE_N == 16 || TILE_N == 32) && TILE_N % WGMMA_N == 0);
-static_assert((!PROMOTES || SLABS == 1) && MOST_STAGES <= (FORM == RAGGED_SUM ? 16 : 24));
+static_assert((!PROMOTES || SLABS == 1) && MOST_STAGES <= (Tiles::CUTS_SUM ? 16 : 24));
 static_assert(sizeof(In) == 2 || (A_K_MAJOR && B_K_MAJOR), "wgmma reads 8-bit types and TF32 only along K");
 
 // A division would take a hundred cycles, on the way to a block's first load, so the host sends a reciprocal.
@@ -80,15 +81,15 @@ struct Terms {
   DEVICE Terms(const Schedule& schedule, const Task& task)
       : steps(schedule.k_steps), begin(task.k_begin), end(task.k_end) {
     constexpr int ALIGNMENT = A_K_MAJOR || B_K_MAJOR ? 16 / sizeof(In) : 1;
-    if (FORM == RAGGED_SUM) first = u32(begin) / ALIGNMENT * ALIGNMENT;
-    if (FORM == RAGGED_SUM || FORM == LIST) steps = max(1u, u32(end - first + TILE_K - 1) / TILE_K);
+    if (Tiles::CUTS_SUM) first = u32(begin) / ALIGNMENT * ALIGNMENT;
+    if (Tiles::SUMS_DIFFER) steps = max(1u, u32(end - first + TILE_K - 1) / TILE_K);
   }
 
   // See tile_cut.cuh. An empty group has one step, which loads nothing and is cut away whole.
   DEVICE bool is_cut(int step) const {
-    return FORM == RAGGED_SUM && (first + step * TILE_K < begin || first + (step + 1) * TILE_K > end);
+    return Tiles::CUTS_SUM && (first + step * TILE_K < begin || first + (step + 1) * TILE_K > end);
   }
-  DEVICE bool is_empty() const { return FORM == RAGGED_SUM && begin == end; }
+  DEVICE bool is_empty() const { return Tiles::CUTS_SUM && begin == end; }
 };
 
 // A position in the ring. The barriers have the 512 bytes before `base`, and the stages' scales lie before those.
@@ -112,7 +113,7 @@ struct Ring {
 #pragma unroll
     for (int s = 0; s < MOST_STAGES; s += PRODUCER_WARP) {
       full(s + warp).init(B_SCALE_BY_COLUMN ? 33 : 1);
-      if (FORM == RAGGED_SUM) uncut(s + warp).init(1);
+      if (Tiles::CUTS_SUM) uncut(s + warp).init(1);
       empty(s + warp).init(4 * (PINGPONG ? 1 : CONSUMERS) * (cluster_size + (B_SCALE_BY_COLUMN ? 31 : 0)));
     }
     Barrier::publish_inits();
@@ -131,6 +132,8 @@ struct Ring {
 //
 // A box that is not K-major cannot be cut short. So in `whole` each row in memory runs on into the next, whose results
 // are dropped. From k = `exact_from` on that could leave the operand's memory, so those steps take the exact `edge`.
+//
+// For the halves of a gated tile, `whole` is the gate's exact map, and `edge` the up's.
 struct Maps {
   const TensorMap &whole, &edge;
 };
@@ -138,12 +141,12 @@ struct Maps {
 // What one block fetches of an operand for one tile. Each of `multicast` blocks loads its part of every box for all of
 // them. Rows of the stage that are left out keep stale values, which reach only results that are dropped.
 template <int SIZE, bool K_MAJOR, bool RAGGED>
-struct Source {
+struct WholeSource {
   const TensorMap *map, *last_map;
   Batch batch;
   int first, rows, multicast, part;
 
-  DEVICE Source(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int multicast, int rank)
+  DEVICE WholeSource(const Maps& maps, Batch batch, Batch last, int first, int used, int total, int multicast, int rank)
       : map(&maps.whole),
         last_map(&maps.whole),
         batch{min(batch.outer, last.outer), min(batch.inner, last.inner)},
@@ -154,7 +157,7 @@ struct Source {
     if (!K_MAJOR) {
       rows = SIZE < 64 ? SIZE : (rows + 63) / 64 * 64;
       if (first + rows > total) last_map = &maps.edge;
-    } else if (FORM == LIST || (RAGGED && rows > SHORT_ROWS)) {
+    } else if (Tiles::HAS_ENTRIES || (RAGGED && rows > SHORT_ROWS)) {
       rows = used;
     } else if (RAGGED) {
       rows = SHORT_ROWS, map = &maps.edge;
@@ -191,17 +194,70 @@ struct Source {
   }
 };
 
-// The producer's work on one tile. A cluster has 1 or 2 `blocks`, and two share an operand.
+// The same for a gate and its up, each of which fills half of the stage. Of two blocks, each loads one for both.
+template <int SIZE, bool K_MAJOR>
+struct HalvedSource {
+  static_assert(K_MAJOR || SIZE % 128 == 0);
+  const TensorMap *map, *up;
+  Batch batch;
+  int first, rows, multicast, rank;
+
+  DEVICE HalvedSource(const Maps& maps, Batch batch, Batch last, int first, int used, int, int multicast, int rank)
+      : map(&maps.whole),
+        up(&maps.edge),
+        batch{0, min(batch.inner, last.inner)},
+        first(first),
+        rows(K_MAJOR ? used : SIZE),
+        multicast(multicast),
+        rank(rank) {}
+
+  // Calls visit(map, offset in the operand's part of the stage, box) for each box of the step that starts at `k`.
+  template <class Visit>
+  DEVICE void for_each_box(int k, Visit&& visit) const {
+#pragma unroll
+    for (int turn = 0; turn < 2; ++turn) {
+      if (turn && multicast > 1) break;
+      const int part = turn + rank;
+#pragma unroll
+      for (int i = 0; i < (K_MAJOR ? 1 : SIZE / 2); i += 64)
+        visit(part ? up : map, (part * SIZE / 2 + i) * 128,
+              K_MAJOR ? Box{k, first >> 1, batch} : Box{(first >> 1) + i, k, batch});
+    }
+  }
+
+  DEVICE void prefetch(int step, int end, int readers) const {
+    const u64 policy = readers == 1 ? EVICT_FIRST : EVICT_NORMAL;
+    up->prefetch_descriptor();
+#pragma unroll 1
+    for (; readers > 0 && step < end; step += readers)
+      for_each_box(step * TILE_K, [&](const TensorMap* own, u32, Box box) { own->prefetch_to_l2(box, policy); });
+  }
+
+  DEVICE void load(int k, bool, u32 target, Barrier landed, u64 policy) const {
+    for_each_box(k, [&](const TensorMap* own, u32 offset, Box box) {
+      if (multicast > 1) return own->load_for_cluster(target + offset, landed, box, multicast, policy);
+      own->load(target + offset, landed, box, policy);
+    });
+  }
+};
+
+template <int SIZE, bool K_MAJOR, bool RAGGED, bool IS_WEIGHT>
+using Source = Either<IS_WEIGHT && PAIRING == HALVES, HalvedSource<SIZE, K_MAJOR>, WholeSource<SIZE, K_MAJOR, RAGGED>>;
+
+// The producer's work on one tile, whose weight is matrix `of_weight` of its batch. A cluster has 1 or 2 `blocks`, and
+// two share an operand.
 struct Producer {
   const Schedule& schedule;
-  Source<TILE_M, A_K_MAJOR, FORM == RAGGED_ROWS> a;
-  Source<TILE_N, B_K_MAJOR, false> b;
+  Source<TILE_M, A_K_MAJOR, Tiles::CUTS_ROWS, WEIGHT_IS_A> a;
+  Source<TILE_N, B_K_MAJOR, false, !WEIGHT_IS_A> b;
 
-  DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile, int blocks,
-                  int rank)
+  DEVICE Producer(const Maps& a, const Maps& b, const Schedule& schedule, const Sizes& sizes, Tile tile,
+                  Batch of_weight, int blocks, int rank)
       : schedule(schedule),
-        a(a, tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m, SWAPPED ? blocks : 1, SWAPPED ? rank : 0),
-        b(b, tile.batch, schedule.last_b, tile.n, schedule.used_n, sizes.n, SWAPPED ? 1 : blocks, SWAPPED ? 0 : rank) {}
+        a(a, WEIGHT_IS_A ? of_weight : tile.batch, schedule.last_a, tile.m, schedule.used_m, sizes.m,
+          SWAPPED ? blocks : 1, SWAPPED ? rank : 0),
+        b(b, WEIGHT_IS_A ? tile.batch : of_weight, schedule.last_b, tile.n, schedule.used_n, sizes.n,
+          SWAPPED ? 1 : blocks, SWAPPED ? 0 : rank) {}
 
   // Keeps the memory busy while the predecessor drains. The clusters that read the same rows take turns on the steps.
   DEVICE void prefetch(int begin, int end) const {

@@ -7,20 +7,41 @@
 #pragma once
 #include "tile_ring.cuh"
 
+// A row or a column of a tile, as the operands that have a value for each of those count it.
+struct Line {
+  Batch batch;
+  int index;
+};
+
+// Line `offset` of the SIZE that a tile has from `first` on. Those past the `total` repeat the last.
+template <int SIZE, bool IS_WEIGHT>
+DEVICE Line line_of(const Result& result, Batch batch, int first, int offset, int total) {
+  if (!IS_WEIGHT || !GATED) return {IS_WEIGHT ? result.of_weight(batch) : batch, min(first + offset, total - 1)};
+  const int part = PAIRING == HALVES ? offset >= SIZE / 2 : offset & 1;
+  const int own = PAIRING == HALVES ? offset - part * SIZE / 2 : offset >> 1;
+  return {result.of_weight(batch, part), min((first >> 1) + own, (total >> 1) - 1)};
+}
+DEVICE Line row_of_tile(const Result& result, Tile tile, int offset) {
+  return line_of<TILE_M, WEIGHT_IS_A>(result, tile.batch, tile.m, offset, result.sizes.m);
+}
+DEVICE Line column_of_tile(const Result& result, Tile tile, int offset) {
+  return line_of<TILE_N, !WEIGHT_IS_A>(result, tile.batch, tile.n, offset, result.sizes.n);
+}
+
 // A tile's part of one row of values. Lane l holds columns 2l and 2l + 1 of each run of 64.
 template <bool PRESENT, class T>
 struct SameRows {
   static constexpr int RUNS = (TILE_N + 63) / 64;
   Pack<T, 2> runs[RUNS];
 
-  // at(j) is the value for column j of the result.
+  // at(line) is the value for a column.
   template <class At>
-  DEVICE void load(const Sizes& sizes, Tile tile, At&& at) {
+  DEVICE void load(const Result& result, Tile tile, At&& at) {
     if constexpr (PRESENT) {
 #pragma unroll
       for (int r = 0; r < RUNS; ++r) {
-        const int column = tile.n + 64 * r + 2 * lane(), last = sizes.n - 1;
-        runs[r] = {at(min(column, last)), at(min(column + 1, last))};
+        const int column = 64 * r + 2 * lane();
+        runs[r] = {at(column_of_tile(result, tile, column)), at(column_of_tile(result, tile, column + 1))};
       }
     }
   }
@@ -38,12 +59,13 @@ struct SameRows {
   }
 };
 
-// Row h of this thread's accumulators, where `warp_row` is its warp's first in the tile. Rows past the last repeat it.
-DEVICE int row_of_thread(const Result& result, Tile tile, int warp_row, int h) {
-  return min(tile.m + warp_row + h / 2 * 64 + h % 2 * 8 + lane() / 4, int(result.sizes.m) - 1);
+// Row h of this thread's accumulators, where `warp_row` is its warp's first in the tile.
+DEVICE Line row_of_thread(const Result& result, Tile tile, int warp_row, int h) {
+  return row_of_tile(result, tile, warp_row + h / 2 * 64 + h % 2 * 8 + lane() / 4);
 }
+DEVICE const float* scale_of(const Scale& scale, Line line) { return scale.at(line.batch, line.index); }
 DEVICE const float* scale_of_row(const Result& result, Tile tile, int warp_row, int h) {
-  return result.a_scale.at(tile.batch, row_of_thread(result, tile, warp_row, h));
+  return scale_of(result.a_scale, row_of_thread(result, tile, warp_row, h));
 }
 
 // These are loads, as prefetches are not merged, and would queue up for the few cache lines that every block wants.
@@ -52,7 +74,7 @@ struct SumScales {
   SameRows<B_SCALE == SCALES_SUM, float> columns;
 
   DEVICE SumScales(const Result& result, Tile tile, int warp_row) {
-    columns.load(result.sizes, tile, [&](int j) { return *result.b_scale.at(tile.batch, j); });
+    columns.load(result, tile, [&](Line column) { return *scale_of(result.b_scale, column); });
 #pragma unroll
     for (int h = 0; A_SCALE == SCALES_SUM && h < 2 * SLABS; ++h) rows[h] = *scale_of_row(result, tile, warp_row, h);
   }
@@ -69,7 +91,7 @@ struct BlockScales {
   DEVICE BlockScales(const Result& result, Tile tile, int warp_row, int begin, int end)
       : result(result),
         rows{scale_of_row(result, tile, warp_row, 0), scale_of_row(result, tile, warp_row, 1)},
-        columns(result.b_scale.at(tile.batch, min(tile.n + lane() / 4 % 2 * WGMMA_N, int(result.sizes.n) - 1))),
+        columns(scale_of(result.b_scale, column_of_tile(result, tile, lane() / 4 % 2 * WGMMA_N))),
         next_step(begin + lane() % 4),
         last_step(end - 1) {
     load();
@@ -100,15 +122,14 @@ struct BlockScales {
 
 DEVICE void produce_column_scales(const Result& result, Tile tile, Ring& ring, int begin, int end) {
   const Scale& scale = result.b_scale;
-  const float* block = scale.at(tile.batch, 0, begin);
+  i64 block = begin * scale.values.column;
 #pragma unroll 1
   for (int step = begin; step < end; ++step, ring.advance(), block += scale.values.column) {
     ring.empty(ring.stage).wait(ring.lap ^ 1);
 #pragma unroll 2
     for (int j = 0; j < TILE_N; j += 32)
       if (TILE_N >= 32 || lane() < TILE_N)
-        copy_async(ring.scales() + 4 * (j + lane()),
-                   block + min(tile.n + j + lane(), int(result.sizes.n) - 1) * scale.values.row);
+        copy_async(ring.scales() + 4 * (j + lane()), scale_of(scale, column_of_tile(result, tile, j + lane())) + block);
     ring.full(ring.stage).arrive_after_copies();
   }
 }

@@ -10,7 +10,7 @@
 #include "tile_multiply.cuh"
 
 constexpr int CONSUMER_THREADS = 128 * CONSUMERS, CHUNKS = TILE_N / 8, CHUNK_BYTES = 16 * CONSUMER_THREADS;
-static_assert(!PINGPONG && SLABS == 1);
+static_assert(!PINGPONG && SLABS == 1 && (WEIGHT_IS_A || !GATED));
 
 // Slot c / cluster_size * cluster_size + r holds chunk c from block r.
 struct Inbox {
@@ -19,19 +19,6 @@ struct Inbox {
   int cluster_size, rank;
 
   DEVICE int own_chunks() const { return (CHUNKS - 1 - rank + cluster_size) / cluster_size; }
-
-  // Asks for the addends while the first stage is on its way. In finish(), each miss would hold up the loop.
-  DEVICE void warm(Destination destination, int rows, int columns) const {
-#pragma unroll 1
-    for (int c = rank; (HAS_C || HAS_BIAS) && c < CHUNKS && columns > 0;
-         c += cluster_size, columns -= 8 * cluster_size) {
-#pragma unroll
-      for (int e = 0; e < 4; ++e)
-        if (rows > e / 2 * 8 && columns > e % 2)
-          destination.prefetch(e, e < 2 && threadIdx.x < 4, e % 2 == 0 && lane() % 4 == 0);
-      destination.move_right(8 * cluster_size);
-    }
-  }
 
   DEVICE void deal(const Accumulators& accumulators) const {
     if (cluster_size == 1) {
@@ -53,26 +40,125 @@ struct Inbox {
     if (rank < CHUNKS) delivered.wait(0);
   }
 
-  // `destination` is at this thread's first result, from which `rows` and `columns` are left in the matrix.
-  DEVICE void finish(Destination& destination, const SumScales& scales, int rows, int columns) const {
-    u32 slot = address;
+  // COUNT accumulators of the chunk whose first slot has them at `slot`.
+  template <int COUNT>
+  DEVICE Pack<Accumulator, COUNT> add_up(u32 slot) const {
+    auto total = shared_at<Pack<Accumulator, COUNT>>(slot);
 #pragma unroll 1
-    for (int c = rank; c < CHUNKS; c += cluster_size, columns -= 8 * cluster_size, slot += cluster_size * CHUNK_BYTES) {
-      auto total = shared_at<Pack<Accumulator, 4>>(slot);
-#pragma unroll 1
-      for (int peer = 1; peer < cluster_size; ++peer) {
-        const auto part = shared_at<Pack<Accumulator, 4>>(slot + peer * CHUNK_BYTES);
+    for (int peer = 1; peer < cluster_size; ++peer) {
+      const auto part = shared_at<Pack<Accumulator, COUNT>>(slot + peer * CHUNK_BYTES);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) total.at[e] += part.at[e];
-      }
+      for (int e = 0; e < COUNT; ++e) total.at[e] += part.at[e];
+    }
+    return total;
+  }
+};
+
+// Each thread finishes the sums that lie where its own did. All that can be is worked out before the main loop.
+struct UngatedFinish {
+  Destination destination;  // at this thread's first result, from which `rows` and `columns` are left in the matrix
+  int rows, columns;
+
+  DEVICE UngatedFinish(const Result& result, const Partials& partials, const Schedule& schedule, Tile tile, int row,
+                       int column)
+      : destination(result, partials, tile.batch, tile.m + row, tile.n + column, 8),
+        rows(min(schedule.used_m, int(result.sizes.m) - tile.m) - row),
+        columns(min(schedule.used_n, int(result.sizes.n) - tile.n) - column) {
+    destination.pin();
+  }
+
+  // Asks for the addends while the first stage is on its way. Later, each miss would hold up the loop.
+  DEVICE void warm(const Inbox& inbox) const {
+    Destination ahead = destination;
+#pragma unroll 1
+    for (int c = inbox.rank, left = columns; (HAS_C || HAS_BIAS) && c < CHUNKS && left > 0;
+         c += inbox.cluster_size, left -= 8 * inbox.cluster_size) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        if (rows > e / 2 * 8 && left > e % 2)
+          ahead.prefetch(e, e < 2 && threadIdx.x < 4, e % 2 == 0 && lane() % 4 == 0);
+      ahead.move_right(8 * inbox.cluster_size);
+    }
+  }
+
+  DEVICE void store(const Inbox& inbox, const SumScales& scales) {
+    const int blocks = inbox.cluster_size;
+    u32 slot = inbox.address;
+#pragma unroll 1
+    for (int c = inbox.rank; c < CHUNKS; c += blocks, columns -= 8 * blocks, slot += blocks * CHUNK_BYTES) {
       destination.store(
-          total.at,
+          inbox.add_up<4>(slot).at,
           {rows > 0 && columns > 0, rows > 0 && columns > 1, rows > 8 && columns > 0, rows > 8 && columns > 1},
           {scales.rows[0], scales.rows[1]}, scales.columns.pair(8 * c, 0));
-      destination.move_right(8 * cluster_size);
+      destination.move_right(8 * blocks);
     }
   }
 };
+
+// The weights are the tile's rows. A thread with the gate's sums finishes the first of its two rows, and its partner
+// with the up's the second.
+struct GatedFinish {
+  static constexpr u32 PARTNER = PAIRING == HALVES ? CONSUMER_THREADS / 2 : 4;
+  const Result& result;
+  Position<u32> first;
+  int columns;
+
+  DEVICE static int part() { return threadIdx.x & PARTNER ? 1 : 0; }
+
+  DEVICE GatedFinish(const Result& result, const Partials&, const Schedule& schedule, Tile tile, int row, int column)
+      : result(result) {
+    const int own = PAIRING == HALVES ? row % (TILE_M / 2) + 8 * part() : row / 2 + 4 * part();
+    first = {tile.batch, tile.m / 2 + own, tile.n + column};
+    const bool is_inside = 2 * own < min(schedule.used_m, int(result.sizes.m) - tile.m);
+    columns = is_inside ? min(schedule.used_n, int(result.sizes.n) - tile.n) - column : 0;
+  }
+
+  DEVICE void warm(const Inbox&) const {
+#pragma unroll
+    for (int part = 0; part < 2 && columns > 0; ++part) {
+      if (HAS_BIAS) prefetch_to_l1(result.bias.at(result.of_weight(first.batch, part), first.row, 0));
+      if (A_SCALE == SCALES_SUM) prefetch_to_l1(result.a_scale.at(result.of_weight(first.batch, part), first.row));
+    }
+    if (B_SCALE == SCALES_SUM && columns > 0) prefetch_to_l1(result.b_scale.at(first.batch, first.column));
+  }
+
+  DEVICE void store(const Inbox& inbox, const SumScales&) {
+    const int blocks = inbox.cluster_size;
+    if (blocks == 1) sync_threads(1, CONSUMER_THREADS);
+    u32 slot = inbox.address + part() * (8 - 16 * PARTNER);
+#pragma unroll 1
+    for (int c = inbox.rank; c < CHUNKS && columns > 0;
+         c += blocks, columns -= 8 * blocks, slot += blocks * CHUNK_BYTES) {
+      const auto g = inbox.add_up<2>(slot), u = inbox.add_up<2>(slot + 16 * PARTNER);
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        const Position<u32> at{first.batch, first.row, first.column + e};
+        Accumulator both[PARTS] = {g.at[e]};
+        both[PARTS - 1] = u.at[e];
+        if (e < columns) result.store(result.finish(both, at), at);
+      }
+      first.column += 8 * blocks;
+    }
+  }
+};
+
+DEVICE void consume(const Result& result, const Partials& partials, Ring& ring, const Inbox& inbox, Tile tile,
+                    Slice<u32> slice, int warp) {
+  if (FORM == INDEXED) wait_for_predecessor();
+  if (result.skips(tile.batch)) return;
+  Either<GATED, GatedFinish, UngatedFinish> finish(result, partials, ring.schedule, tile, warp * 16 + lane() / 4,
+                                                   8 * inbox.rank + threadIdx.x % 4 * 2);
+  wait_for_predecessor();
+  finish.warm(inbox);
+  const SumScales scales(result, tile, warp * 16);
+  Accumulators accumulators;
+  accumulators.initialize();
+  Consumer{ring, warp / 4 * 64, 1}.multiply(
+      accumulators, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin, [] {},
+      [] {});
+  inbox.deal(accumulators);
+  finish.store(inbox, scales);
+}
 
 // Shared memory holds the ring's head, the ring, and the inbox `inbox_offset` bytes after the ring's start.
 extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLUMN ? 64 : 32),
@@ -97,17 +183,19 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
 
   if (warp == PRODUCER_WARP) {
     if (elect_one()) {
-      const Producer producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, tile, 1, 0);
-      producer.prefetch(slice.begin, slice.end);
+      const auto producer = [&](Batch of_weight) {
+        return Producer({a_whole, a_edge}, {b_whole, b_edge}, schedule, result.sizes, tile, of_weight, 1, 0);
+      };
+      producer(result.likely_of_weight(tile.batch)).prefetch(slice.begin, slice.end);
       wait_for_predecessor();
-      producer.load(ring, slice.begin, slice.end);
+      if (!result.skips(tile.batch)) producer(result.of_weight(tile.batch)).load(ring, slice.begin, slice.end);
       admit_successor();  // no sooner: the successor's prefetch should fill the gap between the two kernels
     }
     __syncwarp();
     if (cluster_size > 1) wait_for_cluster();
   } else if (B_SCALE_BY_COLUMN && warp == ASSISTING_WARP) {
     wait_for_predecessor();
-    produce_column_scales(result, tile, ring, slice.begin, slice.end);
+    if (!result.skips(tile.batch)) produce_column_scales(result, tile, ring, slice.begin, slice.end);
     wait_for_copies();
     if (cluster_size > 1) wait_for_cluster();
   } else {
@@ -115,20 +203,6 @@ extern "C" __global__ void __launch_bounds__(CONSUMER_THREADS + (B_SCALE_BY_COLU
       if (threadIdx.x == 0) inbox.delivered.arrive_expecting(inbox.own_chunks() * cluster_size * CHUNK_BYTES);
       wait_for_cluster();
     }
-    const int row = warp * 16 + threadIdx.x % 32 / 4, column = 8 * rank + threadIdx.x % 4 * 2;
-    const int rows = min(schedule.used_m, int(result.sizes.m) - tile.m) - row;
-    const int columns = min(schedule.used_n, int(result.sizes.n) - tile.n) - column;
-    Destination destination(result, partials, tile.batch, tile.m + row, tile.n + column, 8);
-    destination.pin();
-    wait_for_predecessor();
-    inbox.warm(destination, rows, columns);
-    const SumScales scales(result, tile, warp * 16);
-    Accumulators accumulators;
-    accumulators.initialize();
-    Consumer{ring, warp / 4 * 64, 1}.multiply(
-        accumulators, {result, tile, warp * 16, int(slice.begin), int(slice.end)}, TILE_N, slice.end - slice.begin,
-        [] {}, [] {});
-    inbox.deal(accumulators);
-    inbox.finish(destination, scales, rows, columns);
+    consume(result, partials, ring, inbox, tile, slice, warp);
   }
 }

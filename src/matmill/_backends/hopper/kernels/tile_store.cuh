@@ -11,11 +11,11 @@
 #include "tile_multiply.cuh"
 
 constexpr int PIECE_N = 128 / sizeof(Out), PIECE_BYTES = 16 * 128;
-constexpr int PIECES = SLABS * TILE_N / PIECE_N;
+constexpr int RESULT_N = TILE_N / PARTS, PIECES = SLABS * ((RESULT_N + PIECE_N - 1) / PIECE_N);
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
 constexpr bool TRANSPOSES = TMA_STORE && OUT_BY_COLUMNS;
 constexpr int WRITERS = 3;
-static_assert(sizeof(Out) <= 4 && TILE_N % PIECE_N == 0 && (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
+static_assert(sizeof(Out) <= 4 && (GATED || TILE_N % PIECE_N == 0) && (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
@@ -25,8 +25,36 @@ static_assert(BIAS_FIRST || BIAS_READ != READ_SAME_COLUMNS);
 constexpr bool SCALE_FIRST = SCALED_SUM || BIAS_FIRST;
 
 using Piece = Pack<u32, 16>;
+constexpr int TO_OUT = -1;  // a piece goes there, or to one of the Result's `parts`
 
 DEVICE constexpr int first_column_of(int piece) { return piece / SLABS * PIECE_N; }
+
+// This thread's accumulators of a piece, or of the columns that lie `further` to its right. Registers cannot be
+// indexed, so a run-time `piece` selects among them.
+DEVICE Pack<Accumulator, PER_THREAD> accumulators_of(const Accumulators& accumulators, int piece, int further = 0) {
+  Pack<Accumulator, PER_THREAD> own = {};
+#pragma unroll
+  for (int p = 0; p < PIECES; ++p) {
+    if (p > 0 && p != piece) continue;
+#pragma unroll
+    for (int e = 0; e < min(PER_THREAD, (RESULT_N - first_column_of(p)) / 2); ++e)
+      own.at[e] = accumulators.at[p % SLABS][(further + first_column_of(p)) / 2 + e];
+  }
+  return own;
+}
+
+// Rounds the thread's four results in columns 8j to 8j + 7 of a piece.
+DEVICE void narrow_into(Piece& words, int j, const Real (&x)[4]) {
+  if constexpr (sizeof(Out) == 1) {
+    const auto byte = [&](int e) { return bit_cast<int8>(narrow<Out>(x[e])); };
+    words.at[j] = __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
+  } else if constexpr (sizeof(Out) == 2) {
+    words.at[2 * j] = narrow_pair<Out>(x[0], x[1]), words.at[2 * j + 1] = narrow_pair<Out>(x[2], x[3]);
+  } else {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) words.at[4 * j + e] = bit_cast<u32>(x[e]);
+  }
+}
 
 // The addends whose rows, or columns, are all the same.
 struct BroadcastAddends {
@@ -37,9 +65,11 @@ struct BroadcastAddends {
   DEVICE void load(const Result& result, Tile tile, int own_row) {
 #pragma unroll
     for (int h = 0; BIAS_READ == READ_SAME_COLUMNS && h < 2 * SLABS; ++h)
-      bias_of_rows[h] = *result.bias.at(tile.batch, row_of_thread(result, tile, own_row, h), 0);
-    c.load(result.sizes, tile, [row = result.c.at(tile.batch, 0, 0)](int j) { return row[j]; });
-    bias.load(result.sizes, tile, [row = result.bias.at(tile.batch, 0, 0)](int j) { return row[j]; });
+      bias_of_rows[h] = *result.bias.at(tile.batch, row_of_thread(result, tile, own_row, h).index, 0);
+    c.load(result, tile, [&](Line column) { return result.c.at(tile.batch, 0, 0)[column.index]; });
+    bias.load(result, tile, [&](Line column) {  // only a gate's may be strided
+      return result.bias.at(column.batch, 0, 0)[column.index * (GATED ? result.bias.column : 1)];
+    });
   }
 };
 
@@ -57,15 +87,15 @@ DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile t
 
 struct Writer {
   TaskResult result;
-  const TensorMap& map;
+  const TensorMap &map, &map_of_parts;
   const Schedule& schedule;
   u32 buffer, other_buffer;  // `buffer` is the next one to use
   Batch batch;
   int warp_row, tile_column, first_row;
 
   DEVICE void begin(const Result& own, const Task& task, int own_row) {
-    if (RESULT_VARIES) const_cast<Result&>(result) = own;
-    batch = task.tile.batch, warp_row = task.tile.m + own_row, tile_column = task.tile.n;
+    if (same_type<TaskResult, Result>) const_cast<Result&>(result) = own;
+    batch = task.tile.batch, warp_row = task.tile.m + own_row, tile_column = u32(task.tile.n) / PARTS;
     first_row = task.first_row;
   }
 
@@ -93,7 +123,7 @@ struct Writer {
 
   // An addend laid out like `out` comes through the buffer, 16 bytes at a time.
   template <class T>
-  DEVICE Piece stage(const Matrix<const T>& x, int piece) const {
+  DEVICE Piece stage(const Matrix<const T>& x, Batch batch, int piece) const {
     const int column = column_of(piece) + lane() % 8 * 16 / sizeof(T);
     const int bytes = max(0, min(16 / int(sizeof(T)), int(result.sizes.n) - column)) * sizeof(T);
     wait_for_buffer();
@@ -130,7 +160,7 @@ struct Writer {
     DEVICE Addend(const Writer& writer, const Matrix<const T>& x, const SameRows<READ == READ_SAME_ROWS, T>& same,
                   int piece)
         : same(same), first_column(first_column_of(piece)) {
-      if constexpr (READ == READ_STAGED) staged = writer.stage(x, piece);
+      if constexpr (READ == READ_STAGED) staged = writer.stage(x, writer.batch, piece);
       if constexpr (READ == READ_STRIDED) {
         const int column = writer.column_of(piece) + lane() % 4 * 2, last_row = writer.result.sizes.m - 1;
         stride = x.column;
@@ -180,13 +210,7 @@ struct Writer {
   }
 
   DEVICE Piece finish(const Accumulators& accumulators, const BroadcastAddends& addends, int piece) const {
-    Accumulator own[PER_THREAD];  // registers cannot be indexed, so a run-time `piece` selects among them
-#pragma unroll
-    for (int p = 0; p < PIECES; ++p) {
-      if (p > 0 && p != piece) continue;
-#pragma unroll
-      for (int e = 0; e < PER_THREAD; ++e) own[e] = accumulators.at[p % SLABS][first_column_of(p) / 2 + e];
-    }
+    const auto own = accumulators_of(accumulators, piece);
     const Addend<C_READ, CElement> c(*this, result.c, addends.c, piece);
     const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, addends.bias, piece);
     Piece words;
@@ -197,22 +221,13 @@ struct Writer {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const Position<u32> at = position(piece % SLABS, first_column_of(piece) + 8 * j, e);
-        x[e] = SCALE_FIRST ? Real(bit_cast<float>(own[4 * j + e])) : result.scaled(own[4 * j + e], 1, 1, at);
-        x[e] = BIAS_FIRST ? result.activated(x[e], at) : result.finish(x[e], p.at[e], q.at[e], at);
+        x[e] = SCALE_FIRST ? Real(bit_cast<float>(own.at[4 * j + e])) : result.scaled(own.at[4 * j + e], 1, 1, at);
+        x[e] = result.activated({BIAS_FIRST ? x[e] : result.added(x[e], p.at[e], q.at[e], at)}).value;
       }
-      if constexpr (sizeof(Out) == 1) {
-        const auto byte = [&](int e) { return bit_cast<int8>(narrow<Out>(x[e])); };
-        words.at[j] = __byte_perm(__byte_perm(byte(0), byte(1), 0x40), __byte_perm(byte(2), byte(3), 0x40), 0x5410);
-      } else if constexpr (sizeof(Out) == 2) {
-        words.at[2 * j] = narrow_pair<Out>(x[0], x[1]), words.at[2 * j + 1] = narrow_pair<Out>(x[2], x[3]);
-      } else {
-#pragma unroll
-        for (int e = 0; e < 4; ++e) words.at[4 * j + e] = bit_cast<u32>(x[e]);
-      }
+      narrow_into(words, j, x);
     }
     return words;
   }
-
   DEVICE void put(const Piece& words) const {
     if constexpr (TRANSPOSES) {
       const u32 first = swizzled(buffer, lane() / 16 * 8 + lane() % 8, 32 * warp_in_warpgroup() + lane() / 8 % 2 * 16);
@@ -233,27 +248,28 @@ struct Writer {
   }
 
   // Stores the first `columns` of rows `begin` to `end` of the piece in the buffer, 16 bytes at a time.
-  DEVICE void store_vectors(int row, int column, int columns, int begin, int end) const {
+  DEVICE void store_vectors(const Matrix<Out>& out, Batch batch, int row, int column, int columns, int begin,
+                            int end) const {
     const int first = lane() / 8, j = lane() % 8 * 16 / sizeof(Out);
     using Chunk = Pack<u32, 4>;
 #pragma unroll 1
     for (int i = first + max(begin, 0); i < min(end, 16) && j < columns; i += 4)
-      reinterpret_cast<Chunk&>(result.out.at(batch, row + i, 0)[column + j]) =
+      reinterpret_cast<Chunk&>(out.at(batch, row + i, 0)[column + j]) =
           shared_at<Chunk>(swizzled(buffer, i, j * sizeof(Out)));
   }
 
   // The same, element by element.
-  DEVICE void store_directly(int row, int column, int columns, int begin, int end) const {
+  DEVICE void store_directly(const Matrix<Out>& out, Batch batch, int row, int column, int columns, int begin,
+                             int end) const {
     if constexpr (OUT_BY_COLUMNS) {
       const int i = lane() % 16;
-      Out* target = result.out.at(batch, row + i, column + lane() / 16);
+      Out* target = out.at(batch, row + i, column + lane() / 16);
 #pragma unroll 4
-      for (int j = lane() / 16; j < min(columns, PIECE_N) && i >= begin && i < end;
-           j += 2, target += 2 * result.out.column)
+      for (int j = lane() / 16; j < min(columns, PIECE_N) && i >= begin && i < end; j += 2, target += 2 * out.column)
         *target = shared_at<Out>(swizzled(buffer, i, j * sizeof(Out)));
     } else {
-      const i64 stride = result.out.column * 32;
-      Out* target = result.out.at(batch, row, column + lane());
+      const i64 stride = out.column * 32;
+      Out* target = out.at(batch, row, column + lane());
 #pragma unroll 1
       for (int first = 0; first < min(end, 16); first += 4) {
         Out values[4][PIECE_N / 32];
@@ -261,7 +277,7 @@ struct Writer {
         for (int e = 0; e < PIECE_N / 8; ++e)
           values[e % 4][e / 4] = shared_at<Out>(swizzled(buffer, first + e % 4, (lane() + e / 4 * 32) * sizeof(Out)));
 #pragma unroll
-        for (int i = 0; i < 4; ++i, target += result.out.row)
+        for (int i = 0; i < 4; ++i, target += out.row)
 #pragma unroll
           for (int half = 0; half < PIECE_N / 32; ++half)
             if (first + i >= begin && first + i < end && lane() + 32 * half < columns)
@@ -290,24 +306,28 @@ struct Writer {
   }
 
   // Sends the piece that put() left in the buffer. TMA would not stop where a group or a narrow tile does.
-  DEVICE void send(int piece) {
+  DEVICE void send(int piece, int part = TO_OUT) {
+    const Matrix<Out>& out = part == TO_OUT ? result.out : result.parts;
+    const Batch target = part != TO_OUT ? Batch{u32(part)} : Tiles::CUTS_ROWS ? Batch{} : batch;
     const int row = row_of(piece), column = column_of(piece);
-    const int begin = FORM == RAGGED_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
-    const bool may_be_cut = TRANSPOSES || first_column_of(piece) + PIECE_N > LEAST_N;
-    const int in_tile = may_be_cut ? schedule.width() - first_column_of(piece) : PIECE_N;
-    const int columns = min(in_tile, int(result.sizes.n) - column);
+    const int begin = Tiles::CUTS_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
+    const bool may_be_cut = TRANSPOSES || first_column_of(piece) + PIECE_N > LEAST_N / PARTS;
+    const int in_tile = may_be_cut ? schedule.width() / PARTS - first_column_of(piece) : PIECE_N;
+    const int columns = min(in_tile, int(result.columns()) - column);
     if constexpr (TRANSPOSES) return send_transposed(row - 16 * warp_in_warpgroup(), column, columns);
     if (end <= 0) return;
-    if (!TMA_STORE || in_tile < PIECE_N || (FORM == RAGGED_ROWS && (begin > 0 || end < 16))) {
+    if (!TMA_STORE || in_tile < PIECE_N || (Tiles::CUTS_ROWS && (begin > 0 || end < 16))) {
       __syncwarp();
-      return TMA_STORE ? store_vectors(row, column, columns, begin, end)
-                       : store_directly(row, column, columns, begin, end);
+      return TMA_STORE ? store_vectors(out, target, row, column, columns, begin, end)
+                       : store_directly(out, target, row, column, columns, begin, end);
     }
     fence_async_proxy();
     __syncwarp();
-    if (lane() == 0) map.store(buffer, {column, row, FORM == RAGGED_ROWS ? Batch{} : batch}), commit_stores();
+    if (lane() == 0) (part == TO_OUT ? map : map_of_parts).store(buffer, {column, row, target}), commit_stores();
     take_other_buffer();
   }
 
-  DEVICE void send(const Piece& words, int piece) { wait_for_buffer(), put(words), send(piece); }
+  DEVICE void send(const Piece& words, int piece, int part = TO_OUT) {
+    wait_for_buffer(), put(words), send(piece, part);
+  }
 };

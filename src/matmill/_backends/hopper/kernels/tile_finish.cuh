@@ -1,0 +1,92 @@
+// From the accumulators of a persistent tile to the pieces of its result: a type for each kind of gating. prepare()
+// sees all accumulators once they are scaled. piece() gives one piece of `out`, and itself sends those of any other
+// results.
+#pragma once
+#include "tile_store.cuh"
+
+struct Ungated {
+  static DEVICE void prefetch(const Result& result, Tile tile, int own_row) {
+    prefetch_addend<C_READ>(result.c, result.sizes, tile, own_row);
+    prefetch_addend<BIAS_READ>(result.bias, result.sizes, tile, own_row);
+  }
+  static DEVICE void prepare(Accumulators&) {}
+  static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends& addends,
+                            int index) {
+    return writer.finish(accumulators, addends, index);
+  }
+};
+
+// A thread has the gate's sum and the up's for each of its results, half a tile apart.
+struct Gated {
+  static DEVICE void prefetch(const Result& result, Tile tile, int) {
+    if (!HAS_BIAS) return;
+    const Line column = column_of_tile(result, tile, lane() * TILE_N / 32);
+    prefetch_to_l2(result.bias.at(column.batch, 0, column.index));
+  }
+
+  // Neighbours are sorted into halves. Of 16 columns, lane q of four has pairs q and q + 4, and needs 2q and 2q + 1.
+  static DEVICE void prepare(Accumulators& accumulators) {
+    if constexpr (PAIRING == NEIGHBOURS) {
+      const Accumulators mixed = accumulators;
+      const bool is_odd = lane() % 2, is_high = lane() % 4 / 2;
+      const int source = 2 * is_odd + is_high;
+#pragma unroll
+      for (int i = 0; i < SLABS * TILE_N / 4; ++i) {
+        const int slab = i / (TILE_N / 4), j = i % (TILE_N / 4) / 4, h = i % 4 / 2, part = i % 2;
+        const Accumulator low = mixed.at[slab][8 * j + 2 * h + part], high = mixed.at[slab][8 * j + 4 + 2 * h + part];
+        const Accumulator x = __shfl_sync(WHOLE_WARP, is_odd ? high : low, source, 4);
+        const Accumulator y = __shfl_sync(WHOLE_WARP, is_odd ? low : high, source ^ 1, 4);
+        Accumulator* const target = accumulators.at[slab] + part * RESULT_N / 2 + 4 * j + 2 * h;
+        target[0] = is_high ? y : x, target[1] = is_high ? x : y;
+      }
+    }
+  }
+
+  static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends&, int index) {
+    const auto g = accumulators_of(accumulators, index), u = accumulators_of(accumulators, index, RESULT_N);
+    const auto term = [](Accumulator x) { return SCALE_FIRST ? Real(bit_cast<float>(x)) : real(x); };
+    Piece words = {}, slopes[2] = {};
+#pragma unroll
+    for (int j = 0; j < PER_THREAD / 4; ++j) {
+      if (first_column_of(index) + 8 * j >= RESULT_N) continue;
+      Real values[4], by_part[2][4];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const Finished x = writer.result.gate(term(g.at[4 * j + e]), term(u.at[4 * j + e]));
+        values[e] = x.value, by_part[0][e] = x.slopes[0], by_part[1][e] = x.slopes[1];
+      }
+      narrow_into(words, j, values), narrow_into(slopes[0], j, by_part[0]), narrow_into(slopes[1], j, by_part[1]);
+    }
+#pragma unroll
+    for (int part = 0; HAS_SLOPES && part < 2; ++part) writer.send(slopes[part], index, part);
+    return words;
+  }
+};
+
+// The gradient of a gate's result, times each of its two slopes. They are the two parts of c.
+struct GateGradient {
+  static DEVICE void prefetch(const Result& result, Tile tile, int own_row) {
+    for (tile.batch.outer = 0; tile.batch.outer < 2; ++tile.batch.outer)
+      prefetch_addend<READ_STAGED>(result.c, result.sizes, tile, own_row);
+  }
+  static DEVICE void prepare(Accumulators&) {}
+
+  static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends&, int index) {
+    const auto own = accumulators_of(accumulators, index);
+    const auto times_slope = [&](u32 part) {
+      Piece words = writer.stage(writer.result.c, Batch{part}, index);
+#pragma unroll
+      for (int j = 0; j < PER_THREAD / 4; ++j) {
+        Real x[4];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) x[e] = real(own.at[4 * j + e]) * real(unpack<CElement>(words.at, 4 * j + e));
+        narrow_into(words, j, x);
+      }
+      return words;
+    };
+    writer.send(times_slope(1), index, 1);
+    return times_slope(0);
+  }
+};
+
+using Finish = Either<GATED, Gated, Either<GATING == Gating::GRADIENT, GateGradient, Ungated>>;
