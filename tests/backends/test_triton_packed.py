@@ -11,6 +11,7 @@ from support.packed_cases import RMS_BOUNDS, Codes, random_codes, relative_rms
 from support.packed_edges import FORMATS, Packed, expected_of, guarded, weight_of
 from support.plans import H100, call_of, problem_of, problem_of_call
 from support.tensors import INTERPRETED, assert_right, surroundings_intact
+from support.triton_launches import run_tiling
 
 import matmill
 from matmill import _native
@@ -37,21 +38,6 @@ def problem(format, dtype, m, group_size=0, size=4096, **changes):
     weight = weight_of(random_codes((1, size), format, group_size)).to("meta")[torch.zeros(size, dtype=torch.long)]
     x = torch.empty(m, size, dtype=dtype, device="meta")
     return replace(problem_of(x, weight.mT), backend="triton", **changes)
-
-
-def run_tiling(tiling, call):
-    """Through Triton's launcher, which lacks the kernel that adds up slices: their partial sums are returned."""
-    described, encoder = triton_launcher._described(call), Encoder()
-    plan = tiling.plan(problem_of_call(described), triton_launcher._machine(call.a.device))
-    step, partials = plan._steps[0], call.a.new_full((tiling.slices, *call.out.shape), torch.nan, dtype=F32)
-    program = program_of(plan, [Loaded(0)] * len(plan._steps), encoder)
-    slots = [encoder.slot(value) for value in (step.grid[0], *(each.values[0] for each in step.arguments))]
-    (values,), _ = program.evaluate(described, partials.data_ptr())
-    tensors = call._asdict() | ({"out": partials} if tiling.slices > 1 else {})
-    triton_launcher._start(
-        triton_launcher._Prepared(plan, step.kernel, program, [slots]), values, tensors, call.a.device
-    )
-    return partials
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="on a GPU, the shared suite runs every plan")

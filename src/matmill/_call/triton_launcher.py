@@ -15,9 +15,10 @@ import torch
 
 from matmill import _native
 from matmill._backends.triton import compiler
+from matmill._backends.triton.steps import second_of
 from matmill._call import arguments
 from matmill._call.arrays import STORED_CODES, TORCH_DTYPES, Tensors
-from matmill._call.call import Call, Description, QuantizeCall, names, with_arrays
+from matmill._call.call import ARRAYS, Call, Description, QuantizeCall, names, with_arrays
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, with_role
 from matmill._plan.plan import Loaded, Plan, program_of
@@ -45,7 +46,7 @@ def _check_device(tensors: dict[str, Any]) -> torch.device:
     for name, x in tensors.items():
         if x.device != device:
             remedy = "move all the tensors to one device"
-            if operand := name.endswith("_scale") and name != "global_scale" and name.removesuffix("_scale"):
+            if name.endswith("_scale") and (operand := name.removesuffix("_scale")) in tensors:
                 remedy = arguments.scale_rule(operand, tensors[operand], k_is_last=operand != "b")
             raise ValueError(f"{first} is on {device} and {name} is on {x.device}; {remedy}")
         Tensors.check_dense(name, x)
@@ -71,7 +72,15 @@ def _vetted(call: Call) -> tuple[Call, torch.device]:
     needed = [x is not None or name in with_role("factor") for name, x in zip(OPERANDS, call, strict=False)]
     call = with_arrays(call, [arguments.view(call, code) if needed[code] else None for code in range(len(OPERANDS))])
     arguments.check_backend(call.options[0], names(call)[0], call.a)
-    return call, _check_device({name: x for name, x in zip(names(call), call, strict=False) if x is not None})
+    tensors = dict(zip(names(call), call, strict=False))
+    if call.gate:
+        seconds = [
+            x if x is None else arguments.view_second(call, code) for code, x in enumerate(call.gate.up[:ARRAYS])
+        ]
+        call = call._replace(gate=call.gate._replace(up=Call(*seconds)))
+        tensors |= {f"the up's {name}": x for name, x in zip(names(call), seconds, strict=True)}
+        tensors["the slopes"] = call.gate.slopes
+    return call, _check_device({name: x for name, x in tensors.items() if x is not None})
 
 
 def _description(x: torch.Tensor) -> Description:
@@ -79,7 +88,18 @@ def _description(x: torch.Tensor) -> Description:
 
 
 def _described(call: Call) -> Call:
-    return with_arrays(call, [None if x is None else _description(x) for x in call[: len(OPERANDS)]])
+    if gate := call.gate:
+        slopes = None if gate.slopes is None else _description(gate.slopes)
+        call = call._replace(gate=gate._replace(up=_described(gate.up), slopes=slopes))
+    return with_arrays(call, [None if x is None else _description(x) for x in call[:ARRAYS]])
+
+
+def _tensors(call: Call) -> dict[str, Any]:
+    """By the names of a kernel's pointers."""
+    tensors = dict(zip(OPERANDS, call, strict=False))
+    if call.gate:
+        tensors |= dict(zip(map(second_of, OPERANDS), call.gate.up, strict=False), slopes=call.gate.slopes)
+    return tensors
 
 
 class _Prepared(NamedTuple):
@@ -113,7 +133,7 @@ def _pointer(x: torch.Tensor | None, address: int, dtype: str, device: torch.dev
     wanted = torch.uint8 if dtype.startswith("float8") else getattr(torch, dtype)
     if x is None or not x.numel():  # it is not read: it is empty, or a list's table has its addresses
         return torch.empty(16, dtype=wanted, device=device)
-    if x.dtype == torch.int64:  # a list's table, which is no operand, so the plan lacks its address
+    if x.dtype == torch.int64:  # ids, or a list's table, which is no operand, so the plan lacks its address
         return x
     offset = int(x.storage_offset()) + (address - x.data_ptr()) // x.element_size()
     return x.detach().as_strided((), (), offset).view(wanted)
@@ -189,7 +209,7 @@ def multiply(call: Call) -> Any:
     shape, code, in_place = _native.result(_described(call))
     if not in_place:
         call = call._replace(out=call.a.new_empty(shape, dtype=TORCH_DTYPES[code]))
-    _launch(_described(call), call._asdict(), device)
+    _launch(_described(call), _tensors(call), device)
     if out is None:
         return call.out
     if not in_place:

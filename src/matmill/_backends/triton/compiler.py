@@ -57,6 +57,7 @@ class Access(NamedTuple):
     unit: int = -1  # the axis whose stride is 1, if any
     vector: int = 1  # what its other strides are multiples of
     word: int = 0  # where it begins in an entry of a list's table
+    second: int = 0  # the slot of the other, if a gate doubles it
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Kernel:
     """One specialisation of kernel.product or quantize_kernel.quantize.
 
     Their parameters are `data`, with the pointers; `strides`, with four for each pointer; and then the scalars.
+    A scalar that a kernel has no use for may be among its constants instead.
     """
 
     name: str
@@ -102,10 +104,10 @@ class Kernel:
         signature = {
             "data": tuple(f"*{_TYPES.get(x.dtype, 'u8')}" for x in self.pointers),
             "strides": (("i64",) * 4,) * len(self.pointers),
-            **dict.fromkeys(self.scalars, "i64"),
-            **{name: "constexpr" for name in function.arg_names if name in constants},
+            **{name: "constexpr" if name in constants else "i64" for name in function.arg_names[2:]},
         }
-        if list(signature) != function.arg_names or not constants.keys() <= signature.keys():
+        scalars = tuple(name for name, kind in signature.items() if kind == "i64")
+        if scalars != self.scalars or not constants.keys() <= signature.keys():
             given = ", ".join([*self.scalars, *constants])
             raise RuntimeError(f"{self.name} takes {', '.join(function.arg_names[2:])}, but the plan gives {given}")
         hints = {(0, index): [["tt.divisibility", 16]] for index, x in enumerate(self.pointers) if x.aligned}

@@ -6,7 +6,9 @@ Importing this imports Triton, so the planner does not.
 import triton
 import triton.language as tl
 
+from matmill._backends.triton.activation_kernel import _activated
 from matmill._backends.triton.decoding_kernel import _decoded
+from matmill._backends.triton.gate_kernel import _gated, _paired, _pairs, _parted, _second
 from matmill._backends.triton.packed_kernel import _multiply_packed
 from matmill._backends.triton.split_kernel import _is_unsafe, _magnitude, _split_dot
 from matmill._backends.triton.tiles_kernel import _at, _bounds_of_group, _group_of_strip, _multiple, _operand, _place
@@ -138,21 +140,6 @@ def _accumulate(
 
 
 @triton.jit
-def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0, x)  # keeps NaN
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.70710678118654752))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u, which does not cancel
-        x = x / (1 + tl.exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
-    elif ACTIVATION == "silu":
-        x = x / (1 + tl.exp(-x))
-    else:
-        tl.static_assert(ACTIVATION == "none", "kernel.py lacks this activation")
-    return x
-
-
-@triton.jit
 def _narrowed(x: tl.tensor, OUT: tl.constexpr) -> tl.tensor:
     """Rounds once, to nearest even."""
     if tl.int8 == OUT:  # adding 1.5 * 2^23 or 2^52 leaves the whole number in the low bits
@@ -177,6 +164,31 @@ def _factor(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _store(x: tl.tensor, matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(_at(matrix, rows, columns), _narrowed(x, matrix[0].dtype.element_ty), inside)
+
+
+@triton.jit
+def _store_gated(
+    x: tl.tensor,
+    out: tl.tuple,
+    gate: tl.tuple,
+    rows: tl.tensor,
+    m: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,
+) -> None:
+    columns, n, slopes, settings = gate
+    inside = (rows[:, None] < m) & (columns[None, :] < n)
+    g, u = _parted(x, GATE.run)
+    result, along_g, along_u = _gated(g, u, settings, ACTIVATION, GATE.is_full)
+    _store(result, out, rows, columns, inside)
+    if GATE.gating == "result_and_slopes":
+        _store(along_g, slopes, rows, columns, inside)
+        _store(along_u, slopes, rows, n + columns, inside)
+
+
+@triton.jit
 def _finish(
     accumulators: tl.tensor,
     results: tl.tuple,
@@ -187,18 +199,27 @@ def _finish(
     HAS_BIAS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GROUP_SIZES: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
-    c, bias, out, scales, alpha, beta = results
+    c, bias, out, scales, alpha, beta, gate = results
     inside = (rows[:, None] < sizes[0]) & (columns[None, :] < sizes[1])
     x = accumulators.to(alpha.dtype)
     if GROUP_SIZES[2] or GROUP_SIZES[3]:
         x *= _scales(scales, rows, columns, sizes, 0, GROUP_SIZES[2], GROUP_SIZES[3])
-    x *= alpha
-    if HAS_C:
-        x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
-    if HAS_BIAS:
-        x += tl.load(_at(bias, rows, columns), inside, 0).to(x.dtype)
-    tl.store(_at(out, rows, columns), _narrowed(_activated(x, ACTIVATION), out[0].dtype.element_ty), inside)
+    if GATE.gating == "none":
+        x *= alpha
+        if HAS_C:
+            x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
+        if HAS_BIAS:
+            x += tl.load(_at(bias, rows, columns), inside, 0).to(x.dtype)
+        _store(_activated(x, ACTIVATION), out, rows, columns, inside)
+    elif GATE.gating == "gradient":
+        _store(x * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype), out, rows, columns, inside)
+        _store(x * tl.load(_at(gate[0], rows, columns), inside, 0).to(x.dtype), gate[1], rows, columns, inside)
+    else:
+        if HAS_BIAS:  # it has one row
+            x += tl.load(bias[0]).to(x.dtype)[None, :]
+        _store_gated(x, out, gate, rows, sizes[0], ACTIVATION, GATE)
 
 
 @triton.jit
@@ -212,7 +233,11 @@ def product(
     tile_count: tl.tensor,
     alpha: tl.tensor,  # its bits, and those of beta
     beta: tl.tensor,
-    A: tl.constexpr,  # an `Access` for each operand, and for a list's table
+    experts: tl.tensor,  # of an indexed product
+    limit: tl.tensor,  # the bits of a full gate's settings
+    gate_alpha: tl.tensor,
+    offset: tl.tensor,
+    A: tl.constexpr,  # an `Access` for each operand, for a list's table, and for a gate's slopes
     B: tl.constexpr,
     C: tl.constexpr,
     BIAS: tl.constexpr,
@@ -224,6 +249,7 @@ def product(
     ZEROS: tl.constexpr,
     GLOBAL_SCALE: tl.constexpr,
     TABLE: tl.constexpr,
+    SLOPES: tl.constexpr,
     MULTIPLES: tl.constexpr,  # what m, n and k are multiples of
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -238,6 +264,7 @@ def product(
     GROUP_SIZES: tl.constexpr,
     PACKING: tl.constexpr,  # a `Packing` if b is packed, and then its strides count bytes
     ACTIVATION: tl.constexpr,
+    GATE: tl.constexpr,  # a `Gating`
     FORM: tl.constexpr,
     ENTRY_WORDS: tl.constexpr,  # of a list's table
     SLICE: tl.constexpr,  # whether the outer batch counts slices of K, of `beta` terms each
@@ -255,6 +282,9 @@ def product(
         else:
             m, n, k = size_m, size_n, size_k
         m, n, k = _multiple(m, MULTIPLES[0]), _multiple(n, MULTIPLES[1]), _multiple(k, MULTIPLES[2])
+        out_n = n
+        if GATE.run:
+            n *= 2
 
         tiles_n, first_row = tl.cdiv(n, TILE_N).to(tl.int32), 0
         length = (m if FORM == "ragged_rows" else k).to(tl.int32)
@@ -274,28 +304,43 @@ def product(
         rows, columns = row + tl.arange(0, TILE_M), column + tl.arange(0, TILE_N)
 
         place = entry if IS_LISTED else batch
-        a, b = _operand(data, strides, place, A, IS_LISTED), _operand(data, strides, place, B, IS_LISTED)
-        c, bias = _operand(data, strides, place, C, IS_LISTED), _operand(data, strides, place, BIAS, IS_LISTED)
-        out = _operand(data, strides, place, OUT, IS_LISTED)
+        weight = place
+        if FORM == "indexed":
+            expert = tl.load(_operand(data, strides, place, OFFSETS, False)[0]).to(tl.int64)
+            weight = (0, expert)
+        pairs = _pairs(column, out_n, TILE_N, GATE.run) if GATE.run else None
+        a = _operand(data, strides, place, A, IS_LISTED)
+        b = _paired(data, strides, weight, B, IS_LISTED, pairs, IS_MASKED=PACKING is None)
+        c, bias = _operand(data, strides, place, C, IS_LISTED), _paired(data, strides, weight, BIAS, IS_LISTED, pairs)
+        out = _paired(data, strides, place, OUT, IS_LISTED, pairs)
         a_scale = _operand(data, strides, place, A_SCALE, IS_LISTED)
-        b_scale = _operand(data, strides, place, B_SCALE, IS_LISTED)
+        b_scale = _paired(data, strides, weight, B_SCALE, IS_LISTED, pairs, max(GROUP_SIZES[1], GROUP_SIZES[3]))
         if FORM == "ragged_sum":
             begin, end = _bounds_of_group(offsets, matrix)
             a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
-        blank = False  # past the last offset, or empty
+        blank = False  # past the last offset, empty, or without an expert
+        if FORM == "indexed":
+            blank = (expert < 0) | (expert >= experts)
         if FORM == "ragged_rows" or FORM == "ragged_sum":
             blank = (matrix == count) | (m == 0) if FORM == "ragged_rows" else k == 0
 
         sizes, scales = (m, n, k), (a_scale, (b_scale[0], b_scale[2], b_scale[1]))
         if SCALES.present:
             scales = (
-                _operand(data, strides, place, SCALES, IS_LISTED),
-                _operand(data, strides, place, ZEROS, IS_LISTED),
-                _operand(data, strides, place, GLOBAL_SCALE, IS_LISTED),
+                _paired(data, strides, weight, SCALES, IS_LISTED, pairs),
+                _paired(data, strides, weight, ZEROS, IS_LISTED, pairs),
+                _paired(data, strides, weight, GLOBAL_SCALE, IS_LISTED, pairs),
             )
-        factors, results = (a, b, scales), (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL))
+        out_columns = column // 2 + tl.arange(0, TILE_N // 2) if GATE.run else columns
+        if GATE.gating == "gradient":
+            gate = (_second(data, strides, place, C), _second(data, strides, place, OUT))
+        else:
+            settings = (_factor(limit, REAL), _factor(gate_alpha, REAL), _factor(offset, REAL))
+            gate = (out_columns, out_n, _operand(data, strides, place, SLOPES, IS_LISTED), settings)
+        factors, results = (a, b, scales), (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL), gate)
         if blank:
-            tl.store(_at(out, rows, columns), 0, (rows[:, None] < m) & (columns[None, :] < n))
+            if FORM != "indexed":
+                tl.store(_at(out, rows, out_columns), 0, (rows[:, None] < m) & (out_columns[None, :] < out_n))
         else:
             accumulators, unsafe = _accumulate(
                 factors, rows, columns, sizes, TILE_K, PRECISION, A_TYPE, B_TYPE, ACCUMULATOR, GROUP_SIZES, PACKING
@@ -307,6 +352,8 @@ def product(
                     again = _accumulate(
                         factors, few, columns, sizes, 16, "ieee", A_TYPE, B_TYPE, ACCUMULATOR, GROUP_SIZES, PACKING
                     )[0]
-                    _finish(again, results, few, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES)
+                    _finish(again, results, few, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES, GATE)
             else:
-                _finish(accumulators, results, rows, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES)
+                _finish(
+                    accumulators, results, rows, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES, GATE
+                )

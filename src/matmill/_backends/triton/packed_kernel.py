@@ -16,9 +16,15 @@ PART = tl.constexpr(32)
 
 
 @triton.jit
+def _column(x: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """Where each of these begins."""
+    return x[0] + columns * x[2]
+
+
+@triton.jit
 def _of_group(x: tl.tuple, columns: tl.tensor, group: tl.tensor) -> tl.tensor:
     """The scale or the zero point of each of these columns of b."""
-    return tl.load(x[0] + columns * x[2] + group * x[1])
+    return tl.load(_column(x, columns) + group * x[1])
 
 
 @triton.jit
@@ -36,7 +42,7 @@ def _scaled(
         return _fused(values, _scales_of(decoding, columns, group, PACKING)[:, None], 0, PACKING)
     else:
         groups = tl.minimum(group + tl.arange(0, count), (k - 1) // PACKING.group_size)
-        scales = _scales_of(decoding, columns[:, None], groups[None, :], PACKING)
+        scales = _scale_values(tl.load(_column(decoding[0], columns)[:, None] + groups * decoding[0][1]), PACKING)
         grouped = values.reshape(values.shape[0], count, PACKING.group_size)
         return _fused(grouped, scales[:, :, None], 0, PACKING).reshape(values.shape)
 
@@ -109,7 +115,7 @@ def _multiply_packed(
     part: tl.constexpr = min(TILE_K, PART)
     columns = tl.minimum(columns, n - 1)  # the last stands in for those past it
     x_first = _at(a, rows, tl.arange(0, part).to(tl.int64))
-    codes_first = b[0] + columns[:, None] * b[2] + tl.arange(0, part // PACKING.per_byte)[None, :]
+    codes_first = _column(b, columns)[:, None] + tl.arange(0, part // PACKING.per_byte)[None, :]
     tile = (x_first, a[2], rows[:, None] < m, codes_first, decoding, columns, k)
     state = (tl.zeros((columns.shape[0], rows.shape[0]), tl.float32), tl.full(x_first.shape, 0xFFFFFFFF, tl.uint32))
     for step in range((k // TILE_K).to(tl.int32)):

@@ -7,13 +7,27 @@ from matmill._backends.cuda import tables
 from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.costs import reduce_us
 from matmill._backends.cuda.family import Configuration, needs_no_decoding
-from matmill._backends.triton import compiler, steps
+from matmill._backends.triton import compiler, gating, steps
 from matmill._backends.triton.packing import packing_of, summed_terms
 from matmill._plan.machine import Machine
-from matmill._plan.operands import OPERANDS, with_role
+from matmill._plan.operands import OPERANDS, bytes_of, with_role
 from matmill._plan.plan import Step
-from matmill._plan.problem import Layout, Problem, ceil_div
-from matmill._plan.slots import ADDRESSES, ALPHA, BETA, INNER, TILES, Address, K, M, N, Value, count_of, minimum
+from matmill._plan.problem import Gate, Layout, Problem, ceil_div
+from matmill._plan.slots import (
+    ADDRESSES,
+    ALPHA,
+    BETA,
+    EXPERTS,
+    INNER,
+    TILES,
+    Address,
+    K,
+    M,
+    N,
+    Value,
+    count_of,
+    minimum,
+)
 
 _LAUNCH_US = 2.5
 _ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
@@ -86,31 +100,35 @@ class Tiling(Configuration):
         return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6) + reduce_us(problem, self.slices, machine)
 
     def add_steps(self, builder: Builder) -> None:
-        problem, tiles = builder.problem, steps.count_tiles(self.tile_m, self.tile_n)
+        problem, columns = builder.problem, self.tile_n // builder.problem.parts  # of the result, in a tile
+        tiles = steps.count_tiles(self.tile_m, columns)
         if self.slices > 1:
             return self._add_slices(builder, tiles * self.slices)
-        addresses = {name: ADDRESSES[name] for name in problem.present}
+        addresses = gating.addresses(problem)
         if problem.form == "ragged_rows":  # each group, and the rows past the last, may end with a part of a tile
-            tiles = (M // self.tile_m + INNER + 1) * count_of(N, self.tile_n)
+            tiles = (M // self.tile_m + INNER + 1) * count_of(N, columns)
         elif problem.form == "list":  # Triton's own launcher brings the table itself, and runs only the last step
             tiles, addresses["table"] = TILES, Address(tables.upload(builder, (self.tile_m, self.tile_n))[0])
         builder.steps.append(self._step(problem, builder.machine, addresses, tiles, ALPHA, BETA))
 
     def _add_slices(self, builder: Builder, tiles: Value) -> None:
         """The kernel sees a batch of products without an epilogue."""
-        problem, a, b, dtype = builder.problem, builder.a.address, builder.b.address, builder.problem.accumulator_dtype
+        problem, dtype, parts = builder.problem, builder.problem.accumulator_dtype, builder.problem.parts
         bare = replace(problem, operands=(None,) * len(OPERANDS), activation="none", epilogue_dtype=dtype)
+        bare = replace(
+            bare, gate=Gate("none", False) if parts > 1 else None
+        )  # it multiplies both, and keeps them apart
         decoding = {name: x for name, x in problem.present.items() if name in with_role("decoding")}
         bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(dtype, "row_major"), **decoding)
         unit = max([self.tile_k, *(x.rows or 1 for x in decoding.values())])  # a slice begins with a group
-        terms, partials = count_of(K, unit * self.slices) * unit, builder.reserve_partials(self.slices)
-        addresses = {
-            "a": a._replace(outer=a.column * terms),
-            "b": b._replace(outer=b.row * terms),
-            "out": Address(partials, INNER * M * N, M * N, N, 1),
-        }
-        for name, x in decoding.items():
-            addresses[name] = ADDRESSES[name]._replace(outer=ADDRESSES[name].row * (terms // x.rows) if x.rows else 0)
+        terms, partials = count_of(K, unit * self.slices) * unit, builder.reserve_partials(parts * self.slices)
+        strides = {"a": ADDRESSES["a"].column * terms, "b": ADDRESSES["b"].row * terms}  # from slice to slice
+        strides |= {name: ADDRESSES[name].row * (terms // x.rows) if x.rows else 0 for name, x in decoding.items()}
+        addresses = gating.addresses(bare)
+        addresses |= {name: addresses[name]._replace(outer=stride) for name, stride in strides.items()}
+        addresses["out"] = Address(partials, INNER * M * N * parts, M * N, N, 1)
+        if parts > 1:
+            addresses[steps.second_of("out")] = Address(partials + INNER * M * N * bytes_of(dtype))
         builder.steps.append(self._step(bare, builder.machine, addresses, tiles, _ONE[dtype], terms))
         builder.reduce(partials, self.slices)
 
@@ -120,12 +138,19 @@ class Tiling(Configuration):
         present = problem.present.items()
         layouts = {name: x if isinstance(x, Layout) else Layout(x.dtype, "strided") for name, x in present}
         layouts["table"] = Layout("int64", "strided")
-        matrices = {name: (layouts[name], address) for name, address in addresses.items()}
         if packing := packing_of(problem, machine.capability, self._precision):  # the kernel addresses its bytes
             data, *strides = addresses["b"]
-            matrices["b"] = replace(problem.b, dtype="uint8"), Address(data, *(x // packing.per_byte for x in strides))
+            layouts["b"] = replace(problem.b, dtype="uint8")
+            addresses = addresses | {"b": Address(data, *(x // packing.per_byte for x in strides))}
+        layouts, gate = gating.layouts(problem, layouts), gating.gating_of(problem)
+        matrices = {name: (layouts[name], address) for name, address in addresses.items()}
+        sizes = {"inner": INNER, "size_m": M, "size_n": N, "size_k": K}
+        scalars = {**sizes, "tile_count": tiles, "alpha": alpha, "beta": beta}
+        scalars |= {"experts": EXPERTS} if problem.form == "indexed" else {}
+        scalars |= gating.SETTINGS if gate.is_full else {}
         constants = {
-            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table")},
+            **{name: 0 for name in ("experts", *gating.SETTINGS) if name not in scalars},
+            **{name.upper(): compiler.Access() for name in (*OPERANDS, "table", "slopes")},
             **steps.accesses(matrices, problem.entry_positions),
             "MULTIPLES": _known_sizes(problem),
             "TILE_M": self.tile_m,
@@ -139,13 +164,12 @@ class Tiling(Configuration):
             "GROUP_SIZES": _group_sizes(problem, self.tile_k),
             "PACKING": packing,
             "ACTIVATION": problem.activation,
+            "GATE": gate,
             "FORM": problem.form,
             "ENTRY_WORDS": problem.entry_words,
             "SLICE": self.slices > 1,
             "LOOPS": bool(problem.sm_limit),
         }
-        sizes = {"inner": INNER, "size_m": M, "size_n": N, "size_k": K}
-        scalars = {**sizes, "tile_count": tiles, "alpha": alpha, "beta": beta}
         purpose = f"multiply {self.tile_m}x{self.tile_n} tiles"
         if self.slices > 1:
             purpose += f", with K in {self.slices} slices"
@@ -226,7 +250,8 @@ def candidates(problem: Problem, machine: Machine) -> list[Tiling]:
         raise ValueError(f"backend='triton' needs sm_80 for integers, not {machine.name}; leave the back end unset")
     found = []
     for method in _methods(problem, machine):
-        for m, n, k, warps, stages, together in _TILINGS[method]:
+        has_one_row = problem.form == "indexed" and not problem.batch_invariant
+        for m, n, k, warps, stages, together in _TILINGS[method][-1 if has_one_row else 0 :]:
             # Split products and decoded float8 go through shared memory once more, and so does the result.
             stage_bytes = (m * problem.a.bits + n * problem.b.bits) * k // 8
             fitting = machine.shared_bytes // stage_bytes - (2 if method in ("8bit", "bf16x6", "int32") else 0)

@@ -12,6 +12,11 @@ from matmill._plan.slots import INNER, OUTER, Address, M, N, Value, count_of
 Matrices = Mapping[str, tuple[Layout, Address]]
 
 
+def second_of(name: str) -> str:
+    """The name of the other matrix, if a gate doubles this one."""
+    return f"second_{name}"
+
+
 def vector_of(x: Layout) -> int:
     """Unless it knows this, the compiler neither widens loads nor overlaps them with the products."""
     return x.vector if x.aligned else 1
@@ -24,9 +29,13 @@ def count_tiles(tile_m: int, tile_n: int) -> Value:
 def accesses(matrices: Matrices, words: Mapping[str, int] | None = None) -> dict[str, Access]:
     """The constant for each matrix. `words` are their positions in an entry of a list's table."""
     units = {"column_major": 0, "row_major": 1, "strided": -1}
+    slots, words = {name: slot for slot, name in enumerate(matrices)}, words or {}
     return {
-        name.upper(): Access(True, slot, units[x.order], vector_of(x), (words or {}).get(name, 0))
-        for slot, (name, (x, _)) in enumerate(matrices.items())
+        name.upper(): Access(
+            True, slots[name], units[x.order], vector_of(x), words.get(name, 0), slots.get(second_of(name), 0)
+        )
+        for name, (x, _) in matrices.items()
+        if name not in map(second_of, matrices)
     }
 
 
