@@ -4,7 +4,18 @@ The names below, `matmill.nn` and `matmill.compat` are public. Everything that s
 """
 
 from matmill import nn
-from matmill._api import experts, explain, gated_linear, grouped_matmul, linear, matmul, quantize, ragged_matmul, tune
+from matmill._api import (
+    experts,
+    explain,
+    gated_linear,
+    grouped_matmul,
+    linear,
+    linear_cross_entropy,
+    matmul,
+    quantize,
+    ragged_matmul,
+    tune,
+)
 from matmill._options import options, set_options
 from matmill._packed.packing import pack
 from matmill._packed.weight import PackedWeight
@@ -16,6 +27,7 @@ __all__ = [
     "gated_linear",
     "grouped_matmul",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "nn",
     "options",

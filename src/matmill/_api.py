@@ -14,6 +14,7 @@ from matmill._call.dispatch import dispatch_level
 from matmill._call.offsets import int32_offsets
 from matmill._fused import entries
 from matmill._fused.layer import Gating, weight_of
+from matmill._fused.loss import cross_entropy
 from matmill._options import passed
 from matmill._packed.weight import PackedWeight
 from matmill._torch_internals import disable_autocast
@@ -265,6 +266,34 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
     if isinstance(x, ndarray) and offload.device():
         return offload.to_array(quantize(offload.to_tensor("x", x), offload.to_torch_dtype(dtype), block))
     return quantization.quantize(x, dtype, block, passed()[0])
+
+
+def linear_cross_entropy(
+    x: torch.Tensor,
+    weight: torch.Tensor | PackedWeight,
+    target: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """Returns `F.cross_entropy` of the logits `z = linear(x, weight, bias)`, of which it holds only a chunk at a time.
+
+    The loss is float32, or float64 for float64. It has first derivatives, for every tensor but `target`.
+
+    Args:
+        x, weight, bias: (..., H), (V, H) and (V,). The weight may be packed.
+        target: (...), int64. Each is a class or `ignore_index`. Any other raises on the CPU, and gives NaN on a GPU.
+        reduction, ignore_index, label_smoothing: as for `F.cross_entropy`.
+        softcap: if given, the logits are `softcap * tanh(z / softcap)`.
+    """
+    if type(weight) is PackedWeight:
+        product = weight._product(True, x, bias)
+    else:
+        product = Call(x, weight, bias=bias, linear=True, options=passed())
+    return cross_entropy(product, target, reduction, ignore_index, label_smoothing, softcap)
 
 
 def _call_of_matmul(function: str, a: Any, b: Any, keywords: dict[str, Any]) -> Call:

@@ -1,8 +1,9 @@
 """Pickled layers, models and graphs name this module."""
 
 from matmill._call.frozen import _unpickle_float8
+from matmill.nn._fused_loss import _unpickle_model
 from matmill.nn._layers import _unpickle
 from matmill.nn._packed import packed_linear
 from matmill.nn._quantized import _check_whole_state
 
-__all__ = ["_check_whole_state", "_unpickle", "_unpickle_float8", "packed_linear"]
+__all__ = ["_check_whole_state", "_unpickle", "_unpickle_float8", "_unpickle_model", "packed_linear"]

@@ -73,10 +73,10 @@ class _FromLocal(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _localise(gradients[0], ctx.crossing.of_gradient()), None
+        return localise(gradients[0], ctx.crossing.of_gradient()), None
 
 
-_localise: Callable[[Any, Crossing], Any] = _ToLocal.apply
+localise: Callable[[Any, Crossing], Any] = _ToLocal.apply
 distribute: Callable[[Any, Crossing], Any] = _FromLocal.apply
 
 
@@ -89,7 +89,7 @@ def split_dim(placement: Placement) -> int | None:
     return placement.dim if type(placement) is Shard else None
 
 
-def _placements(shape: Sequence[Any], axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Placements:
+def placements_of(shape: Sequence[Any], axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Placements:
     """`splits` has the axis that each dimension of the mesh splits. A tensor is whole where it broadcasts."""
     own = {axis: d for d, axis in enumerate(axes) if not is_one(shape[d])}
     return tuple(Shard(own[axis]) if axis in own else Replicate() for axis in splits)
@@ -98,7 +98,7 @@ def _placements(shape: Sequence[Any], axes: Sequence[Axis], splits: Sequence[Axi
 def to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Any:
     if not isinstance(x, DTensor):
         return x
-    local = _placements(x.shape, axes, splits)
+    local = placements_of(x.shape, axes, splits)
     # Where every rank has all of x and does other work with it, its gradient is the sum of theirs.
     gradient = tuple(
         Partial() if axis is not None and each.is_replicate() else each
@@ -107,7 +107,7 @@ def to_local(x: Any, axes: Sequence[Axis], splits: Sequence[Axis | None]) -> Any
     own = tuple(x.placements)
     pairs = zip(own, local, gradient, summed(own), strict=True)
     returned = tuple(stays if before == after else back for before, after, stays, back in pairs)
-    return _localise(x, Crossing(x.device_mesh, x.shape, is_transposed(x), local, gradient, own, returned))
+    return localise(x, Crossing(x.device_mesh, x.shape, is_transposed(x), local, gradient, own, returned))
 
 
 def _keeps_blocks(length: Any, parts: int) -> bool:
@@ -178,7 +178,7 @@ def multiply(call: Call) -> Any:
         **{name: to_local(getattr(call, name), own, outer if name in addends else splits) for name, own in axes.items()}
     )
 
-    placed = _placements(shape, fake.result_axes(call), splits)
+    placed = placements_of(shape, fake.result_axes(call), splits)
     partial = tuple(Partial() if axis == "k" else each for each, axis in zip(placed, splits, strict=True))
     whole = Crossing(mesh, shape, False, placed, placed, placed, placed)
     if "k" not in splits or (not addends and call.activation is None and dtype != torch.int8):
@@ -191,7 +191,7 @@ def multiply(call: Call) -> Any:
     ):
         wide = torch.float64
     part = autograd.run(local._replace(**dict.fromkeys(addends), activation=None, out_dtype=wide))
-    total = _localise(distribute(part, whole._replace(local=partial)), whole)
+    total = localise(distribute(part, whole._replace(local=partial)), whole)
     return distribute(_epilogue(total, local, dtype), whole)
 
 
@@ -211,7 +211,7 @@ def quantize(x: DTensor, dtype: torch.dtype, rows: int | None = 1, columns: int 
     q, scale = QUANTIZE(to_local(x, dims, splits), dtype, rows, columns, *options)
 
     def distributed(local: Tensor, shape: Sequence[Any], whole: Placements | None) -> Any:
-        placed = _placements(shape, dims, splits)
+        placed = placements_of(shape, dims, splits)
         return distribute(local, Crossing(mesh, shape, False, placed, placed, whole or placed, placed))
 
     scale_shape = quantization.scale_shape(x.shape, (rows, columns))

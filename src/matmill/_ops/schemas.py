@@ -12,7 +12,7 @@ from matmill._call.call import ARRAYS, Call, with_arrays
 from matmill._plan.operands import OPERANDS
 
 LIBRARY = torch.library.Library("matmill", "DEF")
-_OPTIONS = "str? backend=None, bool? allow_tf32=None, bool batch_invariant=False, int? sm_limit=None"
+OPTIONS = "str? backend=None, bool? allow_tf32=None, bool batch_invariant=False, int? sm_limit=None"
 ARGUMENTS: dict[Any, list[str]] = {}  # the names of each operator's
 
 
@@ -29,21 +29,21 @@ def define(schema: str) -> Any:
 MATMUL = define(
     "matmul(Tensor a, Tensor b, Tensor? c=None, Tensor? bias=None, Tensor? a_scale=None, Tensor? b_scale=None, "
     "float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, bool linear=False, "
-    f"{_OPTIONS}) -> Tensor"
+    f"{OPTIONS}) -> Tensor"
 )
 RAGGED = define(
     "ragged_matmul(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, Tensor? a_scale=None, Tensor? b_scale=None, "
-    f"str? activation=None, ScalarType? out_dtype=None, {_OPTIONS}) -> Tensor"
+    f"str? activation=None, ScalarType? out_dtype=None, {OPTIONS}) -> Tensor"
 )
 GROUPED = define(  # an empty list stands for None
     "grouped_matmul(Tensor[] a, Tensor[] b, Tensor[] c, Tensor[] bias, Tensor[] a_scale, Tensor[] b_scale, "
-    f"float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, {_OPTIONS}) -> Tensor[]"
+    f"float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, {OPTIONS}) -> Tensor[]"
 )
 QUANTIZE = define(
-    f"quantize(Tensor x, ScalarType dtype, int? block_rows=1, int? block_columns=None, {_OPTIONS}) -> (Tensor, Tensor)"
+    f"quantize(Tensor x, ScalarType dtype, int? block_rows=1, int? block_columns=None, {OPTIONS}) -> (Tensor, Tensor)"
 )
 QUANTIZED_LINEAR = define(
-    f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {_OPTIONS}, "
+    f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {OPTIONS}, "
     "Tensor? offsets=None) -> Tensor"
 )
 _PACKED_WEIGHT = (  # b is its codes
@@ -52,11 +52,11 @@ _PACKED_WEIGHT = (  # b is its codes
 PACKED = define(  # dense, or ragged if it has offsets
     f"packed_matmul(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, Tensor? c=None, Tensor? bias=None, "
     "float alpha=1.0, float beta=1.0, str? activation=None, ScalarType? out_dtype=None, bool linear=False, "
-    f"{_OPTIONS}) -> Tensor"
+    f"{OPTIONS}) -> Tensor"
 )
 PACKED_GRADIENT = define(  # a is the gradient of that product's result, and the sum runs along N
     f"packed_gradient(Tensor a, {_PACKED_WEIGHT}, Tensor? offsets=None, float alpha=1.0, ScalarType? out_dtype=None, "
-    f"{_OPTIONS}) -> Tensor"
+    f"{OPTIONS}) -> Tensor"
 )
 PRODUCTS = (MATMUL, RAGGED, GROUPED, PACKED)
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from matmill._call.arrays import ORDINARY_TENSORS
+from matmill.nn import _loss_choice
 from matmill.nn._eight_bit import DTYPES, eight_bit_weight
 from matmill.nn._inputs import FLOATS
 from matmill.nn._kept_wide import kept_wide
@@ -185,7 +186,12 @@ def _check_arguments(quantize: Any, group_size: Any) -> None:
 
 
 def convert(
-    model: _Model, *, quantize: Scheme | None = None, skip: str | Iterable[str] = (), group_size: int | None = None
+    model: _Model,
+    *,
+    quantize: Scheme | None = None,
+    skip: str | Iterable[str] = (),
+    group_size: int | None = None,
+    fuse_loss: bool = False,
 ) -> _Model:
     """Makes a model's `nn.Linear` layers, and the `Conv1D` layers of transformers, run on matmill. Returns the model.
 
@@ -201,6 +207,8 @@ def convert(
             they are.
         group_size: how many elements of a packed weight's row share a scale, as for `matmill.pack`. By default "int4"
             takes the first of 128, 64 and 32 that divides the row.
+        fuse_loss: whether a causal language model of transformers that is given `labels` in training mode computes its
+            loss by `linear_cross_entropy`. Its `logits` are then None.
 
     Raises:
         TypeError, ValueError: for a wrong argument, such as a pattern that matches nothing, and for a weight that
@@ -232,7 +240,8 @@ def convert(
             if layer not in grouped:
                 reason = _SHARDED if layer in sharded else _TIED
                 notes[layer] = f"converted but not quantized ({reason})"
-    if notes:
+    losses = _loss_choice.choose(model, fuse_loss)
+    if notes := notes | _loss_choice.notes(losses):
         _warn(names, notes)  # before any change, as a filter may make it an error
 
     if quantize in PACKED_FORMATS:
@@ -246,6 +255,7 @@ def convert(
             change_class(layer, WIDE)
     if ties:
         check_states_first(model)
+    _loss_choice.fuse(losses)
     return model
 
 

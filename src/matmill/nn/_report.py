@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, never_called, obstacle_of, place_of
 from matmill.nn._layers import Linear, has_own_forward, is_conv1d
 from matmill.nn._packed import Packed
@@ -91,7 +92,8 @@ def report(model: nn.Module) -> Report:
     covered, total = (sum({each.identity: each.elements for each in some}.values()) for some in (ours, weights))
     coverage = covered / total if total else 0.0
     head = f"matmill multiplies {coverage:.1%} of the {total:,} elements of this model's weights, embeddings aside."
-    return Report(coverage, "\n".join([head, *_section("On matmill", ours), *_section("Not on matmill", others)]))
+    lines = [head, *_section("On matmill", ours), *_section("Not on matmill", others), *_loss_choice.lines(names)]
+    return Report(coverage, "\n".join(lines))
 
 
 report.__module__ = "matmill.nn"

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, refuse_wrapped
 from matmill.nn._layers import Linear, plain_class
 from matmill.nn._quantized import Quantized, stop_checking_states
@@ -63,6 +64,7 @@ def revert(model: _Model) -> _Model:
             vars(layer).pop("_spared_dtype", None)
             layer.__class__ = cls
     for module in names:
+        _loss_choice.unfuse(module)
         if not any(isinstance(each, Quantized) for each in module.modules()):
             stop_checking_states(module)
     return model

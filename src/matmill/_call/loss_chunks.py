@@ -1,0 +1,107 @@
+"""The cross-entropy of a product, a chunk of tokens at a time: logits, their gradient, and the products with that.
+
+The product comes as a `linear` Call whose x is a matrix. Its weight is wide, packed, or of 8 bits with a `b_scale`.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from matmill._call import loss_rows, packed_gradient, quantization, runtime
+from matmill._call.call import Call
+from matmill._call.loss_rows import Criterion
+
+Gradients = list[Tensor | None]  # of x, the weight and the bias
+
+_ALIGNMENT = 128  # of a chunk's rows, which fill tiles; and in bytes, of each row of logits
+# Each chunk reads and writes the weight's whole gradient, so that cost falls with its rows, whatever the other sizes.
+_ENOUGH_ROWS, _FEWEST_CPU_ROWS = 6144, 256
+_FEWEST_CHUNKS, _FEWEST_LOGITS, _MOST_BYTES = 3, 2**20, 2**31
+
+
+class TargetError(IndexError, ValueError):
+    """PyTorch raises the one for this, and matmill the other for a wrong value."""
+
+
+def chunk_rows(tokens: int, features: int, classes: int, x: Tensor) -> int:
+    """Chunks are about equal, and may always have `features` rows: those logits take no more room than the weight."""
+    wanted = _FEWEST_CPU_ROWS if x.is_cpu else -(-tokens // _FEWEST_CHUNKS)
+    most = min(max(wanted, features, _FEWEST_LOGITS // classes), _ENOUGH_ROWS, _MOST_BYTES // (classes * x.itemsize))
+    chunks = -(-tokens // max(most, 1))
+    return min(-(-tokens // (chunks * _ALIGNMENT)) * _ALIGNMENT, tokens)
+
+
+def sum_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def empty_results(product: Call, wanted: Sequence[bool]) -> tuple[Tensor, Gradients]:
+    x, dtype = product.a, sum_dtype(product.a)
+    shapes = x.shape, product.b.shape, product.b.shape[:1]
+    gradients = [
+        x.new_empty(shape, dtype=dtype) if wants else None for shape, wants in zip(shapes, wanted, strict=True)
+    ]
+    return x.new_empty((3, x.shape[0]), dtype=dtype), gradients
+
+
+def _check_targets(target: Tensor, criterion: Criterion) -> None:
+    wrong = target[(target != criterion.ignore_index) & ((target < 0) | (target >= criterion.classes))]
+    if len(wrong):
+        raise TargetError(
+            f"target has {int(wrong[0])}, which is out of range; each must be from 0 to {criterion.classes - 1}, "
+            f"or ignore_index, which is {criterion.ignore_index}"
+        )
+
+
+def _buffer(x: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    unit = _ALIGNMENT // dtype.itemsize
+    return x.new_empty((rows, -(-columns // unit) * unit), dtype=dtype)[:, :columns]
+
+
+def _logits(product: Call, x: Tensor, z: Tensor) -> None:
+    scale = None
+    if product.b_scale is not None:
+        x, scale = quantization.quantize(x, product.b.dtype, (1, None), product.options[0])
+    runtime.multiply(product._replace(a=x, a_scale=scale, out=z, out_dtype=z.dtype))
+
+
+def run(
+    product: Call, target: Tensor, criterion: Criterion, wanted: Sequence[bool], factors: Tensor | None = None
+) -> tuple[Tensor, Gradients]:
+    """The statistics of loss_rows.py, and the wanted gradients for its `factors`, which are not rounded to 16 bits."""
+    x, weight, options = product.a, product.b, product.options
+    (tokens, features), classes = x.shape, len(weight)
+    target, (statistics, gradients) = target.contiguous(), empty_results(product, wanted)
+    if x.is_cpu:
+        _check_targets(target, criterion)
+    if not tokens or not classes:
+        statistics[0], statistics[1], statistics[2] = torch.finfo(statistics.dtype).min, -torch.inf, 0
+        statistics.masked_fill_(target == criterion.ignore_index, 0)
+        return statistics, [None if each is None else each.zero_() for each in gradients]
+
+    dx, dw, db = gradients
+    step, wide = chunk_rows(tokens, features, classes, x), statistics.dtype
+    logits = _buffer(x, step, classes, wide if x.is_cpu else x.dtype)  # a CPU would only widen them again
+    slopes = logits if logits.dtype is x.dtype or not any(wanted) else _buffer(x, step, classes, x.dtype)
+    if product.bias is not None and product.bias.dtype is not logits.dtype:
+        product = product._replace(bias=product.bias.to(wide))
+    if dx is not None and product.b_scale is not None:
+        weight = weight.to(x.dtype).mul_(product.b_scale)
+    alpha = criterion.scale / loss_rows.gain_of(x.dtype)
+    for start in range(0, tokens, step):
+        rows, count = slice(start, start + step), min(step, tokens - start)
+        z, dz = logits[:count], slopes[:count]
+        _logits(product, x[rows], z)
+        own = None if factors is None else factors[:, rows]
+        loss_rows.reduce(z, target[rows], criterion, statistics[:, rows], own, dz if any(wanted) else None, options[3])
+        if dx is not None and product.format is not None:
+            dx[rows] = packed_gradient.multiply(product._replace(a=dz, alpha=alpha, out_dtype=wide))
+        elif dx is not None:
+            runtime.multiply(Call(dz, weight, out=dx[rows], out_dtype=wide, alpha=alpha, options=options))
+        if dw is not None:
+            so_far = dw if start else None
+            runtime.multiply(Call(dz.mT, x[rows], c=so_far, out=dw, out_dtype=wide, alpha=alpha, options=options))
+        if db is not None:
+            (db if start else db.zero_()).add_(dz.sum(0, dtype=wide), alpha=alpha)
+    return statistics, gradients
