@@ -3,13 +3,25 @@
 import torch
 from torch import Tensor
 
-from matmill._call import packed_gradient, runtime
-from matmill._call.call import Call
+from matmill._call import packed_gradient, runtime, standalone
+from matmill._call.call import Call, Gate
+
+_LEAST_FUSED = 2**21  # elements of the product; fewer tiles are better served by a kernel that slices K
 
 
 def input_gradient(product: Call) -> Tensor:
     """A result's gradient times the weight. If that is packed, the Call is one of packed_gradient.py."""
     return runtime.multiply(product) if product.format is None else packed_gradient.multiply(product)
+
+
+def _can_fuse(product: Call, slopes: Tensor, out: Tensor) -> bool:
+    """Whether Hopper's persistent kernel takes it. That reads and writes the slopes 16 bytes at a time."""
+    a, (rows, _, columns) = product.a, slopes.shape
+    is_plain = product.format is None and product.options[0] != "triton" and a.dtype == slopes.dtype and a.itemsize == 2
+    is_aligned = not (columns % 8 or slopes.data_ptr() % 16 or out.data_ptr() % 16)
+    if not (is_plain and is_aligned and rows * columns >= _LEAST_FUSED and a.numel() and standalone.runs_on(a)):
+        return False
+    return torch.cuda.get_device_capability(a.device) == (9, 0)
 
 
 def product_times_slopes(product: Call, slopes: Tensor, out: Tensor) -> Tensor:
@@ -18,4 +30,8 @@ def product_times_slopes(product: Call, slopes: Tensor, out: Tensor) -> Tensor:
     `product` is as for `input_gradient`, and gives the gradient of the gated product, as (M, N). `slopes` and `out` are
     contiguous, of (M, 2, N) and that type, and are either one tensor or apart.
     """
-    return torch.mul(slopes, input_gradient(product).unsqueeze(1), out=out)
+    if not _can_fuse(product, slopes, out):
+        return torch.mul(slopes, input_gradient(product).unsqueeze(1), out=out)
+    second = Gate(Call(c=slopes[:, 1], out=out[:, 1]))
+    runtime.multiply(product._replace(c=slopes[:, 0], out=out[:, 0], gate=second))
+    return out

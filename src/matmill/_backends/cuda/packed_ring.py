@@ -177,9 +177,8 @@ class PackedFamily(Family):
         problem, machine, a = builder.problem, builder.machine, builder.a
         row_bytes, stages = self.stage_k * problem.b.bits // 8, self.stages(problem, machine)
         layout = replace(problem.b.transposed(), dtype="uint8")
-        codes = Matrix(
-            "b", layout, N, count_of(K, 8 // problem.b.bits), packed.codes_address(problem), builder.b.counts
-        )
+        columns, address = count_of(K, 8 // problem.b.bits), packed.codes_address(problem)
+        codes = Matrix("b", layout, N, columns, address, builder.b.counts)
         if not _is_aligned(a.layout):
             a = builder.padded(a, problem.k)
         if not layout.aligned:
@@ -227,12 +226,8 @@ class PackedFamily(Family):
             LEAST_BLOCKS=self.together,
             **choices,
         )
-        arguments = arguments | {
-            "a": factors[0],
-            "codes": factors[1],
-            "up": factors[-1] if len(parts) > 1 else unread(factors[1]),
-        }
-        arguments |= {"weight": packed.weight_argument(problem)}
+        arguments = arguments | {"a": factors[0], "codes": factors[1], "weight": packed.weight_argument(problem)}
+        arguments |= {"up": factors[2] if problem.parts > 1 else unread(factors[1])}
         arguments |= {"result": builder.result, "tables": found, "schedule": schedule}
         purpose = "decode b and multiply" + (f", with K in {self.cluster} slices" if self.cluster > 1 else "")
         shared_bytes = self._fixed_bytes(problem) + stages * self.stage_bytes(problem)
