@@ -17,11 +17,6 @@ def group_of(problem: Problem) -> int:
     return (problem.scales and problem.scales.rows) or 0
 
 
-def table_bytes(problem: Problem) -> int:
-    """The shared memory of a `Decoder`."""
-    return 256 * 128 if problem.b.dtype in CODE_VALUES else 0
-
-
 def weight_bytes(problem: Problem) -> float:
     """With the scales and the zero points."""
     group = group_of(problem) or problem.k

@@ -12,6 +12,7 @@ from matmill._backends.cuda.costs import copy_us, factor_bytes, result_bytes, sm
 from matmill._backends.cuda.family import Family
 from matmill._backends.cuda.tma import tensor_map
 from matmill._plan.machine import Machine
+from matmill._plan.operands import CODE_VALUES
 from matmill._plan.plan import Argument, struct, unread
 from matmill._plan.problem import Layout, Problem, ceil_div
 from matmill._plan.slots import Address, K, M, N, Value, count_of, minimum
@@ -118,8 +119,15 @@ class PackedFamily(Family):
     def stage_bytes(self, problem: Problem) -> int:
         return self.stage_k * (16 * self.height + problem.b.bits * self.width) // 8
 
+    def table_bytes(self, problem: Problem) -> int:
+        """The shared memory of a `Decoder`."""
+        return 256 * 128 if problem.b.dtype in CODE_VALUES else 0
+
+    def burst(self, stages: int) -> int:
+        return 1
+
     def _fixed_bytes(self, problem: Problem) -> int:
-        return packed.table_bytes(problem) + self.buffer_bytes(problem) + HEAD_BYTES
+        return self.table_bytes(problem) + self.buffer_bytes(problem) + HEAD_BYTES
 
     def stages(self, problem: Problem, machine: Machine) -> int:
         room = (machine.shared_bytes + RESERVED_BYTES) // self.sharers - RESERVED_BYTES - self._fixed_bytes(problem)
@@ -207,6 +215,7 @@ class PackedFamily(Family):
             box_rows=box_rows,
             prefetch_steps=prefetched * readers // (running * self.width * row_bytes),
             evicts_codes=int(readers == 1 and row_bytes == 128),
+            burst=self.burst(stages),
             each=steps // self.cluster,
             longer=steps - steps // self.cluster * self.cluster,
             last_a=last_a,
@@ -220,6 +229,7 @@ class PackedFamily(Family):
             STAGE_K=self.stage_k,
             SLABS=self.slabs,
             WAYS=self.ways,
+            TABLE_BYTES=self.table_bytes(problem),
             PAIR=self.pair,
             IS_BATCHED=problem.batches > 1,
             HAS_TMA=has_tma(machine),

@@ -6,16 +6,20 @@
 //   float8          Its fields are moved to those of the wider type.
 //   tables          Shared memory has the pair for each byte, once for each bank, so that lanes never collide.
 //
-// Constants: SCALE_PACK and ZERO_PACK, how many neighbours one load may take.
+//   e2m1            Without a table, a multiplication and a mask move its fields to those of a tiny bfloat16.
+//
+// Constants: SCALE_PACK and ZERO_PACK, how many neighbours one load may take; TABLE_BYTES.
 #pragma once
 #include "packed.cuh"
 #include "ptx.cuh"
 #include "tables.cuh"
 
 constexpr bool IS_HALF = same_type<In, float16>;
-constexpr int TABLE_BYTES = HAS_TABLE ? 256 * 128 : 0;
+constexpr bool MOVES_FIELDS = HAS_TABLE && !TABLE_BYTES;
+// A scale for fewer than 32 terms applies to the numbers themselves, and then also makes the tiny ones large again.
+constexpr bool STAYS_TINY = MOVES_FIELDS && GROUP < 32;
 // A decoded number is its code's value over this, which the sums are multiplied by in the end.
-constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : IS_FLOAT8 && IS_HALF ? 256 : 1;
+constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : (IS_FLOAT8 && IS_HALF) || STAYS_TINY ? 256 : 1;
 
 DEVICE constexpr u32 power_of_two(int exponent) { return IS_HALF ? (15 + exponent) << 10 : (127 + exponent) << 7; }
 DEVICE constexpr u32 twice(u32 half) { return half * 0x10001; }
@@ -32,6 +36,15 @@ DEVICE u32 multiply_add_pairs(u32 x, u32 y, u32 z) {
 }
 DEVICE u32 multiply_pairs(u32 x, u32 y) { return multiply_add_pairs(x, y, SIGNS); }
 
+// Half WHICH of a pair, twice. An instruction that takes the result reads it from the pair itself.
+template <int WHICH>
+DEVICE u32 repeated(u32 pair) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[WHICH]));
+  return pair;
+}
+
 // Each hexadecimal digit of `selector` picks one of eight bytes. With 8 added, it repeats that byte's top bit.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
@@ -43,7 +56,7 @@ struct Decoder {
 
   // The first `threads` threads fill the table, in whole warps. A barrier must follow.
   DEVICE Decoder(u32 address, int threads) : table(address + 4 * lane()) {
-    if constexpr (HAS_TABLE)
+    if constexpr (TABLE_BYTES > 0)
       if (threadIdx.x < threads) fill(address, threads);
   }
   static DEVICE void fill(u32 address, u32 threads) {
@@ -63,7 +76,11 @@ struct Decoder {
   // Pair `index` of the codes in a word. If the thread takes ALL of them, they share a little work.
   template <bool ALL>
   DEVICE u32 pair(u32 word, u32 index, u32 offset) const {
-    if constexpr (HAS_TABLE) {
+    if constexpr (MOVES_FIELDS) {
+      const u32 codes = pick_bytes(word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F, 0x8480 + index * 0x0101);
+      const u32 tiny = codes * 0x1040 & twice(0x81C0);  // 2^-126 times the value
+      return STAYS_TINY ? tiny : multiply_pairs(tiny, twice(power_of_two(126)));
+    } else if constexpr (HAS_TABLE) {
       return shared_at<u32>(__dp4a(word, 128u << 8 * index, table));
     } else if constexpr (CODE_BITS == 4) {  // the second code stays in the high half of its byte
       const u32 codes = ALL ? pick_bytes(word & 0x0F0F0F0F, word & 0xF0F0F0F0, 0x8480 + index * 0x1111)
@@ -182,8 +199,8 @@ struct GroupSource {
 #pragma unroll 1
     for (int start = first; start < last; start += sharers * EACH) {
       const int group = min(start + turn * EACH, last - 1);
-      prefetch_to_l2(scales.at(Batch{part}, n, group));
-      if (HAS_ZEROS) prefetch_to_l2(zeros.at(Batch{part}, n, group));
+      prefetch_to_l2(scales.at(Batch{part, 0}, n, group));
+      if (HAS_ZEROS) prefetch_to_l2(zeros.at(Batch{part, 0}, n, group));
     }
   }
 };

@@ -176,6 +176,6 @@ struct Result {
     *out.at(at.batch, at.row, at.column) = narrow<Out>(x.value);
 #pragma unroll
     for (u32 part = 0; HAS_SLOPES && part < 2; ++part)
-      *parts.at(Batch{part}, at.row, at.column) = narrow<Out>(x.slopes[part]);
+      *parts.at(Batch{part, 0}, at.row, at.column) = narrow<Out>(x.slopes[part]);
   }
 };

@@ -43,6 +43,7 @@ struct Schedule {
   int box_rows;        // of a; the other rows of a stage keep stale values, which reach only results that are dropped
   int prefetch_steps;  // of the codes, while the predecessor drains
   int evicts_codes;    // whether they are the first to leave L2
+  int burst;           // 1, or 2 if the producer waits for room for two steps, so that memory sees longer runs
   u32 each, longer;    // a slice of K has `each` steps, and the first `longer` slices have one more
   Batch last_a, last_codes;  // 0 where the operand is broadcast
 };
@@ -225,6 +226,11 @@ DEVICE void produce(const Factors<HAS_TMA>& factors, const Result& result, const
     const Batch of_weight = result.of_weight(tile.batch);
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
+      if (CODE_BITS == 8 && schedule.burst > 1 && step % 2 == 0) {
+        Ring next = ring;
+        next.advance();
+        next.empty(next.stage).wait(next.lap ^ 1);
+      }
       ring.empty(ring.stage).wait(ring.lap ^ 1);
       factors.load(ring, schedule, result, tile, of_weight, step);
     }

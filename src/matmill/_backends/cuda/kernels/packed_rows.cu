@@ -72,8 +72,11 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
         pairs[h][p] = decoder.pair<true>(words[slab][run % 2][h][p * RUN_WORDS / 4], p % (4 / RUN_WORDS),
                                          groups[slab][h].template offset<group>());
         if constexpr (SCALES_NUMBERS) {
-          const float scale = groups[slab][h].template scale<SCALES_NUMBERS ? 2 * run : 0>(lane() % 4 / 2);
-          pairs[h][p] = multiply_pairs(pairs[h][p], narrow_pair<In>(scale, scale));
+          constexpr int FIRST = SCALES_NUMBERS ? run / 2 * 4 : 0, SECOND = SCALES_NUMBERS ? FIRST + 2 : 0;
+          u32 of_two_runs = narrow_pair<In>(groups[slab][h].template scale<FIRST>(lane() % 4 / 2),
+                                            groups[slab][h].template scale<SECOND>(lane() % 4 / 2));
+          if (STAYS_TINY) of_two_runs = multiply_pairs(of_two_runs, twice(power_of_two(118)));
+          pairs[h][p] = multiply_pairs(pairs[h][p], repeated<run % 2>(of_two_runs));
         }
       }
 #pragma unroll

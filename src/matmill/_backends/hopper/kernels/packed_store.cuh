@@ -84,6 +84,6 @@ DEVICE void store_gated(const Accumulators& accumulators, const Result& result, 
     store(result.out, tile.batch, j, x[0].value, x[1].value);
 #pragma unroll
     for (u32 part = 0; HAS_SLOPES && part < 2; ++part)
-      store(result.parts, {part}, j, x[0].slopes[part], x[1].slopes[part]);
+      store(result.parts, {part, 0}, j, x[0].slopes[part], x[1].slopes[part]);
   }
 }

@@ -48,7 +48,7 @@ struct Gated {
     Piece words = {}, slopes[2] = {};
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
-      if (first_column_of(index) + 8 * j >= RESULT_N) continue;
+      if (8 * j >= RESULT_N) continue;
       Real values[4], by_part[2][4];
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
@@ -74,7 +74,7 @@ struct GateGradient {
   static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends&, int index) {
     const auto own = accumulators_of(accumulators, index);
     const auto times_slope = [&](u32 part) {
-      Piece words = writer.stage(writer.result.c, Batch{part}, index);
+      Piece words = writer.stage(writer.result.c, Batch{part, 0}, index);
 #pragma unroll
       for (int j = 0; j < PER_THREAD / 4; ++j) {
         Real x[4];

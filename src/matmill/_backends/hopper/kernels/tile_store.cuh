@@ -15,7 +15,8 @@ constexpr int RESULT_N = TILE_N / PARTS, PIECES = SLABS * ((RESULT_N + PIECE_N -
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
 constexpr bool TRANSPOSES = TMA_STORE && OUT_BY_COLUMNS;
 constexpr int WRITERS = 3;
-static_assert(sizeof(Out) <= 4 && (GATED || TILE_N % PIECE_N == 0) && (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
+static_assert(sizeof(Out) <= 4 && (RESULT_N % PIECE_N == 0 || (GATED && PIECES == SLABS)) &&
+              (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
@@ -37,7 +38,7 @@ DEVICE Pack<Accumulator, PER_THREAD> accumulators_of(const Accumulators& accumul
   for (int p = 0; p < PIECES; ++p) {
     if (p > 0 && p != piece) continue;
 #pragma unroll
-    for (int e = 0; e < min(PER_THREAD, (RESULT_N - first_column_of(p)) / 2); ++e)
+    for (int e = 0; e < min(PER_THREAD, RESULT_N / 2); ++e)
       own.at[e] = accumulators.at[p % SLABS][(further + first_column_of(p)) / 2 + e];
   }
   return own;
@@ -308,7 +309,9 @@ struct Writer {
   // Sends the piece that put() left in the buffer. TMA would not stop where a group or a narrow tile does.
   DEVICE void send(int piece, int part = TO_OUT) {
     const Matrix<Out>& out = part == TO_OUT ? result.out : result.parts;
-    const Batch target = part != TO_OUT ? Batch{u32(part)} : Tiles::CUTS_ROWS ? Batch{} : batch;
+    // NVRTC 13.0 leaves `inner` undefined if a conditional chooses a Batch that names only `outer`.
+    const bool is_batched = part == TO_OUT && !Tiles::CUTS_ROWS;
+    const Batch target{is_batched ? batch.outer : max(part, 0), is_batched ? batch.inner : 0};
     const int row = row_of(piece), column = column_of(piece);
     const int begin = Tiles::CUTS_ROWS && !A_K_MAJOR ? first_row - row : 0, end = int(result.sizes.m) - row;
     const bool may_be_cut = TRANSPOSES || first_column_of(piece) + PIECE_N > LEAST_N / PARTS;
