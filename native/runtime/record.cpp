@@ -18,6 +18,8 @@
 namespace matmill {
 namespace {
 
+const char* truth(bool value) { return value ? "true" : "false"; }
+
 class Log {
  public:
   // Null if nothing is recorded. It is never destroyed, as other threads may still multiply when the process exits.
@@ -39,7 +41,6 @@ class Log {
 
   // In one write, so that processes can share the file. A line has the oldest version that can describe its call.
   void append(int version, const char* function, const std::string& fields, const Options& options) {
-    const auto truth = [](bool value) { return value ? "true" : "false"; };
     const std::string line = R"({"format": "matmill-record", "version": )" + std::to_string(version) +
                              R"(, "function": ")" + function + '"' + fields + R"(, "backend": ")" +
                              BACKENDS[int(options.backend)] + R"(", "allow_tf32": )" + truth(options.allow_tf32) +
@@ -107,7 +108,17 @@ std::string list_text(const i64* values, int count) {
   return text + "]";
 }
 
-std::string array_field(const char* name, Array x, bool transposed = false) {
+// From x to its second, in x's elements. Two that lie apart are brought as close as leaves their alignment the same,
+// so that a line holds no address and is the same in every process.
+i64 elements_to(const Array& x, const Array& second) {
+  const i64 size = bytes_of(x.dtype), vector = 16 / size;
+  const i64 distance = (reinterpret_cast<std::intptr_t>(second.data) - reinterpret_cast<std::intptr_t>(x.data)) / size;
+  i64 span = 1;
+  for (int d = 0; d < x.rank; ++d) span += std::max<i64>(x.shape[d] - 1, 0) * std::abs(x.strides[d]);
+  return std::abs(distance) < span ? distance : ceil_div(span, vector) * vector + (distance & (vector - 1));
+}
+
+std::string array_field(const char* name, Array x, bool transposed = false, const Array* second = nullptr) {
   if (transposed && x.rank > 1) {
     std::swap(x.shape[x.rank - 1], x.shape[x.rank - 2]);
     std::swap(x.strides[x.rank - 1], x.strides[x.rank - 2]);
@@ -115,7 +126,7 @@ std::string array_field(const char* name, Array x, bool transposed = false) {
   const std::uintptr_t offset = reinterpret_cast<std::uintptr_t>(x.data) % 16 * 8 / bits_of(x.dtype);
   return field(name, R"({"dtype": )" + quoted(name_of(x.dtype)) + field("shape", list_text(x.shape, x.rank)) +
                          field("strides", list_text(x.strides, x.rank)) + field("offset", std::to_string(offset)) +
-                         "}");
+                         (second ? field("second", std::to_string(elements_to(x, *second))) : "") + "}");
 }
 
 // Undoes view_as_codes().
@@ -131,15 +142,21 @@ Array bytes_of_codes(const Call& call) {
 // The arrays of a packed weight are (..., N, ·) in any call. Those of another weight are transposed into b's place.
 std::string operand_field(const Call& call, int operand) {
   const OperandInfo& info = OPERAND_INFO[operand];
-  if (call.format) return array_field(info.name, operand == B ? bytes_of_codes(call) : *call[operand]);
-  return array_field(info.name, *call[operand], call.linear && info.rows == Dimension::k);
+  const Array x = call.format && operand == B ? bytes_of_codes(call) : *call[operand];
+  return array_field(info.name, x, !call.format && call.linear && info.rows == Dimension::k,
+                     call.gate ? call.gate->seconds[operand] : nullptr);
+}
+
+const char* function_of(const Call& call, const Problem& problem) {
+  if (call[OFFSETS]) return call.indexed ? "indexed_matmul" : "ragged_matmul";
+  return problem.form == Form::list ? "grouped_matmul" : "matmul";
 }
 
 }  // namespace
 
 void record_product(const Call& call, bool in_place, const Problem& problem) {
   Log* const log = Log::instance();
-  if (!log || call.gate || call.indexed || !log->is_new(problem)) return;
+  if (!log || !log->is_new(problem)) return;
   std::string fields;
   for (int x = 0; x < OPERANDS; ++x)
     if (x == OUT ? in_place : call.reads(x)) fields += operand_field(call, x);
@@ -147,8 +164,9 @@ void record_product(const Call& call, bool in_place, const Problem& problem) {
     fields += field("weight_format", quoted(call.format->name)) + field("group_size", std::to_string(call.group_size));
   fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));
   fields += field("activation", quoted(name_of(call.activation)));
-  const char* function = call[OFFSETS] ? "ragged_matmul" : problem.form == Form::list ? "grouped_matmul" : "matmul";
-  log->append(call.format ? 2 : 1, function, fields, call.options);
+  if (const Gate* gate = call.gate)
+    fields += field("gate", quoted(GATINGS[int(gate->gating)])) + field("full_gate", truth(gate->is_full()));
+  log->append(call.gate || call.indexed ? 3 : call.format ? 2 : 1, function_of(call, problem), fields, call.options);
 }
 
 void record_quantization(const Array& x, const Array& q, const Array& scale, const Problem& problem) {

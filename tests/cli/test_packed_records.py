@@ -19,8 +19,8 @@ from matmill import _cli
 from matmill._cli import c_library
 from matmill._cli.bench.case import WrongResultError
 from matmill._cli.shapes import Row, kernels_for, read_shapes
+from matmill._cli.shapes.cases import cases_of
 from matmill._cli.shapes.record import parse_records
-from matmill._cli.shapes.recorded import cases_of
 
 STORED = (STORED_FILES / "record-v2.jsonl").read_text()
 A100 = replace(H100, name="NVIDIA A100", capability=80, multiprocessors=108, shared_bytes=166912)

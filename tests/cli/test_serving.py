@@ -19,8 +19,9 @@ import matmill
 from matmill import _cache, _cli, _native
 from matmill._backends.cuda import nvrtc
 from matmill._cli.shapes import Row, kernels_for, read_shapes
+from matmill._cli.shapes.cases import cases_of
 from matmill._cli.shapes.record import parse_records
-from matmill._cli.shapes.recorded import Recorded, cases_of
+from matmill._cli.shapes.recorded import Recorded
 from matmill._planner import loading, ranking
 
 STORED = (STORED_FILES / "record-v1.jsonl").read_text()
@@ -137,7 +138,7 @@ def test_every_command_takes_a_record(record, tmp_path, own_cache):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "line 1 .* its version is 3, and this matmill reads versions 1 and 2"),
+        ('"version": 1', '"version": 4', "line 1 .* its version is 4, and this matmill reads versions 1 to 3"),
         ('"gelu"', '"tanh"', "activation is 'tanh', but must be one of"),
         ("[2, 9, 64]", "[2, 9, 65]", "the last dimension of a"),
         ("[2, 9, 64]", "[2, 9]", "a needs as many strides as sizes"),

@@ -31,7 +31,7 @@ def _step(machine: Any, name: str, *choices: Any) -> Any:
     return getattr(expert_rows, name)(machine, *choices)
 
 
-def _vector(columns: int, itemsize: int, *addresses: int) -> int:
+def vector_of(columns: int, itemsize: int, *addresses: int) -> int:
     """How many elements of contiguous rows one access may take."""
     return 1 if columns * itemsize % 16 or any(address % 16 for address in addresses) else 16 // itemsize
 
@@ -76,7 +76,7 @@ def gather(x: Tensor, places: Tensor) -> Tensor:
     if rows.numel():
         size, address, (to_token, *rest, to_column) = x.element_size(), x.data_ptr(), x.stride()
         to_choice = rest[0] if rest else 0
-        vector = _vector(columns, size, address, to_token * size, to_choice * size) if to_column == 1 else 1
+        vector = vector_of(columns, size, address, to_token * size, to_choice * size) if to_column == 1 else 1
         source, sizes = (address, to_token // vector, to_choice // vector, to_column), (tokens, choices)
         _launch("gather", (vector * size,), x, *source, places.data_ptr(), rows.data_ptr(), *sizes, columns // vector)
     return rows
@@ -97,7 +97,7 @@ def combine(
     parts, is_sorted = rows.numel() // (tokens * choices * columns), experts is None
     bound = tokens * choices if experts is None else experts
     if standalone.runs_on(rows):
-        out, vector = rows.new_empty(tokens, columns, dtype=dtype), _vector(columns, rows.element_size())
+        out, vector = rows.new_empty(tokens, columns, dtype=dtype), vector_of(columns, rows.element_size())
         types = _NAMES[rows.dtype], _NAMES[dtype], _NAMES[ids.dtype], None if weights is None else _NAMES[weights.dtype]
         factors = (0, 0, 0) if weights is None else (weights.data_ptr(), *weights.stride())
         inputs = rows.data_ptr(), out.data_ptr(), tokens, choices, columns // vector, bound, ids.data_ptr()
@@ -128,7 +128,7 @@ def through_gate(changes: Tensor, h: Tensor, slopes: Tensor, weights: Tensor, pl
     if standalone.runs_on(h):
         dots = h.new_empty(places.shape, dtype=_sum_dtype(h))
         addresses = [x.data_ptr() for x in (changes, h, slopes, places, out, dots)]
-        vector = _vector(h.shape[1], h.element_size(), *addresses[:3], addresses[4])
+        vector = vector_of(h.shape[1], h.element_size(), *addresses[:3], addresses[4])
         choices = _NAMES[h.dtype], _NAMES[weights.dtype], vector, not out.is_contiguous()
         sizes = *places.shape, h.shape[1] // vector
         _launch("through_gate", choices, h, *addresses, *sizes, weights.data_ptr(), *weights.stride())

@@ -50,9 +50,13 @@ def _planner_file() -> bytes:
     return os.fsencode("\n".join(["matmill planner 1", _build(), str(_PLANNER_SECONDS), *command, ""]))
 
 
+def takes(record: Record) -> bool:
+    return record.function == "matmul" and not record.weight_format and not record.gate
+
+
 def _products(shape: Shape) -> Iterator[Record]:
     """A CSV file does not say whether c is added in place, as it always is through libinfiniop. So it gets both."""
-    for record in (each for each in shape.records() if each.function == "matmul" and not each.weight_format):
+    for record in filter(takes, shape.records()):
         arrays = record.named_arrays
         if isinstance(shape, Row):
             arrays["c"] = Stored.contiguous(shape.case.out_dtype, *_native.result(record.call())[0])

@@ -15,11 +15,12 @@ from matmill import _cache, _native
 from matmill._cli import c_library
 from matmill._cli.bench import measure, report
 from matmill._cli.bench.case import Case
+from matmill._cli.bench.layer_case import AGAINST, Layer
 from matmill._cli.bench.suites import SUITES, short_selection, suite_on
 from matmill._cli.info import best_device, hopper_status, nvidia_gpus, triton_status
 from matmill._cli.shapes import Record, Row, Shape, kernels_for, read_shapes
+from matmill._cli.shapes.cases import cases_of
 from matmill._cli.shapes.csv_file import parse_size
-from matmill._cli.shapes.recorded import cases_of
 from matmill._cli.terminal import Failures, new_console, progress, short_errors
 from matmill._plan.machine import Machine
 from matmill._planner import loading, tuning_file
@@ -32,6 +33,8 @@ app = typer.Typer(
 )
 
 _SHAPES_HELP = "A CSV file with the columns m, n, k and others, where m may be a range; or a MATMILL_RECORD file."
+_ONLY_HELP = "Only the cases whose names have these words, and lack those after a !. Repeatable."
+_AGAINST_HELP = f"What layers are timed beside, of: {', '.join(AGAINST)}. Repeatable."
 _UNUSABLE = "PyTorch cannot use the NVIDIA GPU here; `matmill info` says why"
 
 
@@ -46,11 +49,11 @@ def _parse_shape(text: str) -> Case:
 def _dense_shapes(file: Path) -> list[Shape]:
     """Says what it leaves out."""
     shapes = read_shapes(file)
-    others = [shape for shape in shapes if isinstance(shape, Record) and shape.function != "matmul"]
+    others = [shape for shape in shapes if isinstance(shape, Record) and not shape.can_be_timed]
     if len(others) == len(shapes):
         raise ValueError(f"{file} has no call of matmul or linear, and only `matmill warm` takes the others")
     if others:
-        functions = ", ".join(sorted({shape.function for shape in others}))
+        functions = ", ".join(sorted({"a gate's gradient" if x.gate == "gradient" else x.function for x in others}))
         typer.echo(f"Leaving out {len(others)} calls of {functions}, which only `matmill warm` takes", err=True)
     return shapes
 
@@ -58,9 +61,10 @@ def _dense_shapes(file: Path) -> list[Shape]:
 def _shapes_for_c(file: Path) -> list[Shape]:
     """Says what it leaves out."""
     shapes = _dense_shapes(file)
-    packed = [x for x in shapes if isinstance(x, Record) and x.function == "matmul" and x.weight_format]
-    if packed:
-        typer.echo(f"Leaving out {len(packed)} calls with packed weights, which the C library lacks", err=True)
+    if others := [x for x in shapes if isinstance(x, Record) and x.can_be_timed and not c_library.takes(x)]:
+        kinds = {"expert ids" if x.is_indexed else "gates" if x.gate else "packed weights" for x in others}
+        text = f"Leaving out {len(others)} calls with {' or '.join(sorted(kinds))}, which the C library lacks"
+        typer.echo(text, err=True)
     return shapes
 
 
@@ -79,6 +83,33 @@ def _select(
     return selection
 
 
+def _narrowed(selection: dict[str, list[Case]], only: list[str], against: list[str]) -> dict[str, list[Case]]:
+    for text in only:
+        if not any(_is_named(case, text) for cases in selection.values() for case in cases):
+            raise ValueError(f"--only is {text!r}, but no case of {', '.join(selection)} has all those words")
+    if only:
+        selection = {
+            suite: [case for case in cases if any(_is_named(case, text) for text in only)]
+            for suite, cases in selection.items()
+        }
+    if not against:
+        return selection
+    if unknown := set(against) - AGAINST.keys():
+        raise ValueError(f"--against is {min(unknown)!r}, but must be one of {', '.join(AGAINST)}")
+    if not any(isinstance(case, Layer) for cases in selection.values() for case in cases):
+        raise ValueError("--against applies to the suites gated, experts and loss; add one")
+    return {
+        suite: [replace(case, against=tuple(against)) if isinstance(case, Layer) else case for case in cases]
+        for suite, cases in selection.items()
+    }
+
+
+def _is_named(case: Case, text: str) -> bool:
+    """Whether the case's name has each word of the text, and none of those that start with a !."""
+    words = re.split(r"[ ,]+", str(case))
+    return all((word.removeprefix("!") in words) != word.startswith("!") for word in re.findall(r"[^ ,]+", text))
+
+
 def _models(failures: Failures) -> list[Machine]:
     """Each model among the NVIDIA GPUs that work."""
     return list(dict.fromkeys(nvidia_gpus(failures).values()))
@@ -93,6 +124,8 @@ def _measure(selection: dict[str, list[Case]], results: report.Report, output: P
             with results.failures.of(case):
                 result = measure.measure(suite, case, results.device, len(selection[suite]), results.failures)
                 results.results.append(result)
+                if isinstance(case, Layer):  # their suites take minutes
+                    print(report.line(result), flush=True)
             if output and results.results:
                 results.write_json(output / "results.json")
                 results.write_markdown(output / "report.md")
@@ -118,12 +151,15 @@ def bench(
     shapes: Annotated[Path | None, typer.Option(metavar="FILE", help=_SHAPES_HELP)] = None,
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Gets results.json, report.md and a plot.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also write a Chrome trace, trace.json.")] = False,
+    only: Annotated[list[str] | None, typer.Option(metavar="WORDS", help=_ONLY_HELP)] = None,
+    against: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_AGAINST_HELP)] = None,
+    kernels: Annotated[int, typer.Option(metavar="N", min=0, help="Also list each candidate's N longest kernels.")] = 0,
 ) -> None:
     """Check and time products side by side with PyTorch. With no suite or shape, a short selection."""
     with short_errors() as failures:
         device, console = best_device(), new_console()
         selection = _select(device, suites or [], shape or [], batch, shapes)
-        selection = selection or {"selection": short_selection(device)}
+        selection = _narrowed(selection or {"selection": short_selection(device)}, only or [], against or [])
         if output:
             output.mkdir(parents=True, exist_ok=True)
         if device.type == "cpu" and _models(failures):
@@ -134,6 +170,9 @@ def bench(
         finally:
             if results.results:
                 _show(results, output, console)
+        for result in results.results if kernels else ():
+            with failures.of(f"profiling {result.case}"):
+                print(*measure.kernel_lists(result.case, device, kernels), sep="\n", flush=True)
         if profile and results.results:
             path = (output or Path()) / "trace.json"
             measure.write_trace([each.case for each in results.results], device, path)
@@ -155,8 +194,7 @@ def tune(shapes: Annotated[Path, typer.Option(metavar="FILE", help=_SHAPES_HELP)
         with progress(cases, cases) as steps:
             for case in steps:
                 with failures.of(case), matmill.options(**case.options):
-                    a, b, keywords = case.make_inputs(device)
-                    print(f"{case}: {matmill.tune(a, b, **keywords)._configuration}")
+                    print(f"{case}: {case.tune(case.make_inputs(device))}")
         if len(failures) < len(cases):
             typer.echo(f"Stored in {tuning_file.path_for(loading.machine_of(device.index))}")
 

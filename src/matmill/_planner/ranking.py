@@ -81,7 +81,7 @@ def choose(problem: Problem | Quantization, machine: Machine, with_triton: bool 
     if isinstance(problem, Dequantization):
         return dequantizer.plan(problem, machine)
     builders = ranked(problem, machine, _backends(problem, machine, with_triton))
-    if tuned := problem.form == "dense" and builders.get(tuning_file.lookup(problem, machine) or ""):
+    if tuned := problem.form in ("dense", "indexed") and builders.get(tuning_file.lookup(problem, machine) or ""):
         return replace(tuned(), _tuned=True)
     return next(iter(builders.values()))()
 

@@ -38,6 +38,17 @@ def _median_of_rounds(samplers: Mapping[Name, Callable[[], float]], rounds: int)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def _behind_another(work: Callable[[], object]) -> float:
+    """The GPU's microseconds for it."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    work()  # keeps the GPU busy, which hides the launch of the timed one
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
 def _graph_sampler(
     function: Callable[[Inputs], object], sets: Sequence[Inputs], calls: int, pool: Any
 ) -> Callable[[], float]:
@@ -48,17 +59,7 @@ def _graph_sampler(
             function(sets[call % len(sets)])
     finally:
         graph.capture_end()
-
-    def sample() -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # keeps the GPU busy, which hides the launch of the timed replay
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / calls
-
-    return sample
+    return lambda: _behind_another(graph.replay) / calls
 
 
 _side_streams: dict[int, torch.cuda.Stream] = {}  # one each: cuBLAS keeps a workspace for every stream that it sees
@@ -129,6 +130,18 @@ def compare(
         torch.cuda.empty_cache()  # the graphs are gone, and nothing else can use their pool
         return times
     return _median_of_rounds({name: _cpu_sampler(f, sets, sample_us) for name, f in candidates.items()}, rounds)
+
+
+def compare_queued(
+    candidates: Mapping[Name, Callable[[Inputs], object]], sets: Sequence[Inputs], rounds: int
+) -> dict[Name, float]:
+    """Microseconds per call on the current GPU, without graphs, for calls that take milliseconds."""
+
+    def sampler(function: Callable[[Inputs], object]) -> Callable[[], float]:
+        turns = itertools.cycle(sets)
+        return lambda: _behind_another(lambda: function(next(turns)))
+
+    return _median_of_rounds({name: sampler(function) for name, function in candidates.items()}, rounds)
 
 
 def host_times(

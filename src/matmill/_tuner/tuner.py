@@ -1,6 +1,7 @@
 """Measures the candidate plans of a call on copies of its tensors, and stores the fastest."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 
@@ -17,6 +18,7 @@ from matmill._tuner import timing
 
 _ENTRANTS = 32  # the cheapest by the cost model
 _FINALISTS = 5
+_MOST_TURNS = 64
 
 
 def _span(x: torch.Tensor) -> int:
@@ -32,18 +34,46 @@ def _twin(x: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(x.shape, x.stride(), offset)
 
 
+def _twins(x: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Copies of an array of a gate and of the up's. If the two lie in each other's gaps, so do the copies."""
+    apart = (second.data_ptr() - x.data_ptr()) // x.element_size()
+    if abs(apart) >= _span(x) or x.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return _twin(x), _twin(second)
+    both = _twin((second if apart < 0 else x).as_strided((_span(x) + abs(apart),), (1,)))
+    start = both.storage_offset() + max(-apart, 0)
+    return both.as_strided(x.shape, x.stride(), start), both.as_strided(x.shape, x.stride(), start + apart)
+
+
+def _with_twins(call: Call, names: Iterable[str]) -> Call:
+    for name in names:
+        if (second := call.gate and getattr(call.gate.up, name)) is None:
+            call = call._replace(**{name: _twin(getattr(call, name))})
+        else:
+            first, second = _twins(getattr(call, name), second)
+            call = call._replace(**{name: first}, gate=call.gate._replace(up=call.gate.up._replace(**{name: second})))
+    return call
+
+
+def _with_other_ids(calls: list[Call]) -> list[Call]:
+    """An indexed product reads only a few of its experts, so the ids take turns too."""
+    ids, experts = calls[0].offsets, len(calls[0].b)
+    turns = range(max(len(calls), min(experts // ids.numel(), _MOST_TURNS)))
+    return [calls[turn % len(calls)]._replace(offsets=(ids + turn * ids.numel()) % experts) for turn in turns]
+
+
 def rehearsals(call: Call) -> list[Call]:
     """Calls like this one that write to scratch memory, on enough copies of the factors to outlast the L2 cache.
 
-    All the tensors of a packed weight are copied.
+    All the tensors of a packed weight are copied, and those of a gate's up.
     """
     if call.out is not None:
-        twin = call._replace(out=_twin(call.out))
+        twin = _with_twins(call, ["out"])
         overlaps = _native.signature(twin) != _native.signature(call)  # so the result goes to new memory first
         call = call._replace(out=None, out_dtype=call.out.dtype) if overlaps else twin
     rotated = {name: x for name in with_role("factor", "decoding") if (x := getattr(call, name)) is not None}
-    copies = timing.rotation(sum(_span(x) * x.element_size() for x in rotated.values()), call.a.device)
-    return [call] + [call._replace(**{name: _twin(x) for name, x in rotated.items()}) for _ in range(copies - 1)]
+    size = sum(_span(x) * x.element_size() for x in rotated.values()) * (2 if call.gate else 1)
+    calls = [call, *(_with_twins(call, rotated) for _ in range(timing.rotation(size, call.a.device) - 1))]
+    return _with_other_ids(calls) if call.indexed else calls
 
 
 def measure(plans: list[Plan], calls: list[Call], rounds: int, sample_us: float) -> dict[Plan, float]:

@@ -47,7 +47,6 @@ class Case:
     batch_invariant: bool = False
     sm_limit: int | None = None
     eager = False  # whether the host's time counts; if not, the calls are timed in a graph
-    few_rounds = False  # whether it is timed as briefly as in a long suite, in any suite
 
     def __str__(self) -> str:
         alpha, beta = self.factors or (1, 0)
@@ -64,6 +63,10 @@ class Case:
         }
         words = [f"{size} of" for size in self.batch_shape] + [f"{self.m}x{self.n}x{self.k}", self.layout, self.dtype]
         return " ".join(words + [note for note, applies in notes.items() if applies])
+
+    @property
+    def gpu_rounds(self) -> int:
+        return 25  # at the power limit the clock jumps by 10% between samples
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -146,6 +149,10 @@ class Case:
         plan = matmill.explain(x.a, x.b, **x.keywords)
         return plan._configuration, plan._tuned
 
+    def tune(self, x: Inputs) -> str:
+        """Returns the name of the plan that it has stored."""
+        return matmill.tune(x.a, x.b, **x.keywords)._configuration
+
     def _has_8bit_peer(self, device: torch.device) -> bool:
         """cuBLAS takes few layouts and sizes in these types."""
         if device.type != "cuda" or torch.version.hip or self.layout != "NT" or self.n % 16 or self.k % 16:
@@ -188,6 +195,18 @@ class Case:
         if not error <= allowed:
             raise WrongResultError(f"{self} is wrong: its error is {error:.2g}, where {allowed:.2g} is allowed")
         return error
+
+    def errors(self, x: Inputs) -> list[float]:
+        """That of its check, and then any RMS errors."""
+        return [self.check(x), *self.rms_errors(x)]
+
+    def time(self, candidates: Peers, count: int, device: torch.device, rounds: int) -> dict[str, float]:
+        """The microseconds of each candidate, on `count` sets of inputs."""
+        return timing.compare(candidates, range(count), device, rounds, eager=self.eager)
+
+    def peak_bytes(self, candidates: Peers, device: torch.device) -> dict[str, int]:
+        """The most memory that each candidate takes beyond its inputs, where that is of interest."""
+        return {}
 
     def rms_errors(self, x: Inputs) -> list[float]:
         """Of matmill and of its peer in float8, relative to the size of the result."""

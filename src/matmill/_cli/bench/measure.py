@@ -1,18 +1,23 @@
 """Checks and times one case."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import matmill
+from matmill._cli.bench import layer_workers
 from matmill._cli.bench.case import Case
+from matmill._cli.bench.kernels import top_kernels
+from matmill._cli.bench.layer_case import NO_PEER, Layer
 from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.peers import Inputs, Peers, on_sets
 from matmill._cli.bench.roofline import Roofline
@@ -21,7 +26,6 @@ from matmill._planner import loading
 from matmill._tuner import timing
 
 LONG_SUITE = 50  # from this many cases on, their distribution matters more than any one of them
-_GPU_ROUNDS = 25  # at the power limit the clock jumps by 10% between samples
 _GPU_ROUNDS_IF_LONG = 7
 _CPU_ROUNDS = 5
 
@@ -39,8 +43,10 @@ class Result:
     peer_microseconds: float
     peers: dict[str, float]  # the microseconds of each
     roofline: Roofline
-    rms_error: float | None = None  # these two for float8, where libraries accumulate in different ways
+    rms_error: float | None = None  # these two for float8 and for layers, which libraries round in different ways
     peer_rms_error: float | None = None
+    functions_microseconds: float | None = None  # of a layer through the public functions
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # of matmill and of each other candidate
 
     @property
     def ratio(self) -> float:
@@ -84,10 +90,12 @@ def _device_for(case: Case, best: torch.device) -> torch.device:
 
 
 def compile_ahead(cases: list[Case], best: torch.device) -> None:
-    """Compiles the kernels of dense and packed products and of their peers in parallel, which first calls would not.
+    """Compiles the kernels of products, of layers and of their peers in parallel, which first calls would not.
 
     What fails here is left to the case's own call, which reports it or takes Triton's own launcher.
     """
+    if best.type == "cuda":
+        layer_workers.compile_ahead([case for case in cases if isinstance(case, Layer)], best)
     plans, started = [], set[Hashable]()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for case in cases:
@@ -106,7 +114,7 @@ def compile_ahead(cases: list[Case], best: torch.device) -> None:
 def _rounds(case: Case, device: torch.device, suite_length: int) -> int:
     if device.type == "cpu":
         return _CPU_ROUNDS
-    return _GPU_ROUNDS_IF_LONG if case.few_rounds or suite_length >= LONG_SUITE else _GPU_ROUNDS
+    return _GPU_ROUNDS_IF_LONG if suite_length >= LONG_SUITE else case.gpu_rounds
 
 
 def _candidates(case: Case, sets: list[Inputs], failures: Failures | None) -> Peers:
@@ -125,11 +133,16 @@ def measure(
     torch.manual_seed(0)
     sets, rounds = case.input_sets(device), _rounds(case, device, suite_length)
     with _settings(case):
-        error, errors = case.check(sets[0]), case.rms_errors(sets[0])
-        times = timing.compare(_candidates(case, sets, failures), range(len(sets)), device, rounds, eager=case.eager)
+        error, *errors = case.errors(sets[0])
+        candidates = _candidates(case, sets, failures)
+        if candidates.keys() <= {"matmill", NO_PEER}:
+            raise RuntimeError(f"{case} has no peer to be timed against")
+        times, peaks = case.time(candidates, len(sets), device, rounds), case.peak_bytes(candidates, device)
         plan, roofline = case.plan(sets[0]), Roofline.measure(case, device)
-    ours, peer = times.pop("matmill"), min(times, key=times.__getitem__)
-    return Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline, *errors)
+    ours, functions, peer = times.pop("matmill"), times.pop(NO_PEER, None), min(times, key=times.__getitem__)
+    result = Result(suite, case, device_name(device), *plan, error, ours, peer, times[peer], times, roofline)
+    rms: dict[str, Any] = dict(zip(("rms_error", "peer_rms_error"), errors, strict=False))
+    return replace(result, **rms, functions_microseconds=functions, peak_bytes=peaks)
 
 
 def host_times(device: torch.device) -> dict[str, float]:
@@ -137,6 +150,14 @@ def host_times(device: torch.device) -> dict[str, float]:
     case = Case(8, 8, 8, "float32", "NN") if device.type == "cpu" else Case(256, 256, 256)
     a, b, _ = case.make_inputs(device)
     return timing.host_times({"matmill": lambda: matmill.matmul(a, b), "torch.mm": lambda: torch.mm(a, b)}, device)
+
+
+def kernel_lists(case: Case, best: torch.device, most: int) -> Iterator[str]:
+    """Of matmill and of each peer. They are taken after the timings, as the profiler slows later launches."""
+    sets = [case.make_inputs(device := _device_for(case, best))]
+    with _settings(case):
+        for name, function in _candidates(case, sets, Failures()).items():  # any failure has been named
+            yield top_kernels(f"{name}, on {case}", functools.partial(function, 0), device, most)
 
 
 def write_trace(cases: list[Case], best: torch.device, path: Path) -> None:

@@ -11,7 +11,7 @@ import torch
 from matmill import PackedWeight
 from matmill._cli.bench import packed_peers, peers
 from matmill._cli.bench.case import TOLERANCES, Case, Comparisons, WrongResultError
-from matmill._cli.bench.peers import Inputs, PeerMakers, Peers
+from matmill._cli.bench.peers import Inputs, PeerMakers, Peers, relative_rms
 from matmill._plan.operands import DTYPES, FORMATS, bytes_of
 from matmill._plan.problem import ceil_div
 from matmill._tuner import timing
@@ -51,10 +51,13 @@ class Packed(Case):
     """M rows against a weight of (N, K), in the format that `pack` gives by default. `b` of its inputs is its `mT`."""
 
     format: str = "int4"
-    few_rounds = True
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k} {self.dtype} by {self.format}"
+
+    @property
+    def gpu_rounds(self) -> int:
+        return 7
 
     @property
     def _group_size(self) -> int:
@@ -112,7 +115,7 @@ class Packed(Case):
 
         def checked(make: packed_peers.Maker) -> Callable[[int], object]:
             peer = packed_peers.rotated(make(sets[0]), sets, len(sets))
-            if not (error := _relative_rms(peer(0), self.run(sets[0]))) <= _PEER_TOLERANCE:
+            if not (error := relative_rms(peer(0), self.run(sets[0]))) <= _PEER_TOLERANCE:
                 raise WrongResultError(f"its result is wrong, with a relative RMS error of {error:.2g}")
             return peer
 
@@ -120,10 +123,6 @@ class Packed(Case):
 
     def _comparisons(self, x: Inputs) -> Comparisons:
         result, expected = self.run(x), peers.reference(widened(x))
-        if not (error := _relative_rms(result, expected)) <= (allowed := TOLERANCES[self.dtype] / 2):
+        if not (error := relative_rms(result, expected)) <= (allowed := TOLERANCES[self.dtype] / 2):
             raise WrongResultError(f"{self} is wrong: its RMS error is {error:.2g}, where {allowed:.2g} is allowed")
         yield result, expected, 0
-
-
-def _relative_rms(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((result - expected.float()).norm() / expected.float().norm())

@@ -1,17 +1,16 @@
 """What a product with a packed weight is measured against. Each peer rotates through copies of its own weight."""
 
-import contextlib
 import copy
 import importlib.util
 import json
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 
 import matmill
 from matmill._call import decoding
-from matmill._cli.bench.peers import Inputs, Peers
+from matmill._cli.bench.peers import Inputs, Peers, any_error
 
 _MOST_ROWS_FOR_TORCH = {"cuda": 64, "cpu": 128}  # its 4-bit product is made for few rows, and far behind with more
 _HUMMING_FORMATS: dict[str, dict[str, Any]] = {  # it has no NF4
@@ -67,16 +66,7 @@ def _torch_int4(x: Inputs) -> Product:
     return Product(lambda a, weight: multiply(a, weight[0], group_size, weight[1]), (tiles, groups))
 
 
-@contextlib.contextmanager
-def _any_error() -> Iterator[None]:
-    """Another library's failure may be of any class, and is not to end the run."""
-    try:
-        yield
-    except Exception as error:
-        raise RuntimeError(repr(error)) from error
-
-
-@_any_error()
+@any_error()
 def _import_humming() -> tuple[Any, Any]:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
@@ -98,7 +88,7 @@ def _for_humming(weight: matmill.PackedWeight) -> dict[str, torch.Tensor]:
     return tensors
 
 
-@_any_error()
+@any_error()
 def _humming(x: Inputs) -> Product:
     """It is told its own default choice for this M, as it would otherwise compile the kernels for every M."""
     (layer_class, default_choice), (k, n) = _import_humming(), x.b.shape

@@ -1,6 +1,7 @@
 """What matmill is measured against. Where there are several ways to do a case, the fastest counts."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,21 @@ class Inputs(NamedTuple):
 Peer = Callable[[Inputs], object]
 Peers = dict[str, Callable[[int], object]]  # each takes the number of a set of inputs
 PeerMakers = dict[str, Callable[[], Callable[[int], object]]]
+
+
+@contextlib.contextmanager
+def any_error() -> Iterator[None]:
+    """Another library's failure may be of any class, and is not to end the run."""
+    try:
+        yield
+    except RuntimeError:
+        raise
+    except Exception as error:
+        raise RuntimeError(repr(error)) from error
+
+
+def relative_rms(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((result.float() - expected).norm() / expected.float().norm())
 
 
 def _matmul(x: Inputs) -> object:
@@ -72,7 +88,7 @@ def quantized(x: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
     return (q if dtype.is_floating_point else q.round_()).to(dtype).view(m, n), scale[:, 0, :, 0]
 
 
-def _dequantized(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+def dequantized(x: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
     if scale is None:
         return x
     for axis in range(-min(x.dim(), scale.dim(), 2), 0):
@@ -114,7 +130,7 @@ def reference(x: Inputs) -> torch.Tensor:
     """The result in a wider type, where there is one."""
     narrow = x.a.element_size() <= 2 and (x.a.is_floating_point() or bool({"a_scale", "b_scale"} & x.keywords.keys()))
     wide = torch.float32 if narrow else torch.float64
-    a, b = (_dequantized(each.to(wide), x.keywords.get(name)) for each, name in ((x.a, "a_scale"), (x.b, "b_scale")))
+    a, b = (dequantized(each.to(wide), x.keywords.get(name)) for each, name in ((x.a, "a_scale"), (x.b, "b_scale")))
     return _with_epilogue(torch.matmul(a, b), x.keywords)
 
 

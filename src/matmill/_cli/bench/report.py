@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from matmill._cli.bench import packed_means, packed_peers
+from matmill._cli.bench.layer_case import AGAINST, NO_PEER, Layer, lacks_liger
 from matmill._cli.bench.measure import LONG_SUITE, Result, device_name
 from matmill._cli.bench.packed_case import Packed
 from matmill._cli.terminal import Failures
@@ -25,6 +26,7 @@ _FAR = 1.1  # the share of a roofline beyond which it says little about other ca
 _LEGEND = "A ratio is the peer's time over matmill's. Under roofline is the share of it that matmill reached."
 _MEANS = "The geometric mean of the ratios to each peer, and in brackets the lowest"
 _NO_HUMMING = "Humming is not among the peers, as it is not installed: pip install humming-kernels"
+_NO_LIGER = "Liger is not among the peers, as it is not installed: pip install liger-kernel"
 _BEATEN = (
     "A roofline that a case has beaten by far is no ceiling, so its other shares are marked with a ?. Either the "
     "device was busy while it was measured, or the data fit in a cache, or the peer is slow in that type."
@@ -49,7 +51,18 @@ def _peers(result: Result) -> str:
     """Its name, or for several each one's ratio, the fastest first."""
     ranked = sorted(result.peers, key=result.peers.__getitem__)
     each = (f"{name} {result.peers[name] / result.microseconds:.2f}x" for name in ranked)
-    return ", ".join(each) if len(ranked) > 1 else result.peer
+    text = ", ".join(each) if len(ranked) > 1 else result.peer
+    if result.functions_microseconds:
+        text += f"; {NO_PEER} {_figure(result.functions_microseconds)} µs"
+    if result.peak_bytes:
+        text += "; peak MB: " + ", ".join(f"{name} {peak / 1e6:.0f}" for name, peak in result.peak_bytes.items())
+    return text
+
+
+def line(result: Result) -> str:
+    """For a case that has just finished."""
+    peers = _peers(result) if len(result.peers) > 1 else f"{result.ratio:.2f}x {_peers(result)}"
+    return f"{result.case}: {_figure(result.microseconds)} µs; {peers}"
 
 
 def _terminal_table(title: str, columns: Iterable[Column], rows: Iterable[list[str]]) -> Table:
@@ -104,6 +117,13 @@ class Report:
         on_gpu = any(isinstance(x.case, Packed) and x.case.backend != "cpu" for x in self.results)
         return on_gpu and self.device.type == "cuda" and not packed_peers.has_humming()
 
+    def _layer_notes(self) -> list[str]:
+        layers = [x.case for x in self.results if isinstance(x.case, Layer)]
+        names = dict.fromkeys(name for layer in layers for name in layer.names() if name in AGAINST)
+        notes = ["; ".join(f"'{name}' is {AGAINST[name]}" for name in names) + "."] if names else []
+        wanted = any("liger" in layer.against and "liger" in layer.ways() for layer in layers)
+        return notes + ([_NO_LIGER] if wanted and lacks_liger() else [])
+
     def _cells(self, result: Result) -> list[str]:
         figures = map(_figure, (result.microseconds, result.tflops, result.tbs, result.peer_microseconds))
         name = f"{result.case} (tuned)" if result.tuned else str(result.case)
@@ -133,6 +153,7 @@ class Report:
             f"Every result shown passed its check. Plans are the default ones{but}.",
             _LEGEND,
             *([_NO_HUMMING] if self._lacks_humming() else []),
+            *self._layer_notes(),
             *([_BEATEN] if any(map(self._is_beaten, self.results)) else []),
             *(_ceilings(device, self.results) for device in dict.fromkeys(x.device for x in self.results)),
             f"Host time of a small eager call: {host}.",

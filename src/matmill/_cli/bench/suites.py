@@ -7,6 +7,8 @@ import torch
 
 from matmill import _native
 from matmill._cli.bench.case import SCALES, Case
+from matmill._cli.bench.layer_case import Layer
+from matmill._cli.bench.layers import ExpertLayer, GatedBlock, Loss
 from matmill._cli.bench.other_cases import Experts, Listed, Quantizing, SingleTile
 from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.sweep import sweep
@@ -46,6 +48,29 @@ def _packed_suites(cases: Callable[[str], list[Case]]) -> dict[str, list[Case]]:
     parts = {f"packed-{format}": cases(format) for format in FORMATS}
     return {"packed": [case for part in parts.values() for case in part], **parts}
 
+
+def _gated(hidden: int, inner: int, tokens: tuple[int, ...], trained: int) -> list[Layer]:
+    return [*(GatedBlock(m, inner, hidden) for m in tokens), GatedBlock(trained, inner, hidden, gradients=True)]
+
+
+def _experts(shape: tuple[int, int, int, int], tokens: tuple[int, ...], trained: int) -> list[Layer]:
+    experts, per_token, hidden, inner = shape
+    layer = ExpertLayer(trained, inner, hidden, batch=experts, per_token=per_token)
+    forward = [replace(layer, m=m, format=format) for format in (None, "int4", "mxfp4") for m in tokens]
+    return [*forward[: len(tokens)], replace(layer, gradients=True), *forward[len(tokens) :]]
+
+
+_EXPERTS = ((128, 8, 2048, 768), (8, 2, 4096, 14336), (32, 4, 2880, 2880))  # of Qwen3-30B-A3B, Mixtral and gpt-oss
+_LAYERS: dict[str, list[Layer]] = {
+    "gated": _gated(4096, 14336, (1, 16, 4096), 8192),
+    "experts": [case for shape in _EXPERTS for case in _experts(shape, (1, 16, 256, 4096), 8192)],
+    "loss": [Loss(16384, 128256, 4096, gradients=True), Loss(16384, 151936, 1024, gradients=True)],
+}
+_SMALL_LAYERS: dict[str, list[Layer]] = {
+    "gated": _gated(1024, 3584, (1, 16, 256), 256),
+    "experts": _experts((32, 4, 1024, 384), (1, 16, 256), 256),
+    "loss": [Loss(512, 16032, 512, gradients=True), Loss(512, 18992, 128, gradients=True)],
+}
 
 SUITES: dict[str, list[Case]] = {
     "dense": [
@@ -112,6 +137,8 @@ SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["d
 SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
 _WITHOUT_GPU = _packed_suites(_packed_on_cpu)
 SUITES |= _packed_suites(_packed) | {"packed-cpu": _WITHOUT_GPU["packed"]}
+SUITES |= {name: [*cases] for name, cases in _LAYERS.items()}
+_WITHOUT_GPU |= {name: [replace(x, against=("separate",)) for x in cases] for name, cases in _SMALL_LAYERS.items()}
 
 
 def suite_on(device: torch.device, name: str) -> list[Case]:

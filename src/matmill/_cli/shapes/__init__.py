@@ -11,6 +11,7 @@ from typing import BinaryIO
 import webencodings  # type: ignore[import-untyped]
 
 from matmill._cli.shapes.csv_file import parse_rows
+from matmill._cli.shapes.expert_kernels import steps_around
 from matmill._cli.shapes.record import FORMAT, LONGEST_LINE, Record, parse_records
 from matmill._cli.shapes.row import Row
 from matmill._files import open_at_once
@@ -63,5 +64,7 @@ def read_shapes(path: Path) -> list[Shape]:
 
 def kernels_for(shapes: Iterable[Shape], machine: Machine) -> list[Kernel]:
     """Every kernel that these calls will need."""
-    problems = dict.fromkeys(filter(None, (record.problem() for shape in shapes for record in shape.records())))
-    return list(dict.fromkeys(step.kernel for each in problems for step in ranking.choose(each, machine)._steps))
+    problems = {record: problem for shape in shapes for record in shape.records() if (problem := record.problem())}
+    steps = [step for each in dict.fromkeys(problems.values()) for step in ranking.choose(each, machine)._steps]
+    steps += (step for record in problems for step in steps_around(record, machine))
+    return list(dict.fromkeys(step.kernel for step in steps))

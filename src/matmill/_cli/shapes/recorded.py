@@ -1,8 +1,7 @@
-"""The cases of a shapes file, for the benchmark and the tuner."""
+"""A recorded call of `matmul` as a case, for the benchmark and the tuner."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -13,7 +12,6 @@ from matmill._cli.bench.case import TOLERANCES, Case, Comparisons
 from matmill._cli.bench.packed_case import ROUNDING_MARGIN, random_part, widened
 from matmill._cli.bench.peers import Inputs, Peers
 from matmill._cli.shapes.record import PACKED_ARRAYS, Record
-from matmill._cli.shapes.row import Row
 from matmill._plan.operands import OPERANDS, bytes_of
 
 
@@ -41,7 +39,19 @@ class Recorded(Case):
         extras = [name for name, _ in self.record.arrays if OPERANDS[name].is_elementwise]
         if self.record.activation != "none":
             extras.append(self.record.activation)
-        return " +".join([super().__str__(), *extras])
+        return " +".join([super().__str__(), *extras]) + self._packing
+
+    @property
+    def _packing(self) -> str:
+        record, by_groups = self.record, self.record.group_size < self.k
+        if not record.weight_format:
+            return ""
+        zeros = " with zeros" if "zeros" in record.named_arrays else ""
+        return f" by {record.weight_format}{f'/{record.group_size}' if by_groups else ''}{zeros}"
+
+    @property
+    def tolerance(self) -> float:
+        return max(super().tolerance, ROUNDING_MARGIN * TOLERANCES[self.dtype] if self.record.weight_format else 0)
 
     @property
     def out_dtype(self) -> str:
@@ -54,6 +64,8 @@ class Recorded(Case):
 
     def _random(self, name: str, stored: str, count: int, device: torch.device) -> torch.Tensor:
         """Elements for an array. The product is scaled to where an activation bends."""
+        if self.record.weight_format and name in PACKED_ARRAYS:
+            return random_part(name, stored, count, self.record.weight_format, self.k, device)
         dtype = getattr(torch, stored)
         if name.endswith("scale"):
             return torch.rand(count, device=device).add_(1e-6)
@@ -96,20 +108,6 @@ class Recorded(Case):
 class RecordedPacked(Recorded):
     """Such a call with a packed weight. Its peer multiplies by the weight's values, in the type of a."""
 
-    def __str__(self) -> str:
-        record, by_groups = self.record, self.record.group_size < self.k
-        zeros = " with zeros" if "zeros" in record.named_arrays else ""
-        return f"{super().__str__()} by {record.weight_format}{f'/{record.group_size}' if by_groups else ''}{zeros}"
-
-    @property
-    def tolerance(self) -> float:
-        return max(super().tolerance, ROUNDING_MARGIN * TOLERANCES[self.dtype])
-
-    def _random(self, name: str, stored: str, count: int, device: torch.device) -> torch.Tensor:
-        if name not in PACKED_ARRAYS:
-            return super()._random(name, stored, count, device)
-        return random_part(name, stored, count, str(self.record.weight_format), self.k, device)
-
     def make_inputs(self, device: torch.device) -> Inputs:
         a, codes, keywords = super().make_inputs(device)
         tensors: Any = (codes, *(keywords.pop(name, None) for name in PACKED_ARRAYS[1:]))
@@ -123,13 +121,3 @@ class RecordedPacked(Recorded):
 
     def _reference(self, x: Inputs) -> torch.Tensor:
         return peers.reference(widened(x))
-
-
-def cases_of(shapes: Iterable[Row | Record], rows: Callable[[Row], Iterable[int]]) -> Iterator[Case]:
-    """For the dense products that are not empty. `rows` picks from a range of M."""
-    for shape in shapes:
-        if isinstance(shape, Row):
-            bare = not shape.bias and shape.activation == "none"
-            yield from (replace(shape.case, m=m) if bare else Recorded.of(shape.record(m)) for m in rows(shape))
-        elif shape.function == "matmul" and shape.problem():
-            yield (RecordedPacked if shape.weight_format else Recorded).of(shape)
