@@ -1,344 +1,254 @@
-"""Times whole models before and after matmill.nn.convert, side by side.
+"""Times whole models before and after matmill.nn.convert, uncompiled and compiled.
 
-    python tools/bench_models.py [PART ...]
+    python tools/bench_models.py [CASE ...] [--variants VARIANT ...] [--kernels N]
 
-On a GPU, a Llama with the 8B model's sizes, eight layers and random bfloat16 weights:
-    memory    the peak during convert
-    eager     decoding at batch 1 and 16
-    train     a step of AdamW on 2 sequences of 2048 tokens
-    graphs    decoding under CUDA graphs at batch 1 and 16
-    profile   the kernels of those graphs; not run by default
-On a GPU, an eighth of that model, with four layers and a vocabulary of 16,032; not run by default:
-    formats   a token at batch 1, with the head quantized too: every format in eager mode, and int4 under a CUDA
-              graph, both uncompiled and with both sides compiled. Its variants compile side by side.
-On the CPU:
-    cpu       distilgpt2 on a prompt of 128 tokens: converted bfloat16 against unconverted float32
+The models are transformers' own, with random bfloat16 weights. `llama` is an eighth of Llama-3-8B, and `moe` a
+sixteenth of Qwen3-30B-A3B, with grouped_mm experts. A case is a model and a step:
+    llama-1, llama-16, moe-1, moe-16   a token at that batch, under a CUDA graph, after 128 tokens in a static cache
+    llama-prefill                      2,048 tokens, with all their logits
+    llama-train, moe-train             a forward and a backward pass on 4 x 2,048 tokens, with fuse_loss=True
+    llama-int4                         a token at batch 1, with the head quantized too
+Those run by default. Either model takes any of the steps, and any value of `quantize` in place of int4.
 
-A ratio is the unconverted model's time over the converted one's. A part that fails does not stop the others.
+A ratio is the unconverted model's time over the converted one's, with both compiled or neither. The variants compile
+side by side in processes of their own, and are then timed in turn. One that fails does not stop the others.
 """
 
 import argparse
-import copy
+import contextlib
 import functools
 import gc
 import multiprocessing
+import operator
 import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
-from typing import Any
+import typing
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+from model_steps import DEVICE, PROMPT, STEPS, Decoding, Prefill, Step, Training, difference, hardware, llama, moe, twin
 
+from matmill._cli.bench.kernels import top_kernels
 from matmill._tuner import timing
-from matmill.nn import convert
+from matmill.nn import convert, revert
+from matmill.nn._convert import Scheme
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-PEER = "unconverted"
-BATCHES = (1, 16)
-PROMPT, STEPS = 128, 32  # tokens in the cache, and those decoded in one sample
-FORMATS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4", "int8-weights", "fp8-weights")
-# Of the logits. Random weights amplify rounding far more than trained ones, and two formats round activations too.
-TOLERANCE, TOLERANCES = 0.1, {"fp8": 0.5, "int8": 0.5}
-
-failures: list[str] = []
+MODELS: dict[str, Callable[[bool], Any]] = {"llama": llama, "moe": moe}
+VARIANTS = ("torch", "matmill", "torch-compiled", "matmill-compiled")
 
 
-def llama(tiny: bool, layers: int = 8, vocabulary: int = 128256) -> Any:
-    shrink = 32 if tiny else 1
-    config = LlamaConfig(
-        hidden_size=4096 // shrink,
-        intermediate_size=14336 // shrink,
-        vocab_size=vocabulary // shrink,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        num_hidden_layers=1 if tiny else layers,
-    )
-    torch.manual_seed(0)
-    with DEVICE:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+class Case(NamedTuple):
+    model: str
+    step: type[Step]
+    batch: int
+    length: int
+    calls: int  # in one sample
+    quantize: Any = None
+
+    @property
+    def tolerance(self) -> float:
+        """Random weights amplify rounding far more than trained ones, and it sends a few tokens to other experts."""
+        return 0.5 if self.quantize in ("int8", "fp8") else 0.25 if self.model == "moe" else 0.1
 
 
-def twin(model: Any) -> Any:
-    """A copy that reads the very same weights."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+def _cases_of(model: str) -> dict[str, Case]:
+    token = Case(model, Decoding, 1, PROMPT, STEPS)
+    steps = {"1": token, "16": token._replace(batch=16)}
+    steps |= {"prefill": Case(model, Prefill, 1, 2048, 8), "train": Case(model, Training, 4, 2048, 2)}
+    steps |= {format: token._replace(quantize=format) for format in typing.get_args(Scheme)}
+    return {f"{model}-{name}": case for name, case in steps.items()}
 
 
-def variants(model: Any, fp8: bool = True) -> dict[str, Any]:
-    made = {PEER: model, "converted": convert(twin(model))}
-    return made | ({"fp8": convert(twin(model), quantize="fp8")} if fp8 else {})
+CASES = _cases_of("llama") | _cases_of("moe")
+DEFAULT = ("llama-1", "llama-16", "llama-prefill", "llama-train", "llama-int4", "moe-1", "moe-16", "moe-train")
 
 
-def milliseconds(function: Callable[[], object], calls: int = 1) -> float:
-    synchronize = torch.get_device_module(DEVICE).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        function()
-    synchronize()
-    return (time.perf_counter() - start) * 1e3 / calls
+@dataclass(frozen=True)
+class Job:
+    """A variant of a case. Its methods run in its worker, which keeps what they make."""
+
+    case: Case
+    converted: bool
+    compiled: bool
+    tiny: bool
+    fuse_loss: bool
+
+    @property
+    def worker(self) -> tuple[object, ...]:
+        """Each worker holds a model, and with one for every job they would not fit a GPU."""
+        return self.case.model, self.case.step, self.case.quantize, self.converted
+
+    def warm(self) -> None:
+        """Compiles. If the other workers leave it too little memory, `start` does that."""
+        with contextlib.suppress(torch.OutOfMemoryError):
+            step = _step(self)
+            for _ in range(2 if self.compiled else self.converted):  # torch.compile may compile again for the second
+                step.result()
+
+    def start(self) -> float:
+        """Returns the error against PyTorch's eager model, which has the dequantized weights if there are any."""
+        step, peer = _step(self), _peer(self.case.model, self.tiny)
+        reference = revert(twin(_converted(replace(self, compiled=False)))) if self.case.quantize else peer
+        expected = self.step_of(reference).result()
+        step.result()
+        step.capture()
+        return difference(step.result(), expected)
+
+    def sample(self) -> float:
+        return _step(self).sample(2 if self.tiny else self.case.calls)
+
+    def kernels(self, title: str, most: int) -> str:
+        _step(self).result()
+        return top_kernels(title, _step(self).advance, DEVICE, most)
+
+    def step_of(self, model: Any) -> Step:
+        case = self.case
+        return case.step(model, _peer(case.model, self.tiny), case.batch, 16 if self.tiny else case.length)
 
 
-def difference(result: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((result.float() - expected.float()).norm() / expected.float().norm())
+@functools.cache
+def _peer(model: str, tiny: bool) -> Any:
+    return MODELS[model](tiny)
 
 
-def show(title: str, times: dict[str, float], errors: dict[str, float]) -> None:
-    print(title)
-    for name, ms in times.items():
-        print(f"  {name:12} {ms:9.3f} ms {times[PEER] / ms:6.3f}x   differs by {errors[name]:.2%}", flush=True)
-        if not errors[name] <= TOLERANCES.get(name, TOLERANCE):
-            failures.append(f"{title}: the result of {name} is too far from the peer's")
+@functools.cache
+def _converted(job: Job) -> Any:
+    fuse_loss = job.fuse_loss and job.case.step is Training
+    return convert(twin(_peer(job.case.model, job.tiny)), quantize=job.case.quantize, fuse_loss=fuse_loss)
 
 
-def report(title: str, times: dict[str, float], results: dict[str, torch.Tensor]) -> None:
-    show(title, times, {name: difference(result, results[PEER]) for name, result in results.items()})
+@functools.cache
+def _step(job: Job) -> Step:
+    model = _converted(replace(job, compiled=False)) if job.converted else _peer(job.case.model, job.tiny)
+    return job.step_of(torch.compile(model, dynamic=False) if job.compiled else model)
 
 
-class Decoder:
-    """Greedy decoding with a static cache. A step neither waits for the GPU nor copies from the host."""
-
-    def __init__(self, model: Any, peer: Any, batch: int) -> None:
-        """The peer reads the prompt, so that every model starts from the same cache."""
-        self.model, self.cache = model, StaticCache(config=model.config, max_cache_len=PROMPT + STEPS)
-        self.slots = torch.arange(PROMPT + STEPS, device=DEVICE)
-        torch.manual_seed(1)
-        self.text = torch.randint(model.config.vocab_size, (batch, PROMPT + 1), device=DEVICE)
-        self.logits = self.forward(peer, self.text[:, :PROMPT], self.slots[:PROMPT].expand(batch, -1))
-        self.token, self.position = self.text.new_empty(batch, 1), self.text.new_empty(batch, 1)
-        self.advance: Callable[[], None] = self.step
-
-    def forward(self, model: Any, tokens: torch.Tensor, positions: torch.Tensor) -> Any:
-        mask = self.slots <= positions[:, None, :, None]  # transformers takes one of four dimensions as it is
-        return model(tokens, mask, positions, self.cache, use_cache=True, logits_to_keep=1).logits
-
-    def step(self) -> None:
-        self.logits = self.forward(self.model, self.token, self.position)
-        self.token.copy_(self.logits.argmax(-1))
-        self.position.add_(1)
-
-    def rewind(self) -> None:
-        self.token.copy_(self.text[:, PROMPT:])
-        self.position.fill_(PROMPT)
-        for layer in self.cache.layers:
-            layer.cumulative_length.fill_(PROMPT)
-
-    def capture(self) -> None:
-        for _ in range(2):  # torch.compile may compile again for the second
-            self.first_logits()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.step()
-        self.advance = graph.replay
-
-    def first_logits(self) -> Any:
-        self.rewind()
-        self.advance()
-        return self.logits.clone()
-
-    def sample(self, steps: int) -> float:
-        self.rewind()
-        return milliseconds(self.advance, steps)
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
-def decoders(models: dict[str, Any], batch: int, graphs: bool) -> dict[str, Decoder]:
-    made = {name: Decoder(model, models[PEER], batch) for name, model in models.items()}
-    if graphs:
-        for decoder in made.values():
-            decoder.capture()
-    return made
+class Run:
+    """The workers. Only one uses the GPU while anything is timed."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.stack, self.failures = stack, list[str]()
+        self.workers: dict[object, ProcessPoolExecutor] = {}
+
+    def submit(self, job: Job, function: Callable[[], Any]) -> Future[Any]:
+        if job.worker not in self.workers:
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self.workers[job.worker] = self.stack.enter_context(pool)
+        return self.workers[job.worker].submit(function)
+
+    def ask(self, job: Job, function: Callable[[], Any]) -> Any:
+        return self.submit(job, function).result()
+
+    @contextlib.contextmanager
+    def failing_alone(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(traceback.format_exception(error.__cause__ or error)[-1][-1500:], file=sys.stderr, flush=True)
+            self.failures.append(f"{subject}: {type(error).__name__}")
+
+    def warm(self, rows: dict[str, dict[str, Job]]) -> set[Job]:
+        """Side by side. Returns the jobs that are ready."""
+        futures, releases, ready = {}, [], set()
+        for title, row in rows.items():
+            for variant, job in row.items():
+                with self.failing_alone(f"{title}, {variant}"):  # its worker may have died
+                    if job not in futures:
+                        futures[job] = f"{title}, {variant}", self.submit(job, job.warm)
+                        releases.append(self.submit(job, _release_memory))
+        for job, (subject, future) in futures.items():
+            with self.failing_alone(subject):
+                future.result()
+                ready.add(job)
+        wait(releases)
+        return ready
+
+    def time(self, title: str, row: dict[str, Job], started: dict[Job, float]) -> None:
+        for variant, job in row.items():
+            if job not in started:
+                with self.failing_alone(f"{title}, {variant}"):
+                    started[job] = self.ask(job, job.start)
+        if not (row := {variant: job for variant, job in row.items() if job in started}):
+            return
+        samplers = {variant: functools.partial(self.ask, job, job.sample) for variant, job in row.items()}
+        times, cells = timing._median_of_rounds(samplers, 9), []
+        for variant, job in row.items():
+            cells.append(f"{variant} {times[variant]:.3f} ms" + f" (differs by {started[job]:.1%})" * job.converted)
+            if not started[job] <= job.case.tolerance:
+                self.failures.append(f"{title}, {variant}: its result differs from PyTorch's by {started[job]:.1%}")
+        ratio = f"{operator.truediv(*times.values()):.3f}x" if len(times) == 2 else ""
+        print(f"{title:24}{ratio:8}{', '.join(cells)}", flush=True)
+
+    def release(self, row: dict[str, Job]) -> None:
+        for job in row.values():
+            with contextlib.suppress(RuntimeError):  # a worker that has died has released its memory
+                self.ask(job, _release_memory)
 
 
-@torch.no_grad()
-def decode(tiny: bool, graphs: bool) -> None:
-    models = variants(llama(tiny))
-    for batch in BATCHES:
-        made = decoders(models, batch, graphs)
-        logits = {name: decoder.first_logits() for name, decoder in made.items()}
-        samplers = {name: functools.partial(each.sample, STEPS if graphs else 6) for name, each in made.items()}
-        title = f"A token at batch {batch}, {'under CUDA graphs' if graphs else 'in eager mode'}"
-        report(title, timing._median_of_rounds(samplers, 9 if graphs else 15), logits)
+def _rows(arguments: argparse.Namespace, compiled: bool) -> dict[str, dict[str, Job]]:
+    """The unconverted variant comes first in each."""
+    rows = {}
+    for name in arguments.cases or DEFAULT:
+        row = {}
+        for variant, converted in zip(VARIANTS[2:] if compiled else VARIANTS[:2], (False, True), strict=True):
+            if variant in arguments.variants:
+                case = CASES[name] if converted else CASES[name]._replace(quantize=None)
+                row[variant] = Job(case, converted, compiled, arguments.tiny, arguments.fuse_loss)
+        if row:
+            rows[f"{name}{', compiled' * compiled}"] = row
+    return rows
 
 
-class Variant:
-    """An eighth of the Llama in one format. It is checked against PyTorch's model with the dequantized weights."""
-
-    def __init__(self, peer: Any, name: str) -> None:
-        self.peer, self.model = peer, peer if name == PEER else convert(twin(peer), quantize=name)  # type: ignore[arg-type]
-
-    def start(self, graph: bool, compiled: bool = False) -> float:
-        """Compiles and captures. Returns the error of the logits."""
-        reference = twin(self.peer)
-        for layer, source in zip(reference.modules(), self.model.modules(), strict=True):
-            if isinstance(layer, torch.nn.Linear):
-                layer.weight = torch.nn.Parameter(source.weight.clone())
-        expected = Decoder(reference, self.peer, 1).first_logits()
-        self.decoder = Decoder(torch.compile(self.model, dynamic=False) if compiled else self.model, self.peer, 1)
-        if graph and DEVICE.type == "cuda":
-            self.decoder.capture()
-        return difference(self.decoder.first_logits(), expected)
-
-    def sample(self, steps: int) -> float:
-        return self.decoder.sample(steps)
-
-
-def eighth_of_llama(tiny: bool, layers: int = 4) -> Any:
-    return llama(tiny, layers, vocabulary=16032)
-
-
-in_this_worker: list[Variant] = []
-
-
-@torch.no_grad()
-def fill_cache(tiny: bool, name: str) -> None:
-    Variant(eighth_of_llama(tiny, layers=1), name).start(graph=False)
-
-
-@torch.no_grad()
-def compile_in_worker(tiny: bool, name: str) -> float:
-    in_this_worker.append(Variant(eighth_of_llama(tiny), name))
-    return in_this_worker[0].start(graph=True, compiled=True)
-
-
-@torch.no_grad()
-def sample_in_worker() -> float:
-    return in_this_worker[0].sample(STEPS)
-
-
-def sample_through(worker: ProcessPoolExecutor) -> float:
-    return worker.submit(sample_in_worker).result()
-
-
-@torch.no_grad()
-def formats(tiny: bool) -> None:
-    """Each compiled variant has a process of its own. The others are timed in this one, as two processes differ in
-    their host's time; more workers compile their kernels into the cache first."""
-    pool = functools.partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("spawn"))
-    start, pair = time.perf_counter(), (PEER, "int4")
-    with pool(1) as wide_worker, pool(1) as int4_worker:
-        workers = dict(zip(pair, (wide_worker, int4_worker), strict=True))
-        compiled = {name: worker.submit(compile_in_worker, tiny, name) for name, worker in workers.items()}
-        with pool(min(len(FORMATS), (os.cpu_count() or 1) // 2 or 1)) as helpers:
-            for name in FORMATS:
-                helpers.submit(fill_cache, tiny, name)  # this process will meet any error itself
-            peer = eighth_of_llama(tiny)
-            made = {name: Variant(peer, name) for name in (PEER, *FORMATS)}
-        errors = {name: each.start(graph=False) for name, each in made.items()}
-        print(f"(the formats were ready after {time.perf_counter() - start:.0f} s)", flush=True)
-        wait(compiled.values())  # as compiling would disturb the host's times
-        print(f"(the compiled models were ready after {time.perf_counter() - start:.0f} s)")
-
-        samplers = {name: functools.partial(each.sample, 4) for name, each in made.items()}
-        show("A token at batch 1, in eager mode", timing._median_of_rounds(samplers, 5 if tiny else 35), errors)
-        title = f"A token at batch 1, {'under a CUDA graph' if DEVICE.type == 'cuda' else 'without a graph'}"
-        errors = {name: made[name].start(graph=True) for name in pair}
-        samplers = {name: functools.partial(made[name].sample, STEPS) for name in pair}
-        show(f"{title}, both uncompiled", timing._median_of_rounds(samplers, 15), errors)
-        errors = {name: future.result() for name, future in compiled.items()}
-        samplers = {name: functools.partial(sample_through, worker) for name, worker in workers.items()}
-        show(f"{title}, both compiled", timing._median_of_rounds(samplers, 15), errors)
-
-
-@torch.no_grad()
-def profile(tiny: bool) -> None:
-    """A kernel of matmill may start before the last has ended, so the times can add up to more than a step's."""
-    models = variants(llama(tiny))
-    for batch in BATCHES:
-        for name, decoder in decoders(models, batch, graphs=True).items():
-            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-                decoder.sample(4)
-            kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
-            total = sum(kernel.self_device_time_total for kernel in kernels)
-            print(f"{name} at batch {batch}: {sum(each.count for each in kernels) // 4} kernels, {total / 4:.0f} µs")
-            for kernel in kernels[:8]:
-                print(f"  {kernel.self_device_time_total / 4:7.0f} µs in {kernel.count // 4:3} of {kernel.key[:100]}")
-
-
-def train(tiny: bool) -> None:
-    models = variants(llama(tiny).train(), fp8=False)
-    tokens = torch.randint(models[PEER].config.vocab_size, (2, 32 if tiny else 2048), device=DEVICE)
-    optimizer = torch.optim.AdamW(models[PEER].parameters(), lr=0.0, fused=True)  # all the work, on fixed weights
-
-    def step(model: Any) -> Any:
-        optimizer.zero_grad()
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
-        optimizer.step()
-        return model.model.layers[0].mlp.up_proj.weight.grad
-
-    gradients = {name: step(model) for name, model in models.items()}
-    steps = {name: functools.partial(step, model) for name, model in models.items()}
-    times = timing._median_of_rounds({name: functools.partial(milliseconds, f, 2) for name, f in steps.items()}, 7)
-    report(f"A training step on {tokens.numel()} tokens", times, gradients)
-
-
-def memory(tiny: bool) -> None:
-    model = llama(tiny)
-    for quantize in (None, "fp8"):
-        before = torch.cuda.memory_allocated() / 1e6
-        torch.cuda.reset_peak_memory_stats()
-        convert(model, quantize=quantize)
-        peak, after = torch.cuda.max_memory_allocated() / 1e6, torch.cuda.memory_allocated() / 1e6
-        print(f"With quantize={quantize}: {before:.0f} MB before, {peak:.0f} at the peak, {after:.0f} after")
-
-
-@torch.no_grad()
-def cpu(tiny: bool) -> None:
-    peer = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32).eval()
-    models = {
-        PEER: peer,
-        "converted": convert(copy.deepcopy(peer).bfloat16()),
-        "int8": convert(copy.deepcopy(peer), quantize="int8", skip="lm_head"),
-    }
-    torch.manual_seed(0)
-    tokens = torch.randint(peer.config.vocab_size, (1, 8 if tiny else PROMPT))
-    for title, keep in (("every token's logits", 0), ("the last token's logits, as generate() asks", 1)):
-        calls = {name: functools.partial(model, logits_to_keep=keep) for name, model in models.items()}
-        times = timing.compare(calls, [tokens], torch.device("cpu"))
-        logits = {name: call(tokens).logits for name, call in calls.items()}
-        report(f"distilgpt2 on {tokens.numel()} tokens, with {title}", {n: us / 1e3 for n, us in times.items()}, logits)
-
-
-# Graphs come late, as a failed capture can leave CUDA unusable.
-PARTS: dict[str, Callable[[bool], None]] = {
-    "cpu": cpu,
-    "memory": memory,
-    "eager": functools.partial(decode, graphs=False),
-    "train": train,
-    "graphs": functools.partial(decode, graphs=True),
-    "formats": formats,
-    "profile": profile,
-}
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="by default all")
+    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also list each one's N longest kernels")
+    parser.add_argument("--kernels-of", nargs="+", choices=VARIANTS, default=VARIANTS, help="only of these variants")
+    parser.add_argument("--no-fuse-loss", action="store_false", dest="fuse_loss", help="train with all the logits")
+    parser.add_argument("--tiny", action="store_true", help="try the tool out on small sizes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"there is no case {min(unknown)!r}; choose from {', '.join(CASES)}")
+    if DEVICE.type != "cuda" and not arguments.tiny:
+        parser.error("it needs a GPU, or --tiny; tools/bench_convert.py has a model for the CPU")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="by default those of the GPU, or without one, cpu")
-    parser.add_argument("--tiny", action="store_true", help="try the tool out on small sizes")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - PARTS.keys():
-        parser.error(f"there is no part {min(unknown)!r}; choose from {', '.join(PARTS)}")
-    on_gpu = DEVICE.type == "cuda"
-    on_cpu = {"cpu", "eager", "train", "formats"} if arguments.tiny else {"cpu"}
-    if not on_gpu and (lacking := set(arguments.parts) - on_cpu):
-        parser.error(f"{min(lacking)} needs a GPU")
-    chosen = arguments.parts or (["memory", "eager", "train", "graphs"] if on_gpu else ["cpu"])
-
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware} with PyTorch {torch.__version__}")
-    for name in (name for name in PARTS if name in chosen):
-        start = time.perf_counter()
-        try:
-            PARTS[name](arguments.tiny)
-        except Exception as error:
-            traceback.print_exc()
-            failures.append(f"{name}: {type(error).__name__}")
-        gc.collect()  # a Decoder refers to itself
-        print(f"({name} took {time.perf_counter() - start:.0f} s)\n", flush=True)
-    if failures:
-        sys.exit("\n  ".join(["Failed:", *failures]))
+    arguments, start = _arguments(), time.perf_counter()
+    print(hardware(), flush=True)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")  # in each worker
+    with contextlib.ExitStack() as stack:
+        run, started = Run(stack), dict[Job, float]()
+        phases = [rows for compiled in (False, True) if (rows := _rows(arguments, compiled))]
+        for rows in phases:
+            ready = run.warm(rows)
+            print(f"(ready after {time.perf_counter() - start:.0f} s)", flush=True)
+            for title, row in rows.items():
+                with run.failing_alone(title):
+                    run.time(title, {variant: job for variant, job in row.items() if job in ready}, started)
+                run.release(row)
+        for title, row in (each for rows in phases for each in rows.items() if arguments.kernels):
+            for variant, job in row.items():  # last, as the profiler slows later launches
+                if job in started and variant in arguments.kernels_of:
+                    with run.failing_alone(f"{title}, the kernels of {variant}"):
+                        listing = functools.partial(job.kernels, f"{title}, {variant}", arguments.kernels)
+                        print(run.ask(job, listing), flush=True)
+            run.release(row)
+    print(f"(done after {time.perf_counter() - start:.0f} s)")
+    if run.failures:
+        sys.exit("\n  ".join(["Failed:", *run.failures]))
 
 
 if __name__ == "__main__":
