@@ -1,8 +1,9 @@
-"""Trains a small top-2 mixture-of-experts layer twice: with matmill.ragged_matmul, and with a loop in PyTorch.
+"""Trains a small top-2 mixture-of-experts layer twice: with matmill.experts, and with a loop in PyTorch.
 
     python examples/mixture_of_experts.py
 
-The two start from the same weights, and their losses must stay together.
+The two start from the same weights, and their losses must stay together. For a model of transformers,
+matmill.nn.convert(model) makes this call by itself: see docs/experts.md.
 """
 
 import copy
@@ -23,8 +24,9 @@ class Mixture(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.router = nn.Linear(WIDTH, EXPERTS)
+        self.gate = nn.Parameter(torch.randn(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5)
         self.up = nn.Parameter(torch.randn(EXPERTS, HIDDEN, WIDTH) / WIDTH**0.5)
-        self.bias = nn.Parameter(torch.zeros(EXPERTS, HIDDEN))
+        self.up_bias = nn.Parameter(torch.ones(EXPERTS, HIDDEN))
         self.down = nn.Parameter(torch.randn(EXPERTS, WIDTH, HIDDEN) / HIDDEN**0.5)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,20 +36,17 @@ class Mixture(nn.Module):
 
 
 def with_matmill(layer: Mixture, x: Tensor) -> Tensor:
-    """Nothing here waits for the GPU: the offsets are made and read on it."""
+    """Nothing here waits for the GPU: the tokens are sorted by expert on it."""
     weights, experts = layer.route(x)
-    sorted_experts, order = experts.flatten().sort()
-    offsets = torch.searchsorted(sorted_experts, torch.arange(EXPERTS, device=x.device), right=True, out_int32=True)
-    hidden = matmill.ragged_matmul(x[order // 2], layer.up.mT, offsets, bias=layer.bias, activation="silu")
-    rows = matmill.ragged_matmul(hidden, layer.down.mT, offsets)
-    return torch.zeros_like(x).index_add(0, order // 2, rows * weights.flatten()[order, None])
+    return matmill.experts(x, experts, weights, layer.gate, layer.up, layer.down, up_bias=layer.up_bias)
 
 
 def with_a_loop(layer: Mixture, x: Tensor) -> Tensor:
     (weights, experts), y = layer.route(x), torch.zeros_like(x)
     for expert in range(EXPERTS):
         tokens, places = torch.where(experts == expert)
-        rows = F.linear(F.silu(F.linear(x[tokens], layer.up[expert], layer.bias[expert])), layer.down[expert])
+        gate, up = F.linear(x[tokens], layer.gate[expert]), F.linear(x[tokens], layer.up[expert], layer.up_bias[expert])
+        rows = F.linear(F.silu(gate) * up, layer.down[expert])
         y = y.index_add(0, tokens, rows * weights[tokens, places, None])
     return y
 

@@ -1,9 +1,21 @@
 """Pickled layers, models and graphs name this module."""
 
 from matmill._call.frozen import _unpickle_float8
+from matmill.nn._experts.quantized import QuantizedExperts, SparedExperts
+from matmill.nn._experts.wide import Experts, _unpickle_experts
 from matmill.nn._fused_loss import _unpickle_model
 from matmill.nn._layers import _unpickle
 from matmill.nn._packed import packed_linear
 from matmill.nn._quantized import _check_whole_state
 
-__all__ = ["_check_whole_state", "_unpickle", "_unpickle_float8", "_unpickle_model", "packed_linear"]
+__all__ = [
+    "Experts",
+    "QuantizedExperts",
+    "SparedExperts",
+    "_check_whole_state",
+    "_unpickle",
+    "_unpickle_experts",
+    "_unpickle_float8",
+    "_unpickle_model",
+    "packed_linear",
+]

@@ -13,7 +13,8 @@ from torch import nn
 from matmill._call.arrays import ORDINARY_TENSORS
 from matmill.nn import _loss_choice
 from matmill.nn._eight_bit import DTYPES, eight_bit_weight
-from matmill.nn._inputs import FLOATS
+from matmill.nn._experts.conversion import Conversion
+from matmill.nn._inputs import fault_of, place_of
 from matmill.nn._kept_wide import kept_wide
 from matmill.nn._layers import (
     EIGHT_BIT,
@@ -94,16 +95,8 @@ def obstacle_of(layer: nn.Module, quantize: str | None, group_size: int | None) 
         return "lazy, and not yet called"
     if layer._parameters.get("weight") is None or "bias" not in layer._parameters:
         return "the weight or bias is not a parameter, as with a parametrization, weight_norm or pruning"
-    for tensor in (layer._parameters["weight"], layer._parameters["bias"]):
-        if tensor is None:
-            continue
-        if type(tensor) not in (*ORDINARY_TENSORS, loaded_class("torch.distributed.tensor", "DTensor")):
-            return f"a parameter is a {type(tensor).__name__}"
-        if tensor.layout != torch.strided:
-            return "a parameter is sparse"
-        if tensor.dtype not in FLOATS:
-            return f"a parameter has dtype {tensor.dtype}"
-    return None
+    parameters = (layer._parameters["weight"], layer._parameters["bias"])
+    return next(filter(None, (fault_of(each) for each in parameters if each is not None)), None)
 
 
 def refuse_wrapped(names: _Names, layers: set[nn.Module], cause: str, remedy: str) -> None:
@@ -113,12 +106,6 @@ def refuse_wrapped(names: _Names, layers: set[nn.Module], cause: str, remedy: st
     for each in names:
         if isinstance(each, wrappers) and not layers.isdisjoint(each.modules()):
             raise ValueError(f"{cause}, but {type(each).__name__} already manages the weights; {remedy}")
-
-
-def place_of(tensor: torch.Tensor) -> Hashable:
-    """Tied tensors have one place, even where load_state_dict(assign=True) has made them two Parameters."""
-    address = tensor.data_ptr() if type(tensor) in ORDINARY_TENSORS and tensor.layout == torch.strided else 0
-    return (tensor.device, address) if address else id(tensor)
 
 
 def _ties(names: _Names, layers: set[nn.Module]) -> list[list[nn.Module]]:
@@ -193,7 +180,7 @@ def convert(
     group_size: int | None = None,
     fuse_loss: bool = False,
 ) -> _Model:
-    """Makes a model's `nn.Linear` layers, and the `Conv1D` layers of transformers, run on matmill. Returns the model.
+    """Makes a model's `nn.Linear` layers, and transformers' `Conv1D` layers and experts, run on matmill. Returns it.
 
     Each layer stays the same object, with its hooks. Unquantized, it also keeps its parameters and `state_dict` keys.
     Layers that cannot be converted safely are left alone, and one warning names them all.
@@ -228,11 +215,13 @@ def convert(
             elif not isinstance(module, Quantized):
                 layers.append(module)
 
+    experts = Conversion(names, skipped, quantize, group_size)
+    notes |= experts.notes
     ties, spared = [], set()
     if quantize is not None:
         spared = kept_wide(names) & set(layers)
         wanted = [layer for layer in layers if layer not in spared]
-        refuse_wrapped(names, set(wanted), "quantize is given", "convert before wrapping")
+        refuse_wrapped(names, {*wanted, *experts.to_quantize}, "quantize is given", "convert before wrapping")
         sharded = {each for each in wanted if quantize in PACKED_FORMATS and type(each.weight) not in ORDINARY_TENSORS}
         ties = _ties(names, set(wanted) - sharded)
         grouped = set(chain(*ties))
@@ -244,6 +233,7 @@ def convert(
     if notes := notes | _loss_choice.notes(losses):
         _warn(names, notes)  # before any change, as a filter may make it an error
 
+    experts.pack()
     if quantize in PACKED_FORMATS:
         _pack(names, ties, PACKED_FORMATS[quantize], group_size)
     elif quantize is not None:
@@ -253,7 +243,8 @@ def convert(
     for layer in layers:
         if not isinstance(layer, Quantized):
             change_class(layer, WIDE)
-    if ties:
+    experts.finish()
+    if ties or experts.to_quantize:
         check_states_first(model)
     _loss_choice.fuse(losses)
     return model

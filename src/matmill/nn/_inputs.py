@@ -1,6 +1,6 @@
 """Which tensors a converted layer multiplies on matmill. It gives any other to PyTorch, as the original layer did."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -40,3 +40,18 @@ def can_multiply(*tensors: Any) -> bool:
             return False
     x = tensors[0]
     return x is not None and not x.is_nested and x.dtype in FLOATS
+
+
+def fault_of(parameter: Tensor) -> str | None:
+    """Why a module with this parameter cannot be converted."""
+    if type(parameter) not in ORDINARY_TENSORS and type(parameter).__name__ != "DTensor":
+        return f"a parameter is a {type(parameter).__name__}"
+    if parameter.layout != strided:
+        return "a parameter is sparse"
+    return None if parameter.dtype in FLOATS else f"a parameter has dtype {parameter.dtype}"
+
+
+def place_of(tensor: Tensor) -> Hashable:
+    """Tied tensors have one place, even where load_state_dict(assign=True) has made them two Parameters."""
+    address = tensor.data_ptr() if type(tensor) in ORDINARY_TENSORS and tensor.layout == strided else 0
+    return (tensor.device, address) if address else id(tensor)

@@ -32,9 +32,9 @@ def group_size_for(format: str, asked: int | None, k: int) -> int:
     return checks.group_size_of(format, asked, k)
 
 
-def packed_weight(wide: Tensor, format: str, group_size: int | None) -> PackedWeight:
+def packed_weight(wide: Tensor, format: str, group_size: int | None, symmetric: bool = False) -> PackedWeight:
     wide = wide.detach().float() if wide.dtype is torch.float64 else wide
-    return pack(wide, format, group_size=group_size_for(format, group_size, wide.shape[-1]))
+    return pack(wide, format, group_size=group_size_for(format, group_size, wide.shape[-1]), symmetric=symmetric)
 
 
 def packed_linear(x: Tensor, tensors: Any, bias: Tensor | None, format: str, group_size: int, in_features: int) -> Any:

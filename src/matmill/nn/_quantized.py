@@ -43,7 +43,13 @@ def check_version(key: str, found: Any, version: int) -> None:
         )
 
 
-class Quantized(nn.Module):
+class ChecksState(nn.Module):
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Raises RuntimeError for a state that the module cannot load."""
+        raise NotImplementedError
+
+
+class Quantized(ChecksState):
     """A subclass goes before a converted class among the bases, and has other tensors in place of `weight`.
 
     `weight` stays among the parameters as None, so that torch's parametrizations get far enough for us to refuse them.
@@ -220,7 +226,7 @@ class Quantized(nn.Module):
 def _check_whole_state(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
     """Pickles store this function's name."""
     for name, layer in model.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        if isinstance(layer, Quantized) and layer is not model:
+        if isinstance(layer, ChecksState) and layer is not model:
             layer.check_state(state, f"{name}.")
 
 
@@ -230,7 +236,7 @@ _check_whole_state.__module__ = "matmill._layers"
 def check_states_first(model: nn.Module) -> None:
     """From now on, a state that one of the model's layers would refuse is refused before anything is loaded."""
     hooks = (getattr(each, "hook", None) for each in model._load_state_dict_pre_hooks.values())
-    if not isinstance(model, Quantized) and _check_whole_state not in hooks:
+    if not isinstance(model, ChecksState) and _check_whole_state not in hooks:
         model.register_load_state_dict_pre_hook(_check_whole_state)
 
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from torch import nn
 
 from matmill.nn import _loss_choice
-from matmill.nn._convert import module_names, never_called, obstacle_of, place_of
+from matmill.nn._convert import module_names, never_called, obstacle_of
+from matmill.nn._experts.conversion import is_experts, reported
+from matmill.nn._inputs import place_of
 from matmill.nn._layers import Linear, has_own_forward, is_conv1d
 from matmill.nn._packed import Packed
 from matmill.nn._quantized import Quantized
@@ -46,8 +48,11 @@ def _reason(module: nn.Module, is_called: bool) -> str | None:
 
 
 def _weights(module: nn.Module, name: str, is_called: bool) -> Iterator[_Weight]:
-    reason = _reason(module, is_called)
-    if isinstance(module, Quantized):
+    reason, stacks = reported(module) if is_experts(module, name) else (_reason(module, is_called), {})
+    if stacks:
+        for key, (identity, elements, note) in stacks.items():
+            yield _Weight(f"{name}.{key}".lstrip("."), identity, elements, True, note)
+    elif isinstance(module, Quantized):
         groups = f" in groups of {module._packing[1]}" if isinstance(module, Packed) else ""
         note = reason or module._scheme() + groups
         yield _Weight(name, module.weight_identity(), module._held().shape.numel(), not reason, note)

@@ -9,8 +9,10 @@ from torch import nn
 
 from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, refuse_wrapped
+from matmill.nn._experts.conversion import revert_experts
+from matmill.nn._experts.wide import Experts, original_class
 from matmill.nn._layers import Linear, plain_class
-from matmill.nn._quantized import Quantized, stop_checking_states
+from matmill.nn._quantized import ChecksState, Quantized, stop_checking_states
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -49,13 +51,16 @@ def revert(model: _Model) -> _Model:
     names = module_names(model)
     classes: dict[Any, Any] = {each: plain_class(type(each)) for each in names if isinstance(each, Linear)}
     quantized = [layer for layer, cls in classes.items() if cls and isinstance(layer, Quantized)]
-    refuse_wrapped(names, set(quantized), "some layers are quantized", "revert the model before wrapping it")
-    if staying := [
-        names[each][0] or "the model itself" for each, cls in classes.items() if issubclass(cls or Linear, Linear)
-    ]:
+    experts = [each for each in names if original_class(each)]
+    changing = {*quantized, *(each for each in experts if isinstance(each, ChecksState))}
+    refuse_wrapped(names, changing, "some layers are quantized", "revert the model before wrapping it")
+    derived = [each for each, cls in classes.items() if issubclass(cls or Linear, Linear)]
+    derived += [each for each in names if isinstance(each, Experts) and not original_class(each)]
+    if staying := [names[each][0] or "the model itself" for each in derived]:
         message = f"matmill.nn.revert leaves layers whose class derives from one of matmill's: {', '.join(staying)}"
         warnings.warn(message, stacklevel=2)  # before any change, as a filter may make it an error
-    weights = _wide_weights(quantized, _is_trainable(model))
+    weights = _wide_weights(quantized, is_trainable := _is_trainable(model))
+    revert_experts(experts, is_trainable)
     for layer, cls in classes.items():
         if layer in weights:
             layer.forget()
@@ -65,7 +70,7 @@ def revert(model: _Model) -> _Model:
             layer.__class__ = cls
     for module in names:
         _loss_choice.unfuse(module)
-        if not any(isinstance(each, Quantized) for each in module.modules()):
+        if not any(isinstance(each, ChecksState) for each in module.modules()):
             stop_checking_states(module)
     return model
 

@@ -1,0 +1,95 @@
+"""The quantized weight of a stack of experts, as (E, N, K): how it is made, and how a state holds it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from matmill._api import quantize
+from matmill._packed import checks
+from matmill._packed.weight import PackedWeight
+from matmill.nn._eight_bit import DTYPES, EightBitWeight
+from matmill.nn._packed import PACKED_FORMATS, packed_weight
+from matmill.nn._quantized import check_version
+
+STATE_VERSION = 1
+# A state stores a scheme's place here, so a new one goes last. The first six have the places that packed layers store.
+SCHEMES = ("int4", "int8-weights", "fp8-weights", "mxfp4", "nvfp4", "nf4", "int8", "fp8")
+PARTS = ("codes", "scales", "zeros", "global_scale")
+_SAME = "convert with the `quantize` and the `group_size` that the state was saved with"
+
+Stack = PackedWeight | EightBitWeight
+
+
+class Encoding(NamedTuple):
+    """All that a stack's tensors do not tell."""
+
+    scheme: str
+    group_size: int
+    in_features: int
+
+    def __str__(self) -> str:
+        return f"quantize={self.scheme!r}, group_size={self.group_size} and {self.in_features} inputs"
+
+    def version(self, device: torch.device) -> Tensor:
+        numbers = [STATE_VERSION, SCHEMES.index(self.scheme), self.group_size, self.in_features]
+        with torch.inference_mode(False):
+            return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+def key(projection: str, part: str) -> str:
+    """Without "_proj", or transformers would take the tensor for the wide weight, and cut it up when it saves."""
+    return f"{projection.removesuffix('_proj')}_{part}"
+
+
+def taken_apart(stack: Stack) -> tuple[Encoding, tuple[Tensor | None, ...]]:
+    """The tensors are in the order of PARTS."""
+    k = stack.shape[-1]
+    if isinstance(stack, PackedWeight):
+        scheme = next(scheme for scheme, format in PACKED_FORMATS.items() if format == stack.format)
+        return Encoding(scheme, stack.group_size, k), stack._tensors
+    return Encoding("int8" if stack.qweight.dtype is torch.int8 else "fp8", k, k), (*stack, None, None)
+
+
+def quantized_stack(wide: Tensor, scheme: str, group_size: int | None) -> Stack:
+    """Beside the result, it needs memory for no more than one expert."""
+    if scheme in PACKED_FORMATS:
+        return packed_weight(wide, PACKED_FORMATS[scheme], group_size, symmetric=True)
+    with torch.inference_mode(False), torch.no_grad():
+        codes = wide.new_empty(wide.shape, dtype=DTYPES[scheme])
+        scales = wide.new_empty((*wide.shape[:2], 1), dtype=torch.float32)
+        for expert in range(0 if wide.is_meta else len(wide)):
+            codes[expert], scales[expert] = quantize(wide[expert], codes.dtype)
+    return EightBitWeight(codes, scales)
+
+
+def check_stored(state: Mapping[str, Any], prefix: str, projection: str, encoding: Encoding, own: Any) -> None:
+    """Raises unless what the state has of the projection fits the buffers `own`. Loading would cast it silently."""
+    if (version := state.get(name := prefix + key(projection, "version"))) is not None and not version.is_meta:
+        found = version.flatten().tolist()
+        check_version(f"the first element of {name}", found[:1], STATE_VERSION)
+        if len(found) == 4:
+            stored = Encoding(dict(enumerate(SCHEMES)).get(found[1], f"scheme {found[1]}"), *found[2:])
+            if stored != encoding:
+                raise RuntimeError(f"{name} says that the state has {stored}, but its experts have {encoding}; {_SAME}")
+    for part in (*PARTS, "version"):
+        tensor, buffer = state.get(name := prefix + key(projection, part)), own.get(key(projection, part))
+        if not isinstance(tensor, Tensor):
+            continue
+        if buffer is None:
+            raise RuntimeError(f"the state has {name}, but its experts have no {part}; {_SAME}")
+        is_free = part == "scales" and encoding.scheme in PACKED_FORMATS
+        if tensor.dtype not in (checks.scale_dtypes(PACKED_FORMATS[encoding.scheme]) if is_free else (buffer.dtype,)):
+            raise RuntimeError(
+                f"{name} has dtype {tensor.dtype}, but its experts have {buffer.dtype}; {_SAME}, and do not cast it"
+            )
+        check_shape(name, tensor, buffer.shape)
+
+
+def check_shape(name: str, tensor: Tensor, shape: torch.Size) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(
+            f"size mismatch for {name}: the state has {tuple(tensor.shape)}, but its experts have {tuple(shape)}; "
+            "build the model with the sizes that the state was saved with"
+        )
