@@ -97,6 +97,11 @@ def release_saved_tensors(ctx: Any) -> bool:
     return True
 
 
+def has_at_most(users: int, storage: torch.UntypedStorage) -> bool:
+    """Whether no more tensors than that use the storage."""
+    return _storage_users is not None and _storage_users(storage._cdata) <= users + 1
+
+
 def is_sole_owner(x: torch.Tensor) -> bool:
     """Whether the tensor's storage is torch's own memory, and has no other user but the Python object made here."""
     storage = x.untyped_storage()
@@ -114,6 +119,11 @@ def _are_unusual(raw_keys: int) -> bool:
 
 def thread_adds_dispatch_keys() -> bool:
     return _thread_keys is None or _are_unusual(_thread_keys().raw_repr())
+
+
+def is_exporting() -> bool:
+    """PyTorch 2.11's public function says so under torch.compile too."""
+    return getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def register_pytree(kind: type, name: str, flatten: Any, unflatten: Any, to_text: Any, from_text: Any) -> None:

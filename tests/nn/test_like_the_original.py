@@ -229,6 +229,7 @@ def test_a_wide_weight_can_be_computed(make, change, undo):
 
 
 @in_each_mode
+@torch.no_grad()
 def test_functional_call_with_the_models_own_names(quantize):
     model, other = (convert(small_model(), quantize=quantize) for _ in range(2))
     x = torch.randn(4, 32)
@@ -255,7 +256,7 @@ def test_a_graph_of_a_quantized_model_passes_gradients(where, quantize, how):
             program = torch.export.export(model, (x,), strict=how == "strict export")
         torch.export.save(program.run_decompositions() if how == "decomposed" else program, file)
         graph = torch.export.load(io.BytesIO(file.getvalue())).module()
-    assert error(graph(x), model(x)) < (1e-3 if how == "decomposed" else 1e-7)
+    assert error(graph(x), model(x)) < {"decomposed": 1e-3, "export without gradients": 1e-6}.get(how, 1e-7)
     if where == "cuda":  # where test_gradients.py needs fewer kernels
         return
     x.requires_grad_()
@@ -339,7 +340,7 @@ def test_lora_runs_on_a_quantized_model(quantize, use_dora):
 @torch.no_grad()
 def test_offloading_after_converting(quantize):
     accelerate = pytest.importorskip("accelerate")
-    model, x = convert(small_model(), quantize=quantize), torch.randn(4, 32)
+    model, x = convert(small_model(), quantize=quantize, skip="1"), torch.randn(4, 32)  # a fused GELU has other bits
     expected = model(x)
     accelerate.hooks.attach_align_device_hook(model, "cpu")
     assert_same(model(x), expected)

@@ -69,8 +69,8 @@ def test_no_product_is_left_to_pytorch(quantize):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(torch.randn(4, 32))
     seen = {event.name for event in profile.events()}
-    assert "aten::gelu" in seen
-    assert not seen & {"aten::linear", "aten::addmm", "aten::mm", "aten::matmul"}
+    assert "aten::randn" in seen
+    assert not seen & {"aten::gelu", "aten::linear", "aten::addmm", "aten::mm", "aten::matmul"}
 
 
 @torch.no_grad()

@@ -14,10 +14,11 @@ from matmill import _native
 from matmill._call.call import ARRAYS, Call
 from matmill._call.dispatch import AUTOGRAD, OPERATOR
 from matmill._ops import autograd, batching, compute, derivatives, fake
+from matmill._ops.activations import ACTIVATIONS
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import QUANTIZED_LINEAR, dispatch, tensors
 from matmill._plan.operands import SCALE_BLOCK
-from matmill._torch_internals import disable_autocast, profiler_event
+from matmill._torch_internals import disable_autocast, forward_state, profiler_event
 
 
 def dequantize(qweight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,10 +43,20 @@ def call_of(
     batch_invariant: bool = False,
     sm_limit: int | None = None,
     offsets: Tensor | None = None,
+    activation: str | None = None,
 ) -> Call:
     """From the operator's arguments. With `offsets`, the weight and its scale are oriented as in `ragged_matmul`."""
     options = backend, allow_tf32, batch_invariant, sm_limit
-    return Call(x, qweight, bias=bias, b_scale=weight_scale, offsets=offsets, linear=offsets is None, options=options)
+    return Call(
+        x,
+        qweight,
+        bias=bias,
+        b_scale=weight_scale,
+        offsets=offsets,
+        activation=activation,
+        linear=offsets is None,
+        options=options,
+    )
 
 
 def _in_two_steps(way: Any, call: Call) -> Any:
@@ -133,11 +144,15 @@ def multiply(call: Call, level: int) -> Any:
         return _record(call) if level == AUTOGRAD else _eagerly(call)
     if not is_dynamo_compiling() and (result := _distributed(call)) is not None:
         return result
-    return QUANTIZED_LINEAR(call.a, call.b, call.b_scale, call.bias, *call.options, call.offsets)
+    return QUANTIZED_LINEAR(call.a, call.b, call.b_scale, call.bias, *call.options, call.offsets, call.activation)
 
 
 def _differentiate(keys: Any, *arguments: Any) -> Any:
-    result = _distributed(call := call_of(*arguments))
+    call = call_of(*arguments)
+    needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors(call))
+    if call.activation and (needs_gradient or forward_state._current_level >= 0):  # the node knows no activation
+        return ACTIVATIONS[call.activation].apply(multiply(call._replace(activation=None), OPERATOR))
+    result = _distributed(call)
     return autograd.in_operator(_record, call, QUANTIZED_LINEAR, keys, arguments) if result is None else result
 
 

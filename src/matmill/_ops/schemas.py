@@ -44,7 +44,7 @@ QUANTIZE = define(
 )
 QUANTIZED_LINEAR = define(
     f"quantized_linear(Tensor x, Tensor qweight, Tensor weight_scale, Tensor? bias=None, {OPTIONS}, "
-    "Tensor? offsets=None) -> Tensor"
+    "Tensor? offsets=None, str? activation=None) -> Tensor"
 )
 _PACKED_WEIGHT = (  # b is its codes
     "Tensor b, Tensor scales, Tensor? zeros, Tensor? global_scale, str format, SymInt group_size, SymInt in_features"

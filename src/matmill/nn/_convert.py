@@ -14,6 +14,7 @@ from matmill._call.arrays import ORDINARY_TENSORS
 from matmill.nn import _loss_choice
 from matmill.nn._eight_bit import DTYPES, eight_bit_weight
 from matmill.nn._experts.conversion import Conversion
+from matmill.nn._fusion.blocks import fuse, unfuse
 from matmill.nn._inputs import fault_of, place_of
 from matmill.nn._kept_wide import kept_wide
 from matmill.nn._layers import (
@@ -183,6 +184,7 @@ def convert(
     """Makes a model's `nn.Linear` layers, and transformers' `Conv1D` layers and experts, run on matmill. Returns it.
 
     Each layer stays the same object, with its hooks. Unquantized, it also keeps its parameters and `state_dict` keys.
+    Gated blocks, layers with their activations, and layers that share an input are fused, where that computes the same.
     Layers that cannot be converted safely are left alone, and one warning names them all.
 
     Args:
@@ -244,6 +246,9 @@ def convert(
         if not isinstance(layer, Quantized):
             change_class(layer, WIDE)
     experts.finish()
+    for module in (each for each in names if each not in skipped):
+        unfuse(module)  # as its layers may have changed since an earlier call
+        fuse(module, skipped)
     if ties or experts.to_quantize:
         check_states_first(model)
     _loss_choice.fuse(losses)

@@ -40,8 +40,10 @@ def eight_bit_weight(wide: Tensor, dtype: torch.dtype) -> EightBitWeight:
         return EightBitWeight(*(nn.Parameter(each, requires_grad=False) for each in quantize(wide, dtype)))
 
 
-def quantized_linear(x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None) -> Any:
-    call = Call(x, qweight, bias=bias, b_scale=weight_scale, linear=True, options=passed())
+def quantized_linear(
+    x: Tensor, qweight: Any, weight_scale: Any, bias: Tensor | None, activation: str | None = None
+) -> Any:
+    call = Call(x, qweight, bias=bias, b_scale=weight_scale, activation=activation, linear=True, options=passed())
     if not (level := dispatch_level(call)):
         return directly(call)
     if is_making_graph():

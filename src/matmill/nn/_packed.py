@@ -37,12 +37,20 @@ def packed_weight(wide: Tensor, format: str, group_size: int | None, symmetric: 
     return pack(wide, format, group_size=group_size_for(format, group_size, wide.shape[-1]), symmetric=symmetric)
 
 
-def packed_linear(x: Tensor, tensors: Any, bias: Tensor | None, format: str, group_size: int, in_features: int) -> Any:
+def packed_linear(
+    x: Tensor,
+    tensors: Any,
+    bias: Tensor | None,
+    format: str,
+    group_size: int,
+    in_features: int,
+    activation: str | None = None,
+) -> Any:
     """Pickled graphs call this function, so it keeps its arguments, and the name that they store."""
     weight = PackedWeight(tensors, format, group_size, in_features, dtype := x.dtype)
     if bias is not None and bias.dtype is not dtype:
         bias = bias.float()
-    return linear(x, weight.dequantize(dtype) if dtype is torch.float64 else weight, bias)
+    return linear(x, weight.dequantize(dtype) if dtype is torch.float64 else weight, bias, activation=activation)
 
 
 packed_linear.__module__ = "matmill._layers"

@@ -11,6 +11,7 @@ from torch import nn
 from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, never_called, obstacle_of
 from matmill.nn._experts.conversion import is_experts, reported
+from matmill.nn._fusion.summary import fusion_lines
 from matmill.nn._inputs import place_of
 from matmill.nn._layers import Linear, has_own_forward, is_conv1d
 from matmill.nn._packed import Packed
@@ -97,8 +98,8 @@ def report(model: nn.Module) -> Report:
     covered, total = (sum({each.identity: each.elements for each in some}.values()) for some in (ours, weights))
     coverage = covered / total if total else 0.0
     head = f"matmill multiplies {coverage:.1%} of the {total:,} elements of this model's weights, embeddings aside."
-    lines = [head, *_section("On matmill", ours), *_section("Not on matmill", others), *_loss_choice.lines(names)]
-    return Report(coverage, "\n".join(lines))
+    lines = [head, *_section("On matmill", ours), *fusion_lines(names), *_section("Not on matmill", others)]
+    return Report(coverage, "\n".join([*lines, *_loss_choice.lines(names)]))
 
 
 report.__module__ = "matmill.nn"

@@ -11,6 +11,7 @@ from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, refuse_wrapped
 from matmill.nn._experts.conversion import revert_experts
 from matmill.nn._experts.wide import Experts, original_class
+from matmill.nn._fusion.blocks import unfuse
 from matmill.nn._layers import Linear, plain_class
 from matmill.nn._quantized import ChecksState, Quantized, stop_checking_states
 
@@ -70,6 +71,7 @@ def revert(model: _Model) -> _Model:
             layer.__class__ = cls
     for module in names:
         _loss_choice.unfuse(module)
+        unfuse(module)
         if not any(isinstance(each, ChecksState) for each in module.modules()):
             stop_checking_states(module)
     return model

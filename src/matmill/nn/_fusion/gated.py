@@ -1,0 +1,147 @@
+"""Computes a gated block. torch.compile traces this file. Each entry returns None if the original code must run."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from matmill import _native, _ops
+from matmill._call import runtime
+from matmill._call.call import Gate
+from matmill._call.dispatch import AUTOGRAD, dispatch_level
+from matmill._fused import entries, pairs
+from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, Gating, Weight, is_eight_bit
+from matmill._ops import quantized_linear
+from matmill._ops.activations import ACTIVATIONS
+from matmill._options import passed
+from matmill.nn._fusion.operands import (
+    are_dense,
+    autocast_dtype,
+    is_stored_transposed,
+    is_transformed,
+    operands_of,
+    packing_of,
+)
+
+
+def _weight_of(layer: Any) -> Weight | None:
+    if (operands := operands_of(layer)) is None:
+        return None
+    b, bias, b_scale, scales, zeros, global_scale = operands
+    b = b.mT if is_stored_transposed(layer) else b
+    return Weight(b, bias, scales if b_scale is None else b_scale, zeros, global_scale, *packing_of(layer))
+
+
+def _are_alike(gate: Weight, up: Weight) -> bool:
+    a, b = gate.values, up.values
+    return bool(a.shape == b.shape and a.dtype is b.dtype and a.stride() == b.stride() and gate[5:] == up[5:])
+
+
+def can_pair(gate: Any, up: Any) -> bool:
+    first, second = _weight_of(gate), _weight_of(up)
+    return first is not None and second is not None and _are_alike(first, second)
+
+
+def _takes(x: Any, weight: Weight) -> bool:
+    """Whether the fused layer treats this input as the weight's own layer would."""
+    if not are_dense(x, weight.values, weight.bias):
+        return False
+    if weight.scales is None:
+        return True
+    if is_eight_bit(weight):  # its layer takes no notice of autocast
+        return autocast_dtype(x) in (None, x.dtype)
+    return x.dtype is not torch.float64 and (weight.bias is None or weight.bias.dtype in (x.dtype, torch.float32))
+
+
+def _in_steps(x: Tensor, gate: Weight, up: Weight, down: Weight, gating: Gating, options: Any) -> Any:
+    def product(x: Tensor, weight: Weight) -> Any:
+        call = weight.product(x, options)
+        return (quantized_linear.multiply if is_eight_bit(weight) else _ops.multiply)(call, dispatch_level(call))
+
+    activation, limit, alpha, offset, joined = gating
+    g, u = (product(x, gate), product(x, up)) if joined is None else pairs.split(product(x, gate), -1, joined)
+    if limit is not None:
+        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
+    h = (g if activation is None else ACTIVATIONS[activation].apply(g * alpha) / alpha) * (u + offset)
+    return h if down is ABSENT else product(h, down)
+
+
+class _HigherDerivatives(torch.autograd.Function):
+    """A fused layer has only first derivatives, but the block had all. So this follows its result, and if the backward
+    pass is recorded, takes the gradient through the separate products instead."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, block: Any, *tensors: Any) -> Tensor:
+        """`tensors` are x, and each weight's values and bias."""
+        weights, ctx.gating = block
+        ctx.rest, ctx.options, ctx.autocast = [each[2:] for each in weights], passed(), autocast_dtype(result)
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        needs = ctx.needs_input_grad[2:]
+        if not torch.is_grad_enabled() or gradients[0] is None:
+            return gradients[0], None, *[None] * len(needs)
+        # x may itself depend on the weights, but not on these views.
+        x, *own = tensors = [x.view_as(x) if wanted else x for x, wanted in zip(ctx.saved_tensors, needs, strict=True)]
+        gate, up, down = (
+            ABSENT if b is None else Weight(b, bias, *rest)
+            for b, bias, rest in zip(own[::2], own[1::2], ctx.rest, strict=True)
+        )
+        with torch.autocast(x.device.type, ctx.autocast, enabled=ctx.autocast is not None):
+            result = _in_steps(x, gate, up, down, ctx.gating, ctx.options)
+        inputs = [each for each, wanted in zip(tensors, needs, strict=True) if wanted]
+        found = iter(torch.autograd.grad(result, inputs, gradients, create_graph=True))
+        return None, None, *[next(found) if wanted else None for wanted in needs]
+
+
+def _directly(x: Tensor, gate: Weight, up: Weight, settings: Sequence[Any]) -> Any:
+    """The host's time decides the speed of a small call. Whatever the runtime refuses takes the long way."""
+    (activation, limit, alpha, offset), options = settings, passed()
+    call = gate.product(x, options, None, None, None, activation, Gate(up.product(None, options), limit, alpha, offset))
+    with contextlib.suppress(TypeError, ValueError):
+        return _native.quantize_and_multiply(call) if is_eight_bit(gate) else runtime.multiply(call)
+    return None
+
+
+def _block(x: Any, gate: Weight, up: Weight, down_layer: Any, gating: Gating) -> Any:
+    down = ABSENT if down_layer is None else _weight_of(down_layer)
+    if down is None or is_transformed() or not all(_takes(x, each) for each in (gate, up, down) if each is not ABSENT):
+        return None
+    if down is ABSENT:
+        result = entries.gated_linear(x, gate, up, gating)
+    else:
+        result = entries.gated_block(x, gate, up, down, gating)
+    tensors = (x, *gate[:2], *up[:2], *down[:2])
+    if is_dynamo_compiling() or not result.requires_grad or dispatch_level(tensors) != AUTOGRAD:
+        return result
+    return _HigherDerivatives.apply(result, ((gate, up, down), gating), *tensors)  # type: ignore[no-untyped-call]
+
+
+def gated(x: Any, gate_layer: Any, up_layer: Any, down_layer: Any, settings: Sequence[Any]) -> Any:
+    """`settings` are the keywords of `gated_linear`, from `activation` on. There may be no down layer."""
+    gate, up = _weight_of(gate_layer), _weight_of(up_layer)
+    if gate is None or up is None:
+        return None
+    is_direct = not is_dynamo_compiling() and type(x) is Tensor and not dispatch_level((x, *gate[:3], *up[:3]))
+    if is_direct and gate[5:] == up[5:] and (h := _directly(x, gate, up, settings)) is not None:
+        return h if down_layer is None else down_layer.forward(h)
+    is_plain = are_dense(x, gate.values, up.values)
+    return _block(x, gate, up, down_layer, Gating(*settings)) if is_plain and _are_alike(gate, up) else None
+
+
+def joined(x: Any, layer: Any, split: tuple[int, bool, int], down_layer: Any, settings: Sequence[Any]) -> Any:
+    """For one layer that gives both. `split` has its width, whether the two are interleaved, and the gate's place."""
+    weight, (width, is_interleaved, place) = _weight_of(layer), split
+    if weight is None or not are_dense(x, weight.values, weight.bias) or weight.values.shape[0] != width:
+        return None
+    kind = INTERLEAVED if is_interleaved else HALVES
+    if place == 0:
+        return _block(x, weight, ABSENT, down_layer, Gating(*settings, kind))
+    up, gate = pairs.halves(weight, kind)
+    return _block(x, gate, up, down_layer, Gating(*settings))

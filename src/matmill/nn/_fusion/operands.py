@@ -1,0 +1,76 @@
+"""What the fusions ask of a converted layer of any kind. torch.compile traces this file."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from matmill._call.arrays import ORDINARY_TENSORS
+from matmill._torch_internals import forward_state, has_autocast, has_transforms
+from matmill.nn._eight_bit import EightBit
+from matmill.nn._inputs import FLOATS
+from matmill.nn._packed import Packed
+
+Operands = tuple[Any, ...]  # a layer's b, bias, b_scale, scales, zeros and global_scale, as a Call names them
+_NOT_PACKED = (None, 0, 0)
+_TRACERS = ("FakeTensor", "FunctionalTensor")
+
+
+def operands_of(layer: Any) -> Operands | None:
+    """None if they are not simply the layer's own parameters and buffers."""
+    own = layer._parameters
+    if "bias" not in own:
+        return None
+    weight = own.get("weight")
+    if isinstance(layer, Packed):
+        held = layer._buffers
+        return (
+            (held["codes"], own["bias"], None, held["scales"], held["zeros"], held["global_scale"])
+            if weight is None
+            else None
+        )
+    if isinstance(layer, EightBit):
+        is_own = weight is None and "qweight" in own
+        return (own["qweight"], own["bias"], own["weight_scale"], None, None, None) if is_own else None
+    return None if weight is None else (weight, own["bias"], None, None, None, None)
+
+
+def packing_of(layer: Any) -> tuple[Any, ...]:
+    """The format, the group size and K."""
+    return layer._packing if isinstance(layer, Packed) else _NOT_PACKED
+
+
+def is_stored_transposed(layer: Any) -> bool:
+    return not isinstance(layer, (nn.Linear, Packed, EightBit))
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """N and K."""
+    rows, columns = (operands_of(layer) or ())[0].shape
+    return (columns, rows) if is_stored_transposed(layer) else (rows, packing_of(layer)[2] or columns)
+
+
+def needs_gradient(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_transformed() -> bool:
+    """By torch.func, or for forward-mode derivatives."""
+    return has_transforms() or forward_state._current_level >= 0  # type: ignore[no-any-return]
+
+
+def are_dense(x: Any, *tensors: Any) -> bool:
+    """DTensors are left to the layers themselves, with all that matmill cannot multiply."""
+    for each in (x, *tensors):
+        if each is not None:
+            if type(each) not in ORDINARY_TENSORS and type(each).__name__ not in _TRACERS:
+                return False
+            if each.layout is not torch.strided:
+                return False
+    return x is not None and not x.is_nested and x.dtype in FLOATS
+
+
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """That of autocast, if it is on where x lies."""
+    device = x.device.type if has_autocast() else "meta"
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
