@@ -12,7 +12,7 @@ from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.frozen import FrozenParameter, thawed
 from matmill._native import quantize_and_multiply
-from matmill._ops.quantized_linear import dequantize, directly, multiply
+from matmill._ops.quantized_linear import directly, multiply
 from matmill._options import passed
 from matmill.nn._inputs import is_making_graph
 from matmill.nn._quantized import Quantized, check_version
@@ -31,7 +31,8 @@ class EightBitWeight(NamedTuple):
         return self.qweight.shape
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return dequantize(self.qweight, self.weight_scale, dtype)
+        """With a scale to each row it need ask for no shape, which torch.fx could not tell."""
+        return self.qweight.to(dtype, copy=True).mul_(self.weight_scale)
 
 
 def eight_bit_weight(wide: Tensor, dtype: torch.dtype) -> EightBitWeight:
