@@ -5,81 +5,31 @@ import torch
 import torch.nn.functional as F
 from support.fused_cases import (
     CLAMPED,
+    KINDS,
     assert_near,
     assert_same_bits,
-    cut,
+    case_of,
+    entry_of,
     experts_case,
     gate_of,
-    gated_case,
     in_float64,
     packed,
-    random,
+    reference_of,
     results_of,
-    torch_experts,
-    torch_gated,
     torch_routed,
-    weight,
 )
 from support.tensors import HALF, dequantized
 
 import matmill
 from matmill._fused import entries
-from matmill._fused.layer import ABSENT, Gating, Weight, weight_of
+from matmill._fused.layer import Gating, Weight, weight_of
 
 F32 = torch.float32
-KINDS = ["gated_linear", "gated_block", "experts"]
 
 
-def case_of(kind, dtype, device, joined=None, layout="N", h=24, i=16, tokens=9):
-    if kind == "experts":
-        case = experts_case(tokens, h=h, i=i, dtype=dtype, device=device, layout=layout)
-    else:
-        case = gated_case((2, 5), h, i, dtype, device, layout=layout)
-    if kind == "gated_block":
-        case |= {"down": weight((20, i), dtype, device, layout), "down_bias": random((20,), dtype, device)}
-    if joined:
-        rows = (*case.pop("up_bias").shape[:-1], 2 * i)
-        case |= {"gate": weight((*rows, h), dtype, device, layout), "gate_bias": random(rows, dtype, device)}
-        del case["up"]
-    return case
-
-
-def ours(kind, gating, scales=None):
-    def layer(x, expert_ids=None, expert_weights=None, **given):
-        gate, up, down = (
-            ABSENT
-            if name not in given
-            else Weight(given[name], given.get(f"{name}_bias"), scales[name])
-            if scales
-            else weight_of(name, given[name], given.get(f"{name}_bias"))
-            for name in ("gate", "up", "down")
-        )
-        if kind == "experts":
-            return entries.experts(x, expert_ids, expert_weights, gate, up, down, gating)
-        if kind == "gated_block":
-            return entries.gated_block(x, gate, up, down, gating)
-        return entries.gated_linear(x, gate, up, gating)
-
-    return layer
-
-
-def theirs(kind, gating):
-    def layer(**case):
-        settings = gating._asdict()
-        if joined := settings.pop("joined"):
-            case["gate"], case["up"] = cut(case["gate"], joined)
-            case["gate_bias"], case["up_bias"] = cut(case["gate_bias"], joined, -1)
-        if kind != "gated_block":
-            return (torch_experts if kind == "experts" else torch_gated)(**case, **settings)
-        down, bias = case.pop("down"), case.pop("down_bias")
-        return F.linear(torch_gated(**case, **settings), down, bias)
-
-    return layer
-
-
-def in_way(way, function):
+def compiled(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, backend="aot_eager") if way == "compiled" else function
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
 
 
 def compare(function, reference, case, wide_case, wanted=None, slack=1):
@@ -95,23 +45,23 @@ def compare(function, reference, case, wide_case, wanted=None, slack=1):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_joined_weight_gets_one_gradient_in_its_layout(kind, joined, layout, device):
     case, gating = case_of(kind, HALF, device, joined, layout), Gating(joined=joined)
-    found = compare(ours(kind, gating), theirs(kind, gating), case, in_float64(case))
+    found = compare(entry_of(kind, gating), reference_of(kind, gating), case, in_float64(case))
     assert (found["gate"] if layout == "N" else found["gate"].mT).is_contiguous()
-    y = ours(kind, gating)(**case | {"gate": case["gate"].requires_grad_()})
+    y = entry_of(kind, gating)(**case | {"gate": case["gate"].requires_grad_()})
     assert [type(node).__name__ for node, _ in y.grad_fn.next_functions if node] == ["AccumulateGrad"]
 
 
 @pytest.mark.parametrize("joined", [None, "halves", "interleaved"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_compiled_they_give_the_same_bits(kind, joined):
-    case, function = case_of(kind, F32, "cpu", joined, "T"), ours(kind, Gating("gelu", joined=joined, **CLAMPED))
-    assert_same_bits(results_of(in_way("compiled", function), case), results_of(function, case))
+    case, function = case_of(kind, F32, "cpu", joined, "T"), entry_of(kind, Gating("gelu", joined=joined, **CLAMPED))
+    assert_same_bits(results_of(compiled(function), case), results_of(function, case))
 
 
 @pytest.mark.parametrize("wanted", [None, ["x"], ["down"], ["down_bias"], ["up", "gate_bias"]], ids=str)
 def test_a_block_is_one_node(wanted, device):
     case, gating = case_of("gated_block", HALF, device), Gating()
-    compare(ours("gated_block", gating), theirs("gated_block", gating), case, in_float64(case), wanted)
+    compare(entry_of("gated_block", gating), reference_of("gated_block", gating), case, in_float64(case), wanted)
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
@@ -121,7 +71,7 @@ def test_joined_packed_weights(kind, joined, format, device):
     case, gating = case_of(kind, HALF, device, joined, h=64, i=32), Gating(joined=joined)
     case |= {name: packed(case[name].shape, format, device) for name in ("gate", "down")}
     case["x"] *= 0.1
-    compare(ours(kind, gating), theirs(kind, gating), case, in_float64(case))
+    compare(entry_of(kind, gating), reference_of(kind, gating), case, in_float64(case))
 
 
 def in_eight_bits(case, dtype, block):
@@ -152,7 +102,7 @@ def test_eight_bit_weights(kind, dtype, block, joined, tokens, device):
     sizes = {"h": 160, "i": 144} if block[1] else {"h": 48, "i": 32}
     case, scales, wide = in_eight_bits(case_of(kind, HALF, device, joined, tokens=tokens, **sizes), dtype, block)
     gating, slack = Gating(joined=joined), (2 if dtype == torch.int8 else 7) * (1 if torch.bfloat16 == HALF else 8)
-    compare(ours(kind, gating, scales), theirs(kind, gating), case, wide, differentiable(case), slack)
+    compare(entry_of(kind, gating, scales), reference_of(kind, gating), case, wide, differentiable(case), slack)
 
 
 def test_an_eight_bit_block_quantizes_as_its_layers_do():
@@ -163,12 +113,12 @@ def test_an_eight_bit_block_quantizes_as_its_layers_do():
         bias = case[f"{name}_bias"]
         return matmill.linear(q, case[name], bias, x_scale=scale, weight_scale=scales[name], out_dtype=F32)
 
-    function = ours("gated_block", Gating(), scales)
+    function = entry_of("gated_block", Gating(), scales)
     torch.testing.assert_close(
         function(**case), layer(gate_of(layer(case["x"], "gate"), layer(case["x"], "up")), "down")
     )
     wanted = differentiable(case)
-    assert_same_bits(results_of(in_way("compiled", function), case, wanted), results_of(function, case, wanted))
+    assert_same_bits(results_of(compiled(function), case, wanted), results_of(function, case, wanted))
     scales["down"].requires_grad_()
     with pytest.raises(NotImplementedError, match="down_scales needs a gradient"):
         function(**case)
@@ -218,9 +168,7 @@ def test_experts_with_any_function(form, device):
 def test_experts_with_any_function_compile(form):
     case, scales, _ = unfused_case(form, "cpu")
     function, wanted = unfused_pair(scales)[0], differentiable(case) if scales else None
-    torch.testing.assert_close(
-        results_of(in_way("compiled", function), case, wanted), results_of(function, case, wanted)
-    )
+    torch.testing.assert_close(results_of(compiled(function), case, wanted), results_of(function, case, wanted))
 
 
 def test_experts_with_any_function_under_autocast_and_with_a_wrong_one():

@@ -48,7 +48,7 @@ def exported():
     return torch.export.export(Everything(), inputs(), dynamic_shapes=({0: Dim("rows", min=3)}, None, None, None))
 
 
-@pytest.mark.parametrize("file", ["operators-v1.txt", "packed-operators-v1.txt"])
+@pytest.mark.parametrize("file", ["operators-v1.txt", "packed-operators-v1.txt", "fused-operators-v1.txt"])
 def test_the_schemas_that_exported_graphs_store_only_grow(file):
     for stored in (STORED_FILES / file).read_text().splitlines():
         arguments, result = stored.split(") -> ")

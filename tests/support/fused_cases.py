@@ -4,11 +4,14 @@ import torch
 import torch.nn.functional as F
 
 import matmill
+from matmill._fused import entries
+from matmill._fused.layer import ABSENT, Gating, Weight, weight_of
 from support.packed_cases import random_codes, relative_rms
 from support.tensors import ACTIVATIONS, laid_out
 
 CLAMPED = {"limit": 0.75, "alpha": 1.702, "up_offset": 1.0}
 BOUNDS = {torch.bfloat16: 2**-6.5, torch.float16: 2**-9.5, torch.float32: 2**-19, torch.float64: 2**-45}
+KINDS, SILU = ["gated_linear", "gated_block", "experts"], Gating()
 PAIRS = ["separate", "halves", "interleaved"]
 
 
@@ -82,6 +85,56 @@ def experts_case(
     case["down"] = weight((e, h, i), dtype, device, layout)
     sizes = {"gate_bias": i, "up_bias": i, "down_bias": h}
     return case | {name: random((e, size), dtype, device) for name, size in sizes.items() if biases}
+
+
+def case_of(kind, dtype=torch.float32, device="cpu", joined=None, layout="N", h=24, i=16, tokens=9):
+    if kind == "experts":
+        case = experts_case(tokens, h=h, i=i, dtype=dtype, device=device, layout=layout)
+    else:
+        case = gated_case((2, 5), h, i, dtype, device, layout=layout)
+    if kind == "gated_block":
+        case |= {"down": weight((20, i), dtype, device, layout), "down_bias": random((20,), dtype, device)}
+    if joined:
+        rows = (*case.pop("up_bias").shape[:-1], 2 * i)
+        case |= {"gate": weight((*rows, h), dtype, device, layout), "gate_bias": random(rows, dtype, device)}
+        del case["up"]
+    return case
+
+
+def entry_of(kind, gating=SILU, scales=None):
+    """With `scales`, by the weights' names, those have 8 bits."""
+
+    def layer(x, expert_ids=None, expert_weights=None, **given):
+        def named(name):
+            bias = given.get(f"{name}_bias")
+            return Weight(given[name], bias, scales[name]) if scales else weight_of(name, given[name], bias)
+
+        gate, up, down = (named(name) if name in given else ABSENT for name in ("gate", "up", "down"))
+        if kind == "experts":
+            return entries.experts(x, expert_ids, expert_weights, gate, up, down, gating)
+        if kind == "gated_block":
+            return entries.gated_block(x, gate, up, down, gating)
+        return entries.gated_linear(x, gate, up, gating)
+
+    return layer
+
+
+def reference_of(kind, gating=SILU):
+    def layer(**case):
+        settings = gating._asdict()
+        if joined := settings.pop("joined"):
+            case["gate"], case["up"] = cut(case["gate"], joined)
+            case["gate_bias"], case["up_bias"] = cut(case["gate_bias"], joined, -1)
+        if kind != "gated_block":
+            return (torch_experts if kind == "experts" else torch_gated)(**case, **settings)
+        down, bias = case.pop("down"), case.pop("down_bias")
+        return F.linear(torch_gated(**case, **settings), down, bias)
+
+    return layer
+
+
+def public_or_block(kind):
+    return entry_of(kind) if kind == "gated_block" else getattr(matmill, kind)
 
 
 def packed(shape, format, device, seed=0, **keywords):
