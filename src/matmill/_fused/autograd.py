@@ -10,7 +10,7 @@ from torch import Tensor
 
 from matmill import _torch_internals as internals
 from matmill._call.call import Call
-from matmill._call.dispatch import AUTOGRAD, dispatch_level
+from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
 from matmill._fused import backward, checks, forward
 from matmill._fused.backward import Found
 from matmill._fused.layer import (
@@ -25,7 +25,7 @@ from matmill._fused.layer import (
     tensors,
     with_tensors,
 )
-from matmill._fused.schemas import BACKWARD, THROUGH_DOWN, arguments_of
+from matmill._fused.schemas import BACKWARD, FORWARD, THROUGH_DOWN, arguments_of
 from matmill._ops import autograd, derivatives
 from matmill._ops.autograd import Below, Node
 from matmill._ops.fake import is_transposed
@@ -176,6 +176,13 @@ def record(layer: Layer, below: Below | None = None) -> Any:
     if torch.is_grad_enabled() and not (layer.gate.scales is layer.up.scales is layer.down.scales is None):
         checks.check_differentiable(layer)
     return FusedLayer.apply(*tensors(layer), layer, below)
+
+
+def run(layer: Layer, level: int) -> Any:
+    """The result of a layer that has been checked, by the way that its dispatch level asks for."""
+    if level == OPERATOR:
+        return FORWARD[layer.kind](*arguments_of(layer), False)[0]
+    return (record(layer) if level == AUTOGRAD else eagerly(layer, False))[0]
 
 
 class Undifferentiable(Node):

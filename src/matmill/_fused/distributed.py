@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from matmill._call.dispatch import AUTOGRAD, OPERATOR, dispatch_level
+from matmill._call.dispatch import OPERATOR, dispatch_level
 from matmill._fused import autograd, checks
 from matmill._fused.layer import (
     ABSENT,
@@ -23,7 +23,6 @@ from matmill._fused.layer import (
     tensors,
     with_tensors,
 )
-from matmill._fused.schemas import FORWARD, arguments_of
 from matmill._ops import distributed, quantized_linear
 from matmill._ops.fake import Axis, is_one
 
@@ -69,13 +68,6 @@ def _choose_splits(layer: Layer, axes: list[list[Axis]]) -> list[Axis | None]:
     return splits
 
 
-def _locally(layer: Layer) -> Any:
-    level = dispatch_level(tensors(layer))
-    if level == OPERATOR:
-        return FORWARD[layer.kind](*arguments_of(layer), False)[0]
-    return (autograd.record(layer) if level == AUTOGRAD else autograd.eagerly(layer, False))[0]
-
-
 def _block(layer: Layer) -> Any:
     h = run(layer._replace(kind=GATED, down=ABSENT))
     call = layer.down.product(h, layer.options)
@@ -111,4 +103,5 @@ def run(layer: Layer) -> DTensor:
     placed = tuple(map(placement, splits))
     gradient = distributed.summed(placed)
     crossing = distributed.Crossing(mesh, shape, False, placed, gradient, placed, gradient)
-    return distributed.distribute(_locally(local), crossing)  # type: ignore[no-any-return]
+    result = autograd.run(local, dispatch_level(tensors(local)))
+    return distributed.distribute(result, crossing)  # type: ignore[no-any-return]

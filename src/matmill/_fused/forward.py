@@ -12,9 +12,9 @@ from torch import Tensor
 from matmill import _native
 from matmill._call import expert_rows, quantization, runtime
 from matmill._call.arrays import Tensors
-from matmill._call.call import Gate
+from matmill._call.call import Call, Gate
 from matmill._fused import pairs
-from matmill._fused.layer import BLOCK, EXPERTS, GATED, Layer, Weight, hidden_size, is_eight_bit
+from matmill._fused.layer import BLOCK, EXPERTS, GATED, WEIGHT_TENSORS, Gating, Layer, Weight, hidden_size, is_eight_bit
 from matmill._options import Passed
 from matmill._plan.operands import SCALE_BLOCK
 
@@ -41,18 +41,16 @@ def with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
     return weight._replace(bias=bias.to(torch.promote_types(dtype, torch.float32)))
 
 
-def _multiply(
-    x: Tensor, weight: Weight, options: Passed, dtype: torch.dtype, offsets: Any = None, indexed: bool = False,
-    activation: str | None = None, gate: Gate | None = None, x_scale: Tensor | None = None,
-) -> Any:  # fmt: skip
-    """For an 8-bit weight it quantizes x, unless that comes with its scale."""
-    call = with_bias_for(weight, dtype).product(x, options, x_scale, offsets, dtype, activation, gate, indexed)
-    if x_scale is None and is_eight_bit(weight):
-        if dtype is x.dtype and not _has_blocks(weight) and (result := _native.quantize_and_multiply(call)) is not None:
+def _multiply(call: Call, weight: Weight) -> Any:
+    """For an 8-bit weight it quantizes a, unless that comes with its scale."""
+    if weight.scales is None or weight.format is not None or call.a_scale is not None:
+        return runtime.multiply(call)
+    if call.out_dtype is call.a.dtype and not _has_blocks(weight):
+        result = _native.quantize_and_multiply(call)
+        if result is not None:
             return result
-        q, scale = _quantized(x, weight, options)
-        call = call._replace(a=q, a_scale=scale)
-    return runtime.multiply(call)
+    q, scale = _quantized(call.a, weight, call.options)
+    return runtime.multiply(call._replace(a=q, a_scale=scale))
 
 
 def _gated(
@@ -61,8 +59,43 @@ def _gated(
     (activation, limit, alpha, offset, joined), options = layer.gating, layer.options
     dtype = layer.out_dtype or layer.x.dtype
     gate, up = pairs.alike(layer.gate, layer.up) if joined is None else pairs.halves(layer.gate, joined)
-    second = Gate(with_bias_for(up, dtype).product(None, options), limit, alpha, offset, slopes)
-    return _multiply(x, gate, options, dtype, offsets, indexed, activation, second, x_scale)
+    if gate.bias is not None:
+        gate, up = with_bias_for(gate, dtype), with_bias_for(up, dtype)
+    second = Gate(up.product(None, options), limit, alpha, offset, slopes)
+    return _multiply(gate.product(x, options, x_scale, offsets, dtype, activation, second, indexed), gate)
+
+
+def _down(layer: Layer, h: Tensor, offsets: Any = None, indexed: bool = False) -> Any:
+    down = with_bias_for(layer.down, h.dtype)
+    return _multiply(down.product(h, layer.options, None, offsets, h.dtype, None, None, indexed), down)
+
+
+def _would_broadcast(weight: Weight) -> bool:
+    return bool(weight.bias.shape != weight.values.shape[:1])
+
+
+def unchecked(x: Any, gate: Weight, up: Weight, down: Weight | None, gating: Gating, options: Passed) -> Any:
+    """The result of a gated product or a block without gradients, with little but the runtime's own checks.
+
+    Returns None for any that is wrong or out of the ordinary. The longer way prepares those, or words the error.
+    """
+    activation, limit, alpha, offset, joined = gating
+    try:
+        if joined is not None and up.values is None and up.bias is None:
+            gate, up = pairs.halves(gate, joined)
+        elif joined is not None or gate[WEIGHT_TENSORS:] != up[WEIGHT_TENSORS:]:
+            return None
+        if not isinstance(x, Tensor) or (gate.bias is not None and _would_broadcast(gate)):
+            return None
+        dtype, second = x.dtype, Gate(up.product(None, options), limit, alpha, offset)
+        h = _multiply(gate.product(x, options, None, None, dtype, activation, second), gate)
+        if down is None:
+            return h
+        if down.values.dim() != 2 or (down.bias is not None and _would_broadcast(down)):
+            return None
+        return _multiply(down.product(h, options, None, None, dtype), down)
+    except (TypeError, ValueError, AttributeError):
+        return None
 
 
 def new_slopes(layer: Layer) -> Tensor:
@@ -82,7 +115,7 @@ def gated_linear(layer: Layer, for_gradients: bool) -> list[Tensor]:
 
 def gated_block(layer: Layer, for_gradients: bool) -> list[Tensor]:
     kept = gated_linear(layer, for_gradients)
-    y = _multiply(kept[0], layer.down, layer.options, layer.x.dtype)
+    y = _down(layer, kept[0])
     return [y, *kept] if for_gradients else [y]
 
 
@@ -106,15 +139,15 @@ def _sorted_hidden(layer: Layer, routes: expert_rows.Routes, slopes: Tensor | No
 
 
 def experts(layer: Layer, for_gradients: bool) -> list[Tensor]:
-    down, options, dtype, count = layer.down, layer.options, layer.x.dtype, layer.gate.values.shape[0]
+    dtype, count = layer.x.dtype, layer.gate.values.shape[0]
     ids = Tensors.view("expert_ids", layer.expert_ids, is_packed=True)
     weights = Tensors.view("expert_weights", layer.expert_weights)
     if not for_gradients and _is_indexed(layer):
-        rows = _multiply(_gated(layer, layer.x, None, ids, indexed=True), down, options, dtype, ids, indexed=True)
+        rows = _down(layer, _gated(layer, layer.x, None, ids, indexed=True), ids, indexed=True)
         return [expert_rows.combine(rows, ids, weights, dtype, count)]
     routes, slopes = expert_rows.route(ids, count), new_slopes(layer) if for_gradients else None
     h = _sorted_hidden(layer, routes, slopes)
-    rows, kept = _multiply(h, down, options, dtype, routes.offsets), [] if slopes is None else [*routes, h, slopes]
+    rows, kept = _down(layer, h, routes.offsets), [] if slopes is None else [*routes, h, slopes]
     del h
     return [expert_rows.combine(rows, routes.places, weights, dtype), *kept]
 

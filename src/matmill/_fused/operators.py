@@ -59,6 +59,11 @@ def _register_forward(kind: str, operator: Any) -> None:
         layer, (for_gradients,) = layer_of(kind, arguments)
         if dispatch_level(tensors(layer)):
             return None
+        if kind != EXPERTS and not for_gradients and layer.out_dtype is None:
+            down = layer.down if kind == BLOCK else None
+            result = forward.unchecked(layer.x, layer.gate, layer.up, down, layer.gating, layer.options)
+            if result is not None:
+                return [result]
         checks.check(layer)
         return compute(layer, for_gradients)
 

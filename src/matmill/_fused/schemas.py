@@ -45,9 +45,9 @@ def arguments_of(layer: Layer) -> tuple[Any, ...]:
 
 def layer_of(kind: str, arguments: Sequence[Any]) -> tuple[Layer, Sequence[Any]]:
     """And the arguments that follow the layer's."""
-    gate, up, gating = Weight(*arguments[1:9]), Weight(*arguments[9:17]), Gating(*arguments[17:22])
+    gate, up, gating = Weight._make(arguments[1:9]), Weight._make(arguments[9:17]), Gating._make(arguments[17:22])
     common = kind, arguments[0], gate, up, gating, tuple(arguments[22:26])
     if kind == GATED:
         return Layer(*common, arguments[26], ABSENT), arguments[27:]
     end = 34 if kind == BLOCK else 36
-    return Layer(*common, None, Weight(*arguments[26:34]), *arguments[34:end]), arguments[end:]
+    return Layer(*common, None, Weight._make(arguments[26:34]), *arguments[34:end]), arguments[end:]
