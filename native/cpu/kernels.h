@@ -40,6 +40,13 @@ struct Rows {
 using Words = Rows<const char>;
 using Accumulators = Rows<char>;
 
+// A block of an array that is read or written in its own type, such as c, bias or out.
+struct Block {
+  char* data;
+  i64 row, column;
+  DType dtype;
+};
+
 // The rows of the next strip, and how many bytes of each go with a cache line of words. Only ever prefetched.
 struct Ahead {
   Words rows;
@@ -216,6 +223,21 @@ struct Quantizer {
   void (*encode)(int rows, int columns, Words x, bool each_column, const float* scales, Rows<char> q);
 };
 
+// One contiguous row of an expert, and one number.
+struct Term {
+  char* row;
+  Block weight;
+};
+
+// For expert_rows.h. They round each result once.
+struct RowKernels {
+  // Writes the sum of the terms' rows, in their order, each times its weight.
+  void (*add_up)(i64 columns, const Term* terms, const Term* end, const Block& out);
+
+  // For one assignment, whose `slopes` and `out` have two rows. `dot` is float32, unless the rows are float64.
+  void (*through_gate)(int columns, char* changes, char* h, char* slopes, Block weight, Block out, char* dot);
+};
+
 template <class Entry, class Key = DType, int COUNT = std::size(DTYPES)>
 struct Indexed {
   Entry entries[COUNT];
@@ -231,6 +253,7 @@ struct KernelTable {
   Indexed<InPlaceKernels> in_place;                    // by the type of b
   Indexed<SumKernels> sums;                            // by the type of the accumulators
   Indexed<Quantizer> quantizers;                       // by the type that they write
+  Indexed<RowKernels> rows;                            // by the type of the rows
 };
 
 extern const KernelTable PORTABLE, AVX2, AVX512, NEON;

@@ -71,10 +71,9 @@ void run(const Problem& problem, const Matrices& matrices, Team team, Forced for
 }
 
 double work_of(const Problem& problem) {
-  constexpr double MOVE = 4;  // reading an element or writing one
   const double m = problem.m, n = problem.n * (problem.gate ? 2 : 1), k = problem.k,
                batches = double(problem.batch[0]) * problem.batch[1];
-  return batches * (m * n * k + MOVE * (m * k + k * n + m * n));
+  return batches * (m * n * k + MOVE_WORK * (m * k + k * n + m * n));
 }
 
 void multiply(const Problem& problem, int threads, Forced forced) {

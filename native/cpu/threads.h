@@ -23,6 +23,8 @@ struct Team {
   const Seat* seat = nullptr;  // then the calling thread does only that worker's part
 };
 
+constexpr double MOVE_WORK = 4;  // reading an element or writing one, in multiply-adds
+
 // Has as many workers as this many multiply-adds pay for.
 Team team_for(int threads, double work);
 

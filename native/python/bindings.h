@@ -47,6 +47,9 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
 
 void run_on_cpu(const Problem& problem);
 
+// expert_rows.cpp
+void define_expert_rows(nanobind::module_& module);
+
 // lists.cpp
 nanobind::object multiply_list(nanobind::handle record, nanobind::handle view, bool gradients,
                                nanobind::handle launcher);

@@ -100,5 +100,11 @@ CPU_ISAS: tuple[str, ...]  # the instruction sets that this CPU can run; the fir
 def cpu_plan(call: tuple[Any, ...], /) -> str:
     """The path and the instruction set that this call takes on the CPU."""
 
+def route(ids: Any, offsets: Any, places: Any, /) -> None:
+    """This and the next three write, on the CPU, the results of their namesakes in _call/expert_rows.py."""
+
+def gather(x: Any, places: Any, rows: Any, /) -> None: ...
+def combine(rows: Any, ids: Any, out: Any, weights: Any, experts: int | None, /) -> None: ...
+def through_gate(changes: Any, h: Any, slopes: Any, weights: Any, places: Any, out: Any, dots: Any, /) -> None: ...
 def force_cpu(isa: str, main_path: bool, /) -> None:
     """For tests: sets this thread's instruction set, and whether it takes the main path for every shape."""

@@ -1,13 +1,12 @@
 """What is particular to the CPU back end: its paths, threads and memory."""
 
-import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support.plans import check_every_plan, every_plan, forced_cpu
+from support.plans import check_every_plan, every_plan, forced_cpu, threads
 from support.processes import output_of, start_python
 from support.tensors import DTYPES, whole_numbers
 from typer.testing import CliRunner
@@ -38,16 +37,6 @@ def operands(shape, make):
     _, batch, m, n, k, layouts = shape
     sizes = zip([(m, k), (k, n)], layouts, strict=True)
     return [make((batch, *size)) if layout == "N" else make((batch, *size[::-1])).mT for size, layout in sizes]
-
-
-@contextlib.contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 @every_shape

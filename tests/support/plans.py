@@ -49,6 +49,16 @@ def forced_cpu(isa, main_path=False):
         _native.force_cpu(_native.CPU_ISAS[0], False)
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _every_way(call):
     """Yields the name of each plan, its program, and a context to run it in."""
     if not runtime.is_native(call) or _native.signature(call)[1]:

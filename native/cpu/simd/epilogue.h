@@ -7,13 +7,6 @@
 namespace matmill::cpu {
 namespace {
 
-// A block of c, bias or out, with strides in bytes.
-struct Block {
-  char* data;
-  i64 row, column;
-  DType dtype;
-};
-
 MATMILL_INLINE Block block_of(const Matrix& x, i64 row, i64 column) {
   const i64 bytes = bytes_of(x.dtype);
   return {x.data + (row * x.row + column * x.column) * bytes, x.row * bytes, x.column * bytes, x.dtype};

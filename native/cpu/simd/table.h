@@ -6,6 +6,7 @@
 #include "cpu/simd/dots.h"
 #include "cpu/simd/gate.h"
 #include "cpu/simd/quantize.h"
+#include "cpu/simd/rows.h"
 #include "cpu/simd/tile.h"
 
 namespace matmill::cpu {
@@ -72,6 +73,10 @@ constexpr KernelTable make_table() {
                                 {nullptr, finish_gated<double, WideF64>, nullptr}};
   table.sums[DType::int32] = {
       add_block<U32>, nullptr, {finish<int, F32>, finish<int, WideF64>, finish<int, U32>}, GATED<int>};
+  table.rows[DType::float16] = ROW_KERNELS<DType::float16>;
+  table.rows[DType::bfloat16] = ROW_KERNELS<DType::bfloat16>;
+  table.rows[DType::float32] = ROW_KERNELS<DType::float32>;
+  table.rows[DType::float64] = ROW_KERNELS<DType::float64>;
   return table;
 }
 

@@ -1,7 +1,8 @@
 """Moves rows to their experts and back. An assignment is one of the k experts of a token.
 
-NVIDIA GPUs run a kernel for each of these functions, and other devices torch's indexing. None synchronises with the
-host, or checks its arguments. The row of an assignment that is skipped may hold anything, and reaches no result.
+NVIDIA GPUs and the CPU run a kernel for each of these functions, and other devices torch's indexing. None synchronises
+with the host, or checks its arguments. The row of an assignment that is skipped may hold anything, and reaches no
+result.
 """
 
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from matmill import _native
 from matmill._call import standalone
 from matmill._call.arrays import STORED_CODES
 
@@ -19,6 +21,10 @@ _LONG_ROUTE = 1024  # from so many assignments on, a block of route.cu has all t
 class Routes(NamedTuple):
     offsets: Tensor  # (E,), int32: the cumulative end of each expert's rows
     places: Tensor  # (T, k), int32 and contiguous: the row of each assignment, or -1 if it is skipped
+
+
+def _is_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu
 
 
 def _launch(name: str, choices: tuple[Any, ...], beside: Tensor, *inputs: int) -> None:
@@ -43,6 +49,10 @@ def _sum_dtype(x: Tensor) -> torch.dtype:
 def route(ids: Tensor, experts: int) -> Routes:
     """Sorts the assignments (T, k) by their ids, of which there are at most 2^30. Equal ones keep their order."""
     count = ids.numel()
+    if _is_on_cpu(ids):
+        routes = Routes(ids.new_empty(experts, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32))
+        _native.route(ids, *routes)
+        return routes
     if standalone.runs_on(ids) and count and experts:
         ids = ids.contiguous()
         offsets, places = ids.new_empty(experts, dtype=torch.int32), torch.empty_like(ids, dtype=torch.int32)
@@ -69,11 +79,13 @@ def _assignments_of_rows(places: Tensor) -> Tensor:
 def gather(x: Tensor, places: Tensor) -> Tensor:
     """The sorted rows (T * k, C), from a row for each token, (T, C), or for each assignment, (T, k, C)."""
     (tokens, choices), columns = places.shape, x.shape[-1]
-    if not standalone.runs_on(x):
+    if not standalone.runs_on(x) and not _is_on_cpu(x):
         found = _assignments_of_rows(places)
         return x.flatten(0, 1).index_select(0, found) if x.dim() == 3 else x.index_select(0, found // max(choices, 1))
     rows = x.new_empty(tokens * choices, columns)
-    if rows.numel():
+    if _is_on_cpu(x):
+        _native.gather(x, places, rows)
+    elif rows.numel():
         size, address, (to_token, *rest, to_column) = x.element_size(), x.data_ptr(), x.stride()
         to_choice = rest[0] if rest else 0
         vector = vector_of(columns, size, address, to_token * size, to_choice * size) if to_column == 1 else 1
@@ -94,6 +106,10 @@ def combine(
     (tokens, choices), columns = ids.shape, rows.shape[-1]
     if not rows.numel():
         return rows.new_zeros(tokens, columns, dtype=dtype)
+    if _is_on_cpu(rows):
+        out = rows.new_empty(tokens, columns, dtype=dtype)
+        _native.combine(rows, ids, out, weights, experts)
+        return out
     parts, is_sorted = rows.numel() // (tokens * choices * columns), experts is None
     bound = tokens * choices if experts is None else experts
     if standalone.runs_on(rows):
@@ -125,6 +141,10 @@ def through_gate(changes: Tensor, h: Tensor, slopes: Tensor, weights: Tensor, pl
     """
     if not changes.numel():
         return h.new_zeros(places.shape, dtype=_sum_dtype(h))
+    if _is_on_cpu(h):
+        dots = h.new_empty(places.shape, dtype=_sum_dtype(h))
+        _native.through_gate(changes, h, slopes, weights, places, out, dots)
+        return dots
     if standalone.runs_on(h):
         dots = h.new_empty(places.shape, dtype=_sum_dtype(h))
         addresses = [x.data_ptr() for x in (changes, h, slopes, places, out, dots)]

@@ -10,6 +10,7 @@ int main(int count, char** arguments) {
     checks::check_products(isa);
     checks::check_packed_products(isa);
     checks::check_gates(isa);
+    checks::check_expert_rows(isa);
     checks::check_quantizations(isa);
   }
   for (const std::string& plan : checks::plans) std::puts(plan.c_str());

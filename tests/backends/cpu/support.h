@@ -145,6 +145,7 @@ inline std::set<std::string> plans;  // that have run
 // Takes the weight of a product for a gate and an up, and checks a gated product against the two plain ones.
 void check_as_gated(const cpu::Isa& isa, const Problem& plain);
 
+void check_expert_rows(const cpu::Isa& isa);
 void check_gates(const cpu::Isa& isa);
 void check_products(const cpu::Isa& isa);
 void check_packed_products(const cpu::Isa& isa);
