@@ -48,6 +48,9 @@ class Store:
             bias_read = "READ_SAME_ROWS"
         effort = ACTIVATION_EFFORTS[problem.activation]
         rolled = effort == "heavy" or "READ_STRIDED" in (c_read, bias_read) or bool(problem.c and effort == "light")
+        is_bare = not (rolled or bias or problem.a_scale or problem.b_scale) and dense
+        if is_bare and c_read == "READ_STAGED" and problem.c and problem.c.bits == 32 and problem.c.whole_vectors:
+            c_read = "READ_AHEAD"
         scales = zip((problem.a_scale, problem.b_scale), problem.k_group_sizes, strict=True)
         scales_sum = any(scale and not k_group_size for scale, k_group_size in scales)
         crowded = bool(bias and (problem.c or scales_each_column(problem) or (scales_sum and not (by_tma and dense))))

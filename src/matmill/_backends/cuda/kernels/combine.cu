@@ -5,7 +5,7 @@
 // rows that are added; SORTED, whether `ids` has each assignment's row, and not its expert.
 #include "prelude.cuh"
 
-constexpr int UNROLL = 8;
+constexpr int UNROLL = (SORTED ? 4 : 8) / PARTS;  // with many tokens, more would leave room for too few blocks
 using Vector = Pack<In, VECTOR>;
 
 // An assignment counts if its id is below `bound`, and not negative.

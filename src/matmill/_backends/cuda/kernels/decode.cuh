@@ -17,7 +17,7 @@
 constexpr bool IS_HALF = same_type<In, float16>;
 constexpr bool MOVES_FIELDS = HAS_TABLE && !TABLE_BYTES;
 // A scale for fewer than 32 terms applies to the numbers themselves, and then also makes the tiny ones large again.
-constexpr bool STAYS_TINY = MOVES_FIELDS && GROUP < 32;
+constexpr bool STAYS_TINY = MOVES_FIELDS && GROUP && GROUP < 32;
 // A decoded number is its code's value over this, which the sums are multiplied by in the end.
 constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : (IS_FLOAT8 && IS_HALF) || STAYS_TINY ? 256 : 1;
 

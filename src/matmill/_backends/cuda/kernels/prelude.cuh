@@ -65,6 +65,7 @@ enum Read {
   READ_SAME_ROWS,     // one contiguous row serves all
   READ_SAME_COLUMNS,  // one column serves all
   READ_STAGED,        // aligned rows, with elements as wide as the result's
+  READ_AHEAD,         // the same in 32 bits, where registers can hold a few pieces
   READ_STRIDED,       // anything else
 };
 

@@ -6,7 +6,7 @@
 // Constants: the type Id.
 #include "prelude.cuh"
 
-constexpr int MOST_WARPS = 32, UNROLL = 8;
+constexpr int MOST_WARPS = 32, UNROLL = 16;
 
 struct Run {
   const Id* ids;
@@ -23,6 +23,7 @@ struct Run {
       for (int u = 0; u < UNROLL; ++u) loaded[u] = start + 32 * u + lane() < end ? ids[start + 32 * u + lane()] : -1;
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
+        if (start + 32 * u >= end) break;
         const u32 index = start + 32 * u + lane();
         const int expert = u64(loaded[u]) < u64(experts) ? int(loaded[u]) : -1;
         if (index < end) each(index, expert);

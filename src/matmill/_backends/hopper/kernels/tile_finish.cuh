@@ -5,14 +5,22 @@
 #include "tile_store.cuh"
 
 struct Ungated {
+  static constexpr int AHEAD = PIECES < 4 ? PIECES : 4;
+  Piece c[AHEAD];  // the next ones, with READ_AHEAD
+
   static DEVICE void prefetch(const Result& result, Tile tile, int own_row) {
     prefetch_addend<C_READ>(result.c, result.sizes, tile, own_row);
     prefetch_addend<BIAS_READ>(result.bias, result.sizes, tile, own_row);
   }
-  static DEVICE void prepare(Accumulators&) {}
-  static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends& addends,
-                            int index) {
-    return writer.finish(accumulators, addends, index);
+  DEVICE void prepare(const Writer& writer, Accumulators&) {
+#pragma unroll
+    for (int index = 0; C_READ == READ_AHEAD && index < AHEAD; ++index) c[index] = writer.load(writer.result.c, index);
+  }
+  DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends& addends, int index) {
+    if (C_READ != READ_AHEAD) return writer.finish(accumulators, addends, index, {});
+    const Piece words = writer.finish(accumulators, addends, index, c[index % AHEAD]);
+    if (index + AHEAD < PIECES) c[index % AHEAD] = writer.load(writer.result.c, index + AHEAD);
+    return words;
   }
 };
 
@@ -25,7 +33,7 @@ struct Gated {
   }
 
   // Neighbours are sorted into halves. Of 16 columns, lane q of four has pairs q and q + 4, and needs 2q and 2q + 1.
-  static DEVICE void prepare(Accumulators& accumulators) {
+  static DEVICE void prepare(const Writer&, Accumulators& accumulators) {
     if constexpr (PAIRING == NEIGHBOURS) {
       const Accumulators mixed = accumulators;
       const bool is_odd = lane() % 2, is_high = lane() % 4 / 2;
@@ -69,7 +77,7 @@ struct GateGradient {
     for (tile.batch.outer = 0; tile.batch.outer < 2; ++tile.batch.outer)
       prefetch_addend<READ_STAGED>(result.c, result.sizes, tile, own_row);
   }
-  static DEVICE void prepare(Accumulators&) {}
+  static DEVICE void prepare(const Writer&, Accumulators&) {}
 
   static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends&, int index) {
     const auto own = accumulators_of(accumulators, index);

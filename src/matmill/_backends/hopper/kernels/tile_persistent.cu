@@ -92,14 +92,15 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
 
     writer.begin(result, task, own_row);
     writer.scale_first(accumulators, scales, addends, task.k_end - task.k_begin);
-    Finish::prepare(accumulators);
+    Finish finish;
+    finish.prepare(writer, accumulators);
     const bool hold = DEFER && index + tasks.stride < count;
     const int used = NARROWS && !Tiles::HAS_TABLES ? (columns / PARTS + PIECE_N - 1) / PIECE_N * SLABS : PIECES;
 #pragma unroll(ROLLED ? 1 : PIECES)
     for (int piece = 0; piece < PIECES; ++piece) {
       Piece& words = held[DEFER ? piece : 0] = {};
       if (piece >= used) continue;
-      words = Finish::piece(writer, accumulators, addends, piece);
+      words = finish.piece(writer, accumulators, addends, piece);
       if (!hold || piece < FIRST_HELD) writer.send(words, piece);
     }
     if (hold) sent = FIRST_HELD, to_send = used;

@@ -78,7 +78,7 @@ struct BroadcastAddends {
 template <int READ, class T>
 DEVICE void prefetch_addend(const Matrix<const T>& x, const Sizes& sizes, Tile tile, int own_row) {
   constexpr int PER_CACHE_LINE = 128 / sizeof(T), CACHE_LINES = TILE_N / PER_CACHE_LINE;
-  constexpr int ROWS = READ == READ_SAME_ROWS ? 1 : READ == READ_STAGED ? 16 * SLABS : 0;
+  constexpr int ROWS = READ == READ_SAME_ROWS ? 1 : READ == READ_STAGED || READ == READ_AHEAD ? 16 * SLABS : 0;
   for (int item = lane(); item < ROWS * CACHE_LINES; item += 32) {
     const int i = tile.m + own_row + item / CACHE_LINES / 16 * 64 + item / CACHE_LINES % 16;
     const int j = tile.n + item % CACHE_LINES * PER_CACHE_LINE;
@@ -148,6 +148,18 @@ struct Writer {
     return words;
   }
 
+  // One of 32 bits can skip the buffer, as four lanes then read whole sectors.
+  DEVICE Piece load(const Matrix<const CElement>& x, int piece) const {
+    const int row = row_of(piece) + lane() / 4, column = column_of(piece) + lane() % 4 * 2;
+    Piece words = {};
+#pragma unroll
+    for (int p = 0; p < 8; ++p)
+      if (row + p % 2 * 8 < int(result.sizes.m) && column + p / 2 * 8 < int(result.sizes.n))
+        reinterpret_cast<uint2*>(words.at)[p] =
+            *reinterpret_cast<const uint2*>(x.at(batch, row + p % 2 * 8, 0) + column + p / 2 * 8);
+    return words;
+  }
+
   // This thread's elements of an addend in one piece. Those outside the matrix are not read.
   template <int READ, class T>
   struct Addend {
@@ -159,8 +171,8 @@ struct Writer {
     int columns_left;
 
     DEVICE Addend(const Writer& writer, const Matrix<const T>& x, const SameRows<READ == READ_SAME_ROWS, T>& same,
-                  int piece)
-        : same(same), first_column(first_column_of(piece)) {
+                  int piece, const Piece& loaded = {})
+        : staged(loaded), same(same), first_column(first_column_of(piece)) {
       if constexpr (READ == READ_STAGED) staged = writer.stage(x, writer.batch, piece);
       if constexpr (READ == READ_STRIDED) {
         const int column = writer.column_of(piece) + lane() % 4 * 2, last_row = writer.result.sizes.m - 1;
@@ -174,7 +186,7 @@ struct Writer {
 
     // The elements in columns 8j + 2 (lane % 4) and the next, of two rows that are 8 apart.
     DEVICE Pack<Real, 4> operator[](int j) const {
-      if constexpr (READ == READ_STAGED) {
+      if constexpr (READ == READ_STAGED || READ == READ_AHEAD) {
         const auto at = [&](int e) { return real(unpack<T>(staged.at, 4 * j + e)); };
         return {at(0), at(1), at(2), at(3)};
       } else if constexpr (READ == READ_SAME_ROWS) {
@@ -210,9 +222,10 @@ struct Writer {
     }
   }
 
-  DEVICE Piece finish(const Accumulators& accumulators, const BroadcastAddends& addends, int piece) const {
+  DEVICE Piece finish(const Accumulators& accumulators, const BroadcastAddends& addends, int piece,
+                      const Piece& loaded_c) const {
     const auto own = accumulators_of(accumulators, piece);
-    const Addend<C_READ, CElement> c(*this, result.c, addends.c, piece);
+    const Addend<C_READ, CElement> c(*this, result.c, addends.c, piece, loaded_c);
     const Addend<BIAS_READ, BiasElement> bias(*this, result.bias, addends.bias, piece);
     Piece words;
 #pragma unroll
