@@ -192,7 +192,7 @@ def test_the_default_plan(case, backend, device):
 @on_triton
 @pytest.mark.parametrize(
     "case",
-    [Case(layout="T", n=136, k=72, bias=True, settings=FULL, slopes=True), Case(format="int4", n=72, bias=True)],
+    [Case(layout="T", m=17, n=136, k=72, bias=True, settings=FULL, slopes=True), Case(format="int4", n=72, bias=True)],
     ids=str,
 )
 def test_every_tiling(case, backend, device):
@@ -228,6 +228,14 @@ def test_slices_of_k(case, backend, device):
         case.check(call, sums)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [Case(bias=True, settings=FULL, slopes=True), Case("tokens", format="int4")], ids=str)
+def test_tritons_own_launcher_on_a_gpu(case):
+    call, sums = case.build("cuda")
+    triton_launcher.multiply(call)
+    case.check(call, sums)
+
+
 @on_triton
 def test_nan_passes_the_clamps_and_infinity_does_not(backend, device):
     call, _ = Case(m=1, n=4, k=16, bias=True, settings=FULL).build(device)
@@ -257,35 +265,46 @@ def test_a_gates_gradient(backend, device):
     assert surroundings_intact(out)
 
 
-def large_problem(case, **changes):
+def large_problem(case):
     """With the types and layouts of a small case."""
     problem = problem_of_call(triton_launcher._described(case.build("cpu")[0]))
-    return replace(problem, m=1 if problem.form == "indexed" else 4096, n=8192, k=4096, backend="triton", **changes)
+    return replace(problem, m=1 if problem.form == "indexed" else 4096, n=8192, k=4096, backend="triton")
 
 
 @pytest.mark.parametrize(
     ("name", "case"),
     [
+        ("sm_80", Case(pair="halves", layout="T", dtype=BF16, bias=True, activation="silu")),
         ("sm_90", Case("ragged", "interleaved", "T", dtype=BF16, bias=True, activation="silu", settings=FULL)),
         ("sm_80", Case("tokens", format="int4", k=256, dtype=BF16, activation="silu")),
-        ("gfx942", Case(dtype=BF16, bias=True, activation="gelu", slopes=True)),
     ],
     ids=str,
 )
 def test_the_default_plan_compiles_with_vector_loads_and_without_spills(name, case, tmp_path):
     from triton import knobs
 
-    machine = MACHINES[name]
-    kernel = ranking.cheapest(large_problem(case), machine)._steps[0].kernel
-    compiled = kernel.compile(None if machine.capability else ("hip", name, 64))
-    assert compiled.metadata.shared <= machine.shared_bytes
-    if machine.capability:
-        (tmp_path / "cubin").write_bytes(compiled.asm["cubin"])
-        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True)
-        assert "STACK:0 " in usage
-        assert case.format or set(re.findall(r"cp\.async\.c\w\.\S+ \[.*?\], \[.*?\], (\w+)", compiled.asm["ptx"])) == {
-            "0x10"
-        }
-        assert case.format or "ld.global.b16" not in compiled.asm["ptx"]
-    else:
-        assert re.search(r"vgpr_spill_count: +0\n", compiled.asm["amdgcn"])
+    compiled = ranking.cheapest(large_problem(case), MACHINES[name])._steps[0].kernel.compile()
+    assert compiled.metadata.shared <= MACHINES[name].shared_bytes
+    (tmp_path / "cubin").write_bytes(compiled.asm["cubin"])
+    usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"], text=True)
+    assert "STACK:0 " in usage
+    copied_bytes = set(re.findall(r"cp\.async\.c\w\.\S+ \[.*?\], \[.*?\], (\w+)", compiled.asm["ptx"]))
+    assert copied_bytes == {"0x8" if case.format else "0x10"}  # a thread's share of 32 packed terms is 8 bytes
+    assert case.format or "ld.global.b16" not in compiled.asm["ptx"]
+
+
+def test_amds_compiler_takes_a_gate_and_an_up_in_two_buffers(monkeypatch):
+    """Triton's launcher marks every tensor under 2 GB so."""
+    import triton
+
+    def source_with_buffers(function, signature, constants, hints, source=triton.compiler.ASTSource):
+        places = [(0, index) for index in range(len(signature["data"]))]
+        return source(
+            function, signature, constants, {x: [*hints.get(x, []), ["tt.pointer_range", 32]] for x in places}
+        )
+
+    monkeypatch.setattr(triton.compiler, "ASTSource", source_with_buffers)
+    problem = replace(large_problem(Case(layout="T", dtype=BF16, bias=True, slopes=True)), m=16)
+    kernel = ranking.cheapest(problem, MACHINES["gfx942"])._steps[0].kernel
+    text = kernel.compile(("hip", "gfx942", 64)).asm["amdgcn"]
+    assert "buffer_load_dwordx4" in text and "global_load_dwordx4" in text and "load_ushort" not in text

@@ -33,14 +33,21 @@ def _paired(
     IS_LISTED: tl.constexpr,
     pairs: tl.tuple,  # or None
     GROUP_SIZE: tl.constexpr = 1,  # the columns that share a value
-    IS_MASKED: tl.constexpr = False,  # if not, the last column stands in for those past it
+    RUN: tl.constexpr = 0,  # if its loads are masked; or else the last column stands in for those past it
 ) -> tl.tuple:
     """As `_operand`. The gate's and the up's become one matrix, with an address for each column of the tile."""
     x = _operand(data, strides, place, X, IS_LISTED)
     if pairs is not None and X.second != 0:
         is_up, columns, n = pairs
-        columns = columns if IS_MASKED else tl.minimum(columns, n - 1) // GROUP_SIZE
-        return tl.where(is_up, _second(data, strides, place, X)[0], x[0]) + columns * x[2], x[1], 0
+        # AMD's compiler fails to choose between two pointers into buffers. It takes numbers, but forgets their form.
+        starts = tl.where(is_up, _second(data, strides, place, X)[0].to(tl.int64), x[0].to(tl.int64)).to(x[0].dtype)
+        if X.vector > 1:
+            starts = tl.multiple_of(starts, 16)
+        if RUN:
+            starts = tl.max_constancy(starts, RUN)
+        else:
+            columns = tl.minimum(columns, n - 1) // GROUP_SIZE
+        return starts + columns * x[2], x[1], 0
     else:
         return x
 

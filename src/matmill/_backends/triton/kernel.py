@@ -164,8 +164,8 @@ def _factor(bits: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store(x: tl.tensor, matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> None:
-    tl.store(_at(matrix, rows, columns), _narrowed(x, matrix[0].dtype.element_ty), inside)
+def _store(at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(at, _narrowed(x, at.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -182,10 +182,10 @@ def _store_gated(
     inside = (rows[:, None] < m) & (columns[None, :] < n)
     g, u = _parted(x, GATE.run)
     result, along_g, along_u = _gated(g, u, settings, ACTIVATION, GATE.is_full)
-    _store(result, out, rows, columns, inside)
+    _store(_at(out, rows, columns), result, inside)
     if GATE.gating == "result_and_slopes":
-        _store(along_g, slopes, rows, columns, inside)
-        _store(along_u, slopes, rows, n + columns, inside)
+        _store(_at(slopes, rows, columns), along_g, inside)
+        _store(_at(slopes, rows, n + columns), along_u, inside)
 
 
 @triton.jit
@@ -212,10 +212,10 @@ def _finish(
             x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
         if HAS_BIAS:
             x += tl.load(_at(bias, rows, columns), inside, 0).to(x.dtype)
-        _store(_activated(x, ACTIVATION), out, rows, columns, inside)
+        _store(_at(out, rows, columns), _activated(x, ACTIVATION), inside)
     elif GATE.gating == "gradient":
-        _store(x * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype), out, rows, columns, inside)
-        _store(x * tl.load(_at(gate[0], rows, columns), inside, 0).to(x.dtype), gate[1], rows, columns, inside)
+        _store(_at(out, rows, columns), x * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype), inside)
+        _store(_at(gate[1], rows, columns), x * tl.load(_at(gate[0], rows, columns), inside, 0).to(x.dtype), inside)
     else:
         if HAS_BIAS:  # it has one row
             x += tl.load(bias[0]).to(x.dtype)[None, :]
@@ -310,7 +310,7 @@ def product(
             weight = (0, expert)
         pairs = _pairs(column, out_n, TILE_N, GATE.run) if GATE.run else None
         a = _operand(data, strides, place, A, IS_LISTED)
-        b = _paired(data, strides, weight, B, IS_LISTED, pairs, IS_MASKED=PACKING is None)
+        b = _paired(data, strides, weight, B, IS_LISTED, pairs, RUN=GATE.run if PACKING is None else 0)
         c, bias = _operand(data, strides, place, C, IS_LISTED), _paired(data, strides, weight, BIAS, IS_LISTED, pairs)
         out = _paired(data, strides, place, OUT, IS_LISTED, pairs)
         a_scale = _operand(data, strides, place, A_SCALE, IS_LISTED)

@@ -121,7 +121,7 @@ class Tiling(Configuration):
         decoding = {name: x for name, x in problem.present.items() if name in with_role("decoding")}
         bare = bare.with_operands(a=problem.a, b=problem.b, out=Layout(dtype, "row_major"), **decoding)
         unit = max([self.tile_k, *(x.rows or 1 for x in decoding.values())])  # a slice begins with a group
-        terms, partials = count_of(K, unit * self.slices) * unit, builder.reserve_partials(parts * self.slices)
+        terms, partials = count_of(K, unit * self.slices) * unit, builder.reserve_partials(self.slices)
         strides = {"a": ADDRESSES["a"].column * terms, "b": ADDRESSES["b"].row * terms}  # from slice to slice
         strides |= {name: ADDRESSES[name].row * (terms // x.rows) if x.rows else 0 for name, x in decoding.items()}
         addresses = gating.addresses(bare)
