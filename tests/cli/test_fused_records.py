@@ -176,6 +176,17 @@ def test_warm_compiles_all_that_recorded_layers_did(record, tmp_path, own_cache)
     assert compiled and compiled <= {path.name for path in _cache.kernel_folder().iterdir()}
 
 
+def test_a_gates_gradient_is_warmed_but_not_timed(record):
+    """Only a GPU records one."""
+    line = json.loads(STORED.splitlines()[0]) | {"gate": "gradient", "activation": "none"}
+    del line["b"]["second"]
+    line["c"] = line["out"] = {"dtype": "bfloat16", "shape": [3, 48], "strides": [96, 1], "offset": 0, "second": 48}
+    record.write_text(json.dumps(line))
+    (gradient,) = read_shapes(record)
+    assert (str(gradient.problem().gate), gradient.problem().n) == ("gradient", 48)
+    assert kernels_for([gradient], H100) and not list(cases_of([gradient], Row.ends_of_plans))
+
+
 def test_a_tuned_plan_serves_its_own_product_alone(record, own_cache):
     problems = [each.problem() for each in read_shapes(record)]
     for problem in (problems[0], problems[5]):
