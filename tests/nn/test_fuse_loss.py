@@ -234,6 +234,36 @@ def test_one_compiled_graph():
     check(torch.compile(model, fullgraph=True, backend="aot_eager"), plain, num_items_in_batch=torch.tensor(9))
 
 
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_graph_may_break_between_the_head_and_the_loss(is_fused):
+    def change(z):
+        torch._dynamo.graph_break()
+        return z / 2 if is_fused else masking(z / 2) + 1
+
+    torch.compiler.reset()
+    model, plain = pair(changing())
+    model.change = plain.change = change
+    model.model.forward = torch.compiler.disable(model.model.forward)  # which only saves time
+    check(torch.compile(model, backend="eager"), plain, is_fused)
+
+
+class Activating(transformers.LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.dense = nn.Linear(32, 32)
+
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(nn.functional.gelu(self.dense(self.model(input_ids)[0])))
+        return transformers.modeling_outputs.CausalLMOutput(self.loss_function(logits, labels, 32), logits)
+
+
+def test_a_model_that_is_also_a_fused_block():
+    model, plain = pair(Activating(llama().config))
+    copied = pickle.loads(pickle.dumps(convert(model)))
+    check(copied, plain)
+    assert str(report(copied)) == str(report(model)) and type(revert(copied)) is Activating
+
+
 def test_the_trainer(tmp_path):
     pytest.importorskip("accelerate")
     data = [{"input_ids": tokens, "labels": labels} for tokens, labels in zip(TOKENS, LABELS, strict=True)]

@@ -14,10 +14,13 @@ from matmill._call.loss_rows import Criterion
 
 Gradients = list[Tensor | None]  # of x, the weight and the bias
 
-_ALIGNMENT = 128  # of a chunk's rows, which fill tiles; and in bytes, of each row of logits
+_LINE = 128  # bytes, on which each row of logits starts
 # Each chunk reads and writes the weight's whole gradient, so that cost falls with its rows, whatever the other sizes.
-_ENOUGH_ROWS, _FEWEST_CPU_ROWS = 6144, 256
-_FEWEST_CHUNKS, _FEWEST_LOGITS, _MOST_BYTES = 3, 2**20, 2**31
+# On an H100, 6,144 rows were no faster than 4,096.
+_ENOUGH_ROWS, _FEWEST_CPU_ROWS = 4096, 256
+_FEWEST_LOGITS, _MOST_BYTES = 2**20, 2**31
+# A chunk's gradient of x has few tiles, and each is a long sum, so it should fill whole waves: 128 tiles of 128x256.
+_TILE_ROWS, _WAVE = 128, 2**22
 
 
 class TargetError(IndexError, ValueError):
@@ -26,10 +29,13 @@ class TargetError(IndexError, ValueError):
 
 def chunk_rows(tokens: int, features: int, classes: int, x: Tensor) -> int:
     """Chunks are about equal, and may always have `features` rows: those logits take no more room than the weight."""
-    wanted = _FEWEST_CPU_ROWS if x.is_cpu else -(-tokens // _FEWEST_CHUNKS)
+    wanted = _FEWEST_CPU_ROWS if x.is_cpu else max(tokens // 3, min(2 * features, -(-tokens // 2)))
     most = min(max(wanted, features, _FEWEST_LOGITS // classes), _ENOUGH_ROWS, _MOST_BYTES // (classes * x.itemsize))
-    chunks = -(-tokens // max(most, 1))
-    return min(-(-tokens // (chunks * _ALIGNMENT)) * _ALIGNMENT, tokens)
+    unit = _TILE_ROWS
+    while not x.is_cpu and 2 * unit <= min(most, _WAVE // max(features, 1)):
+        unit *= 2
+    chunks = -(-tokens // (max(most // unit, 1) * unit))
+    return tokens if tokens <= most else min(-(-tokens // (chunks * unit)) * unit, tokens)
 
 
 def sum_dtype(x: Tensor) -> torch.dtype:
@@ -46,16 +52,16 @@ def empty_results(product: Call, wanted: Sequence[bool]) -> tuple[Tensor, Gradie
 
 
 def _check_targets(target: Tensor, criterion: Criterion) -> None:
-    wrong = target[(target != criterion.ignore_index) & ((target < 0) | (target >= criterion.classes))]
-    if len(wrong):
+    lowest, highest = map(int, target.masked_fill(target == criterion.ignore_index, 0).aminmax())
+    if lowest < 0 or highest >= criterion.classes:
         raise TargetError(
-            f"target has {int(wrong[0])}, which is out of range; each must be from 0 to {criterion.classes - 1}, "
-            f"or ignore_index, which is {criterion.ignore_index}"
+            f"target has {lowest if lowest < 0 else highest}, which is out of range; each must be from 0 to "
+            f"{criterion.classes - 1}, or ignore_index, which is {criterion.ignore_index}"
         )
 
 
 def _buffer(x: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    unit = _ALIGNMENT // dtype.itemsize
+    unit = _LINE // dtype.itemsize
     return x.new_empty((rows, -(-columns // unit) * unit), dtype=dtype)[:, :columns]
 
 
@@ -73,7 +79,7 @@ def run(
     x, weight, options = product.a, product.b, product.options
     (tokens, features), classes = x.shape, len(weight)
     target, (statistics, gradients) = target.contiguous(), empty_results(product, wanted)
-    if x.is_cpu:
+    if x.is_cpu and tokens:
         _check_targets(target, criterion)
     if not tokens or not classes:
         statistics[0], statistics[1], statistics[2] = torch.finfo(statistics.dtype).min, -torch.inf, 0

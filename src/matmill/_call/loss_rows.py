@@ -15,7 +15,7 @@ from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES
 
 _NAMES = dict(zip(TORCH_DTYPES, DTYPE_NAMES, strict=True))
 # Logits that torch's operations take at once: within a core's cache, and enough to hide a GPU's launches.
-_CPU_PIECE, _GPU_PIECE = 2**17, 2**24
+_CPU_PIECE, _GPU_PIECE = 2**18, 2**24
 
 
 class Criterion(NamedTuple):
@@ -48,55 +48,53 @@ def _numbers(criterion: Criterion) -> tuple[float, float, float, float]:
 
 
 def _sums(x: Tensor) -> Tensor:
-    """Of its rows. torch would share a single row among threads, and so give it other bits."""
-    return x.expand(2, -1).sum(1)[:1] if len(x) == 1 else x.sum(1)
+    """Of its rows, as a column. torch would share a single row among threads, and so give it other bits."""
+    return x.expand(2, -1).sum(1, True)[:1] if x.shape[0] == 1 else x.sum(1, True)
 
 
-def _reduce_piece(
-    z: Tensor, target: Tensor, criterion: Criterion, statistics: Tensor, factors: Tensor | None, dz: Tensor | None
-) -> None:
-    """`factors` already has the gain."""
-    (inner, outer, on_target, on_each), (peak, total, picked) = _numbers(criterion), statistics
-    y, slope = z.to(statistics.dtype), None
+def _logits(z: Tensor, criterion: Criterion, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """In place if they can be, with the slope of any tanh."""
+    (inner, outer, *_), y, slope = _numbers(criterion), z.to(dtype), None
     if criterion.softcap is not None:
         y = y.mul_(inner).tanh_()
-        slope = None if dz is None else (1 - y).mul_(1 + y)
-    if outer != 1:
-        y = y.mul_(outer)
-    own = (target - criterion.first).clamp_(0, y.shape[1] - 1)[:, None]
-    is_elsewhere = own[:, 0] + criterion.first != target
-    picked.copy_(y.gather(1, own)[:, 0].masked_fill_(is_elsewhere, 0) * on_target)
-    if on_each:
-        picked += _sums(y) * on_each
-    torch.clamp_min(y.amax(1), torch.finfo(y.dtype).min, out=peak)
-    sums = _sums(y.sub_(peak[:, None]).exp_())
-    torch.log(sums, out=total)
-    if dz is None or factors is None:
-        return
-    of_total, of_picked = factors
-    y *= (of_total / sums.clamp_min_(1))[:, None]
-    if on_each:
-        y += (of_picked * on_each)[:, None]
-    y.scatter_(1, own, y.gather(1, own) + (of_picked * on_target).masked_fill_(is_elsewhere, 0)[:, None])
-    dz.copy_(y if slope is None else y.mul_(slope))
+        slope = (1 - y).mul_(1 + y)
+    return y if outer == 1 else y.mul_(outer), slope
 
 
 def _reduce_in_pieces(
     z: Tensor, target: Tensor, criterion: Criterion, statistics: Tensor, factors: Tensor | None, dz: Tensor | None
 ) -> None:
-    is_ignored = target == criterion.ignore_index
-    is_wrong = ~is_ignored & ((target < 0) | (target >= criterion.classes))
-    if dz is not None:
-        if factors is None:
-            factors = statistics.new_ones(2, len(z))
-            factors[1] = -1
-        factors = (factors * gain_of(dz.dtype)).masked_fill_(is_ignored, 0).masked_fill_(is_wrong, torch.nan)
+    """Whatever concerns only a row's target is done for all rows at once, as a call costs what a short row does."""
+    (*_, on_target, on_each), dtype, target = _numbers(criterion), statistics.dtype, target[:, None]
+    own = (target - criterion.first).clamp_(0, z.shape[1] - 1)
+    is_ignored, is_elsewhere = target == criterion.ignore_index, own + criterion.first != target
+    at_target, slope_at_target = _logits(z.gather(1, own), criterion, dtype)
+    counts = (~is_ignored).to(dtype).mul_(gain_of(z.dtype if dz is None else dz.dtype))
+    of_total, of_picked = (counts, -counts) if factors is None else factors[..., None] * counts
+    picked = at_target.masked_fill(is_elsewhere, 0).mul_(on_target)
+    if not z.is_cpu:  # which has refused them
+        is_wrong = ~is_ignored & (target.clamp(0, criterion.classes - 1) != target)
+        picked, of_total = picked.masked_fill_(is_wrong, torch.nan), of_total.masked_fill_(is_wrong, torch.nan)
+
     step = max((_CPU_PIECE * torch.get_num_threads() if z.is_cpu else _GPU_PIECE) // z.shape[1], 1)
-    for start in range(0, len(z), step):
+    peaks, sums, lowest = [], [], torch.finfo(dtype).min
+    for start in range(0, z.shape[0], step):
         rows = slice(start, start + step)
-        for_gradient = (None, None) if dz is None or factors is None else (factors[:, rows], dz[rows])
-        _reduce_piece(z[rows], target[rows], criterion, statistics[:, rows], *for_gradient)
-    statistics.masked_fill_(is_ignored, 0)[2].masked_fill_(is_wrong, torch.nan)
+        y, slope = _logits(z[rows], criterion, dtype)
+        if on_each:
+            picked[rows] += _sums(y) * on_each
+        peaks.append(y.amax(1, True).clamp_min_(lowest))
+        sums.append(_sums(y.sub_(peaks[-1]).exp_()))
+        if dz is not None:
+            y *= of_total[rows] / sums[-1].clamp_min(1)
+            y = y.add_(of_picked[rows] * on_each) if on_each else y
+            dz[rows] = y if slope is None else y.mul_(slope)
+    peak, powers = torch.cat(peaks), torch.cat(sums)
+    statistics.copy_(torch.cat([peak, powers.log(), picked], 1).masked_fill_(is_ignored, 0).mT)
+    if dz is not None:
+        y = at_target.sub_(peak).exp_().mul_(of_total / powers.clamp_min_(1))
+        y += of_picked * on_each + (of_picked * on_target).masked_fill_(is_elsewhere, 0)
+        dz.scatter_(1, own, (y if slope_at_target is None else y.mul_(slope_at_target)).to(dz.dtype))
 
 
 def reduce(
@@ -112,7 +110,7 @@ def reduce(
 
     `dz` is `gain_of` its type, over the scale, times the gradient of z. `factors` has the gradients of total and
     picked, with the strides of `statistics`: by default those of the loss, and for float16 at most 1 in size. A target
-    that is out of range gives NaN. The rows of z are aligned to 16 bytes, and `target` is contiguous.
+    that is out of range gives NaN on a GPU. The rows of z are aligned to 16 bytes, and `target` is contiguous.
     """
     if not standalone.runs_on(z) or z.dtype is torch.float64:
         return _reduce_in_pieces(z, target, criterion, statistics, factors, dz)

@@ -8,7 +8,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, float64, nn
 
+from matmill._torch_internals import has_global_hooks
 from matmill.nn._deferred import Deferred, defer
+from matmill.nn._fusion.conditions import has_hooks
 from matmill.nn._inputs import can_multiply
 from matmill.nn._layers import has_own_forward
 from matmill.nn._quantized import Quantized
@@ -25,16 +27,12 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def has_hooks(x: nn.Module) -> bool:
-    return bool(x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks)
-
-
 def obstacle_of(module: Any, path: Path) -> str | None:
     """Why the head, which lies at `path` within the module, must now be called as it is."""
     what = "a module around its head" if path else "its head"
     if not isinstance(module, nn.Module):
         return "its head is gone"
-    if has_hooks(module):
+    if has_hooks(module) or has_global_hooks():
         return f"{what} has hooks"
     if "forward" in module.__dict__:
         return f"{what} has its forward replaced on the instance"

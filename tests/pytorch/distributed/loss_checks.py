@@ -67,7 +67,8 @@ def check_fuse_loss_under_ddp_and_fsdp2():
     plain(tokens, labels=tokens).loss.backward()
     for wrap in (torch.nn.parallel.DistributedDataParallel, fully_shard):
         model = matmill.nn.convert(copy.deepcopy(plain), fuse_loss=True)
-        output = wrap(model)(tokens[rank, None], labels=tokens[rank, None])
+        wrapped = wrap(model)
+        output = wrapped(tokens[rank, None], labels=tokens[rank, None])
         output.loss.backward()
         assert output.logits is None
         for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
