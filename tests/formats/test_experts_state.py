@@ -67,7 +67,10 @@ def test_eight_bit_experts_take_the_form_that_the_state_holds(assign):
         model = copy.deepcopy(model)
         assert_same(model.state_dict(), source.state_dict())
         assert error(model(TOKENS).logits, source(TOKENS).logits) < 1e-4 and report(model).coverage > 0.99
-    assert model.model.layers[0].mlp.experts.down_proj.requires_grad
+    module = model.model.layers[0].mlp.experts
+    with pytest.raises(RuntimeError, match="state has quantize='int8'"):
+        module.load_state_dict(convert(experts(GPT_OSS), quantize="int8").state_dict())
+    assert module.down_proj.requires_grad
 
 
 def test_save_pretrained_writes_the_state(tmp_path):

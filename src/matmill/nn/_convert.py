@@ -223,7 +223,7 @@ def convert(
     if quantize is not None:
         spared = kept_wide(names) & set(layers)
         wanted = [layer for layer in layers if layer not in spared]
-        refuse_wrapped(names, {*wanted, *experts.to_quantize}, "quantize is given", "convert before wrapping")
+        refuse_wrapped(names, {*wanted, *experts.wanted}, "quantize is given", "convert before wrapping")
         sharded = {each for each in wanted if quantize in PACKED_FORMATS and type(each.weight) not in ORDINARY_TENSORS}
         ties = _ties(names, set(wanted) - sharded)
         grouped = set(chain(*ties))

@@ -10,6 +10,7 @@ from torch import nn
 from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, refuse_wrapped
 from matmill.nn._experts.conversion import revert_experts
+from matmill.nn._experts.quantized import QuantizedExperts
 from matmill.nn._experts.wide import Experts, original_class
 from matmill.nn._fusion.blocks import unfuse
 from matmill.nn._layers import Linear, plain_class
@@ -53,7 +54,7 @@ def revert(model: _Model) -> _Model:
     classes: dict[Any, Any] = {each: plain_class(type(each)) for each in names if isinstance(each, Linear)}
     quantized = [layer for layer, cls in classes.items() if cls and isinstance(layer, Quantized)]
     experts = [each for each in names if original_class(each)]
-    changing = {*quantized, *(each for each in experts if isinstance(each, ChecksState))}
+    changing = {*quantized, *(each for each in experts if isinstance(each, QuantizedExperts))}
     refuse_wrapped(names, changing, "some layers are quantized", "revert the model before wrapping it")
     derived = [each for each, cls in classes.items() if issubclass(cls or Linear, Linear)]
     derived += [each for each in names if isinstance(each, Experts) and not original_class(each)]

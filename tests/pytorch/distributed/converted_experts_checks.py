@@ -24,11 +24,11 @@ def _experts(model):
     return model.model.layers[0].mlp.experts
 
 
-def _gradients(model, tokens, runner=None):
+def _gradients(model, tokens, runner=None, read=DTensor.full_tensor):
     model.zero_grad()
     (runner or model)(tokens, labels=tokens).loss.backward()
     found = {name: each.grad for name, each in model.named_parameters() if ".mlp." in name and each.grad is not None}
-    return {name: each.full_tensor() if isinstance(each, DTensor) else each for name, each in found.items()}
+    return {name: read(each) if isinstance(each, DTensor) else each for name, each in found.items()}
 
 
 def _runs_on_matmill(model):
@@ -82,12 +82,12 @@ def _loaded(original, **settings):
 def _converts_after_loading(name, **settings):
     original = cases.model(name)
     model = _loaded(original, **settings)
-    expected, config = _gradients(model, TOKENS), _experts(model).config
+    expected, config = _gradients(model, TOKENS, read=DTensor.to_local), _experts(model).config
     with warnings.catch_warnings(record=True, action="always") as caught:
         convert(model, quantize="int4", skip=["*_proj", "lm_head"])
     assert [str(each.message).count("not quantized (they are sharded)") for each in caught] == [1]
     assert _runs_on_matmill(model) and "experts, fused" in str(report(model))
-    assert_close(_gradients(model, TOKENS), expected, rtol=1e-3, atol=1e-4)
+    assert_close(_gradients(model, TOKENS, read=DTensor.to_local), expected, rtol=1e-3, atol=1e-4)
     with torch.inference_mode():
         assert_close(model(TOKENS).logits, original(TOKENS).logits, rtol=1e-3, atol=1e-3)
     assert not _runs_on_matmill(revert(model)) and _experts(model).config is config

@@ -106,7 +106,8 @@ class Conversion:
         self._names, self._scheme, self._group_size = names, quantize, group_size
         self._taken: list[Any] = []
         self._packed: dict[Hashable, Stack] = {}
-        self.to_quantize: list[Any] = []
+        self.wanted: list[Any] = []  # those that `quantize` asks for
+        self.to_quantize: list[Any] = []  # those of them that can be
         self.notes: dict[nn.Module, str] = {}  # for the warning
         wrapper = loaded_class("peft.tuners.lora.layer", "ParamWrapper")
         adapted = {each.get_base_layer() for each in names if isinstance(each, wrapper)}  # type: ignore[operator]
@@ -117,6 +118,7 @@ class Conversion:
                 continue
             self._taken.append(module)
             if quantize is not None and not is_quantized:
+                self.wanted.append(module)
                 if reason := _why_wide(module, adapted):
                     self.notes[module] = f"converted but not quantized ({reason})"
                 else:

@@ -233,15 +233,22 @@ class QuantizedExperts(Experts, ChecksState):
         return self._renew_versions()
 
 
-class SparedExperts(Experts):
+class SparedExperts(Experts, ChecksState):
     """Experts that were 8-bit until they loaded a state of the first release. A later state makes them so again."""
 
     __module__ = "matmill._layers"  # as pickles name it
     _spared_scheme: str
 
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        for name in projections(self):
+            encoding, tensors = taken_apart(quantized_stack(matrices(self, name).to("meta"), self._spared_scheme, None))
+            own = dict(zip(_KEYS[name], (*tensors, encoding.version(torch.device("meta"))), strict=True))
+            check_stored(state, prefix, name, encoding, own)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         if not any(prefix + each in state_dict for name in projections(self) for each in _KEYS[name]):
             return super()._load_from_state_dict(state_dict, prefix, *rest)
+        self.check_state(state_dict, prefix)
         stacks = {name: quantized_stack(matrices(self, name), self._spared_scheme, None) for name in projections(self)}
         quantize_experts(self, stacks)
         return self._load_from_state_dict(state_dict, prefix, *rest)

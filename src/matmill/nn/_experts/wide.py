@@ -12,13 +12,9 @@ from matmill._fused.layer import ABSENT, Weight
 from matmill._torch_internals import has_global_hooks
 from matmill.nn._experts.gate import Gate, recognized_gate
 from matmill.nn._experts.interface import implementation
+from matmill.nn._fusion.conditions import has_hooks
 from matmill.nn._inputs import can_multiply
 from matmill.nn._layers import _refuse_script
-
-
-def _is_observed(module: nn.Module) -> Any:
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return hooks or "forward" in module.__dict__ or has_global_hooks()
 
 
 class Experts(nn.Module):
@@ -69,9 +65,9 @@ class Experts(nn.Module):
             if attributes.get(name) != value:
                 return False
         for name, child in gate.children:
-            if self._modules.get(name) is not child or _is_observed(child):
+            if self._modules.get(name) is not child or has_hooks(child) or "forward" in child.__dict__:
                 return False
-        return "_apply_gate" not in attributes
+        return "_apply_gate" not in attributes and not (gate.children and has_global_hooks())
 
     def _unfused(self: Any, x: Tensor, ids: Tensor, weights: Tensor, first: Weight, down: Weight) -> Any:
         def normalized(rows: Tensor) -> Any:
