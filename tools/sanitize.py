@@ -180,6 +180,41 @@ class Quantizer:
         return bool(((dequantized(q, scale) - x).abs() <= 3 / 127 * 0.501).all())
 
 
+@dataclass(frozen=True)
+class FusedLayer:
+    """Experts, or the loss. The plan is that of the gated product, and the other products take their cheapest."""
+
+    name: str
+    plan: str
+    tokens: int
+    format: str = ""
+    with_gradients: bool = False
+    others: tuple[str, ...] = ()  # the kernels that it launches, and that compute no product
+
+    def results(self, device: str) -> list[Tensor]:
+        torch.manual_seed(0)
+        x, weights, gate, up, down = (
+            (torch.randn(shape) / 8).to(device, BF16).requires_grad_(self.with_gradients)
+            for shape in ((self.tokens, 288), (self.tokens, 3), (5, 72, 288), (5, 72, 288), (5, 288, 72))
+        )
+        ids = (torch.arange(3 * self.tokens) * 3 % 7 - 1).view(-1, 3).to(device)
+        if not self.plan:
+            y = matmill.linear_cross_entropy(x, gate[0, :67], ids[:, 0], ignore_index=-1)
+        elif self.format:
+            y = matmill.experts(
+                x, ids, weights, *(matmill.pack(w.cpu(), self.format).to(device) for w in (gate, up)), down
+            )
+        else:
+            y = matmill.experts(x, ids, weights, gate, up, down)
+        return [y, *(torch.autograd.grad(y, (x, gate), y.detach()) if self.with_gradients else ())]
+
+    def is_right(self, device: str) -> bool:
+        with matmill.options(backend="cpu"):
+            expected = self.results("cpu")
+        pairs = zip(self.results(device), expected, strict=True)
+        return all((x.cpu().float() - y.float()).norm() <= 2**-6 * y.float().norm() for x, y in pairs)
+
+
 class SingleTile:
     name, plan = "single_tile", "single tile"
 
@@ -189,7 +224,7 @@ class SingleTile:
         return torch.equal(wgmma.unpack_result(result.cpu()).double(), a.double() @ b.double())
 
 
-Case = Product | PackedProduct | Quantizer | SingleTile
+Case = Product | PackedProduct | Quantizer | FusedLayer | SingleTile
 BOTH, BIAS = ("c", "bias"), ("bias",)
 ROWS_AND_COLUMNS: tuple[Block, Block] = ((1, None), (None, 1))
 SQUARES: tuple[Block, Block] = ((1, 128), (128, 128))
@@ -230,6 +265,12 @@ CASES: list[Case] = [
     PackedProduct("packed plain", "plain", (33, 35, 137)),
     PackedProduct("dequantize", "dequantize", (1, 35, 160)),
     PackedProduct("dequantize narrow", "dequantize", (1, 35, 137), "nvfp4"),
+    FusedLayer("experts gemv", r"stream-threads\d+", 2, others=("combine",)),
+    FusedLayer("experts tile_split", "tile-64x16-swap-split2", 2),
+    FusedLayer("experts packed_rows", "decode-rows-8x32-by2", 2, "mxfp4"),
+    FusedLayer("experts packed_tile", "decode-tile-64x64-by1", 131, "int4"),
+    FusedLayer("experts persistent", "persistent-128x128-pingpong", 131, "", True, ("route", "gather", "through_gate")),
+    FusedLayer("loss", "", 35, "", True, ("cross_entropy", "rescale")),
     Quantizer("quantize_rows", "rows", (3, 1031), (1, None)),
     Quantizer("quantize_rows blocks", "rows", (3, 1031), (1, 128), "Nu"),
     Quantizer("quantize_tiles", "tiles", (131, 139), (128, 128)),
@@ -249,6 +290,8 @@ def backend_of(case: Case) -> str:
 def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
     if case.plan == "dequantize":
         return dequantizer.plan(problem, machine)  # type: ignore[arg-type]
+    if isinstance(case, FusedLayer) and not (isinstance(problem, Problem) and problem.gate):
+        return ranking.cheapest(problem, machine)
     if isinstance(problem, Quantization):
         plan = ranking.cheapest(problem, machine)
         builders: dict[str, Any] = {plan._configuration: lambda: plan}
@@ -260,11 +303,13 @@ def pick(case: Case, problem: Problem | Quantization, machine: Machine) -> Plan:
     raise LookupError(f"{case.name}: no plan matches {case.plan}; there are {', '.join(builders)}")
 
 
-def planned(case: Case, machine: Machine) -> Plan:
-    """Needs no GPU."""
-    if isinstance(case, SingleTile):
-        return wgmma._plan()
-    return pick(case, case.problem() if isinstance(case, PackedProduct) else case.record().problem(), machine)
+def planned(machine: Machine, cases: list[Case]) -> Iterator[Plan]:
+    """Those that are known without a GPU."""
+    for case in cases:
+        if isinstance(case, SingleTile):
+            yield wgmma._plan()
+        elif not isinstance(case, FusedLayer):
+            yield pick(case, case.problem() if isinstance(case, PackedProduct) else case.record().problem(), machine)
 
 
 def missing_from(plans: list[Plan]) -> set[str]:
@@ -301,7 +346,7 @@ def main() -> None:
     torch.empty(1, device="cuda")
     if torch.cuda.memory_reserved():
         parser.error("torch caches its memory, which would hide faults; set PYTORCH_NO_CUDA_MEMORY_CACHING=1")
-    loading.load_kernels([planned(case, loading.machine_of(0)) for case in cases], 0)  # in parallel
+    loading.load_kernels(planned(loading.machine_of(0), cases), 0)  # in parallel
     plans, wrong = [], []
     for case in cases:
         print(case.name, end=": ", flush=True)

@@ -11,12 +11,13 @@ from dataclasses import replace
 import pytest
 import torch
 from support.edge_cases import EDGES, TF32_EDGES, Edge
-from support.plans import H100, packed_problem, problem_of, quantization_of
+from support.gated_edges import GATED_EDGES, gradient_case
+from support.plans import H100, moved_to_gpu, packed_problem, problem_of, problem_of_call, quantization_of
 from support.ragged_cases import RAGGED_EDGES
 from support.tensors import FLOAT8S, FLOATS
 
 from matmill import _native
-from matmill._backends.cuda import dequantizer, nvrtc
+from matmill._backends.cuda import dequantizer, expert_rows, loss_rows, nvrtc
 from matmill._backends.cuda.builder import Builder
 from matmill._backends.hopper import planner, quantizer
 from matmill._cli.bench.roofline import probe_plan
@@ -62,6 +63,17 @@ def kernels_of_the_edge_cases():
         problem = packed_problem(format, m, 4096, 4096, dtype=dtype)
         kernels.add(ranking.cheapest(problem, H100)._steps[0].kernel)
         kernels.add(dequantizer.plan(problem, H100)._steps[0].kernel)
+    for call in [*(edge.case("cpu").call for edge in GATED_EDGES), gradient_case(264, 264, 64, "cpu")[0]]:
+        problem = problem_of_call(moved_to_gpu(call))
+        cheapest_last = sorted(planner.candidates(problem, H100), key=lambda each: -each.price(problem, H100))
+        for each in {type(each): each for each in cheapest_last}.values():
+            kernels.add(each.plan(problem, H100)._steps[-1].kernel)
+    for dtype, vector in (("bfloat16", 8), ("float64", 1)):
+        kernels.add(expert_rows.combine(H100, dtype, dtype, "int64", dtype, vector, 1, vector > 1).kernel)
+        kernels.add(expert_rows.through_gate(H100, dtype, "float32", vector, True).kernel)
+    kernels.update(step.kernel for step in (expert_rows.route(H100, "int64", True), expert_rows.gather(H100, 16)))
+    kernels.add(loss_rows.cross_entropy(H100, "bfloat16", 1000, False, False, True, None).kernel)
+    kernels.add(loss_rows.rescale(H100, "bfloat16").kernel)
     blocks, targets = [(1, None), (1, 128), (None, 1), (128, 128)], itertools.cycle([torch.int8, *FLOAT8S])
     for source, block, layout in itertools.product(FLOATS[1:], blocks, ("N", "Tu")):
         plan = quantizer.plan(quantization_of(source, next(targets), block, layout), H100)

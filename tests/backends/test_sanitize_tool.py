@@ -9,7 +9,8 @@ TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools/sanitize.py"))
 
 
 def test_its_plans_have_every_kernel():
-    assert not TOOL["missing_from"]([TOOL["planned"](case, H100) for case in TOOL["CASES"]])
+    others = {name for case in TOOL["CASES"] for name in getattr(case, "others", ())}
+    assert TOOL["missing_from"](list(TOOL["planned"](H100, TOOL["CASES"]))) == others
 
 
 def test_the_cpu_agrees_with_its_references():

@@ -159,6 +159,7 @@ GATED_EDGES = [
     GatedEdge(1, 136, 520, "", "T", bias=True, activation=None, choices=4),
     GatedEdge(3, 136, 520, "", dtype=E4M3, scales="row row", activation=None, choices=1),
     GatedEdge(2, 136, 2304, "halves", format="int4", choices=3),
+    GatedEdge(2, 131, 32, "", format="mxfp4", activation=None, choices=3),
     GatedEdge(2, 131, 768, "", format="mxfp4", bias=True, activation=None, choices=3),
 ]
 

@@ -17,6 +17,6 @@ extern "C" __global__ void __launch_bounds__(256)
 #pragma unroll 4
   for (int j = 0; j < choices; ++j) {
     if (source.row) value = *source.at(Batch{0, token}, j, column);
-    if (const int place = __ldg(places + u64(token) * choices + j); place >= 0) rows[place * units + column] = value;
+    if (const int place = places[u64(token) * choices + j]; place >= 0) rows[place * units + column] = value;
   }
 }
