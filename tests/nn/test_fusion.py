@@ -40,6 +40,7 @@ class Layers(nn.Module):
         self.w1, self.w3, self.both = nn.Linear(32, 64), nn.Linear(32, 64), nn.Linear(32, 128)
         self.w2, self.one = nn.Linear(64, 32), nn.Linear(32, 1)
         self.stack = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+        self.act_ = nn.SiLU(inplace=True)
         self.act, self.drop, self.hidden, self.limit = nn.SiLU(), nn.Dropout(0.5), 64, 0.5
 
 
@@ -181,6 +182,7 @@ FUSED = {
         lambda self, x: F.gelu(self.w2(self.act(self.w1(x + 1)))),
         ["a layer with silu (w1)", "a layer with gelu (w2)"],
     ),
+    "module in place": (lambda self, x: self.act_(self.w1(x)) * self.w3(x), [GATED.format("silu")]),
     "decorated": (passing_on(SwiGLU.forward), [WHOLE.format("silu")]),
     "no source": (
         without_source("g, u = self.both(x).chunk(2, dim=-1); return self.w2(F.silu(g) * u)"),
@@ -399,6 +401,32 @@ def test_later_changes_to_settings_functions_and_classes_count(monkeypatch):
         for model, reference in zip(models, references, strict=True):
             check_like(model, reference, x)
     check_like(models[2][:1], references[2][:1], x)
+
+
+def test_a_method_that_replaces_a_decorated_one_does_not_get_its_decorator():
+    model, x = convert(copy.deepcopy(reference := block_of(FUSED["decorated"][0]))), torch.randn(5, 32)
+    type(reference).forward = chunked
+    check_like(model, reference, x)
+
+
+def test_a_model_on_the_meta_device_is_fused_and_gives_shapes():
+    with torch.device("meta"):
+        model = convert(SwiGLU())
+        assert fusions(model) and model(torch.empty(5, 32)).shape == (5, 32)
+
+
+def with_graph_break(self, x):
+    h = self.w1(x)
+    h = F.relu(h)
+    torch._dynamo.graph_break()
+    return self.w2(h) + self.w2(self.act(self.w1(x)) * self.w3(x))
+
+
+def test_a_compiled_method_resumes_after_a_break_and_takes_dynamic_sizes():
+    model = convert(copy.deepcopy(reference := block_of(with_graph_break)))
+    compiled = torch.compile(model, backend="eager", dynamic=True)
+    for rows in (3, 5):
+        assert_close(compiled(x := torch.randn(rows, 32)), reference(x))
 
 
 def test_offloading_runs_the_original_code():

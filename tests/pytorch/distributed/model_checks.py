@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from matmill.nn import Linear, convert
+from matmill.nn._fusion import side_by_side
 
 FORMATS = ("int8", "fp8")
 
@@ -161,3 +163,40 @@ def check_mixed_precision_must_spare_quantized_parameters():
         fully_shard(copy.deepcopy(model), **keywords)(x)
     spared = {each for name, each in model.named_parameters() if name.endswith(("qweight", "weight_scale"))}
     assert_close(fully_shard(model, ignored_params=spared, **keywords)(x), expected, rtol=0, atol=0)
+
+
+class _FusedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.gate, self.up = (nn.Linear(16, 16) for _ in range(4))
+        self.down = nn.Linear(16, 8)
+
+    def forward(self, x):
+        x = self.q(x) - self.k(x)
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+@mock.patch.object(side_by_side, "DEVICES", ("cpu",))
+def check_fused_blocks_train_and_infer_under_every_wrapper():
+    mesh, plan = _mesh(), {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
+    cases = [  # with whether the batch is split, and whether the block stays fused
+        (DistributedDataParallel, True, True),
+        (lambda model: fully_shard(model, mesh=mesh), True, True),
+        (lambda model: fully_shard(model.up, mesh=mesh) and fully_shard(model, mesh=mesh), True, False),
+        (lambda model: parallelize_module(model, mesh, plan), False, False),
+    ]
+    for (wrap, split_batch, is_fused), convert_first in itertools.product(cases, (True, False)):
+        x, reference = _model_and_batch()[1], _FusedBlock()
+        model = copy.deepcopy(reference)
+        model = wrap(convert(model)) if convert_first else convert(wrap(model))
+        for each, batch in ((reference, x), (model, _share(x) if split_batch else x)):
+            for _ in range(2):
+                each(batch).square().mean().backward()
+                with torch.no_grad():
+                    for parameter in each.parameters():
+                        parameter -= parameter.grad
+                        parameter.grad = None
+        with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = model(x)
+        assert_close(result, reference(x))
+        assert ("aten::silu" not in {event.name for event in profile.events()}) == is_fused

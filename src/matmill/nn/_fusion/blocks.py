@@ -1,24 +1,17 @@
 """Gives a module that has something to fuse a subclass of its class, with the rewritten methods, and takes it back."""
 
-import ast
-import contextlib
 import functools
-import inspect
 import weakref
 from abc import ABCMeta
-from collections.abc import Callable, Container, Hashable, Iterator
-from types import FunctionType
+from collections.abc import Container, Hashable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
-from torch import Tensor, nn
+from torch import nn
 
 from matmill.nn._fusion import side_by_side
-from matmill.nn._fusion.chains import chains_in
-from matmill.nn._fusion.reading import Findings, Found, Reading, Scope, is_layer
-from matmill.nn._fusion.rewriting import Fusion, rewritten
-from matmill.nn._fusion.siblings import Siblings, siblings_in
-from matmill.nn._fusion.suites import Suite, suites_in
-from matmill.nn._fusion.syntax import cells_of, function_like, names_written, parsed, tree_of
+from matmill.nn._fusion.methods import methods_to_fuse
+from matmill.nn._fusion.reading import Findings, is_layer
+from matmill.nn._fusion.siblings import Siblings
 
 PICKLE_VERSION = 1
 _classes: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
@@ -29,7 +22,7 @@ class Summary(NamedTuple):
 
     description: str
     layers: tuple[str, ...]
-    modules: tuple[str, ...]
+    modules: tuple[tuple[str, type], ...]  # the activation's too, each with its class
     is_shared: bool
 
 
@@ -59,14 +52,16 @@ class Block(nn.Module):
         for layers in self._sibling_layers():
             side_by_side.lay(list(layers.values()), is_loaded)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+    def _apply(self, *arguments: Any, **keywords: Any) -> Self:
+        super()._apply(*arguments, **keywords)  # type: ignore[no-untyped-call]
         self._lay_siblings()
         return self
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any, **named: Any) -> None:
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest, **named)
-        for layers in self._sibling_layers() if metadata.get("assign_to_params_buffers") else ():
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any, **named: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
+        for layers in self._sibling_layers() if local_metadata.get("assign_to_params_buffers") else ():
             side_by_side.lay_in_state(state_dict, [f"{prefix}{name}." for name in layers])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -123,87 +118,10 @@ def module_at(block: nn.Module, name: str) -> Any:
     return functools.reduce(lambda owner, step: getattr(owner, "_modules", {}).get(step), name.split("."), block)
 
 
-def _wrapping(function: FunctionType) -> list[FunctionType]:
-    """From a method down to the function that its decorators wrap."""
-    inner = vars(function).get("__wrapped__")
-    return [function, *_wrapping(inner)] if type(inner) is FunctionType and _cell_of(function) else [function]
-
-
-def _cell_of(wrapper: FunctionType) -> str | None:
-    with contextlib.suppress(ValueError):  # a cell is empty
-        return next(
-            (name for name, x in cells_of(wrapper).items() if x.cell_contents is vars(wrapper)["__wrapped__"]), None
-        )
-    return None
-
-
-def _methods(cls: type) -> dict[str, FunctionType]:
-    """`forward`, and those that it may call."""
-    methods, names = {}, ["forward"]
-    for name in names:
-        method = inspect.getattr_static(cls, name, None)
-        if type(method) is FunctionType and (name == "forward" or not hasattr(nn.Module, name)):
-            methods[name] = method
-            names += [each for each in _wrapping(method)[-1].__code__.co_names if each not in names]
-    return methods
-
-
-@functools.lru_cache(maxsize=16)
-def _sequential_tree(keys: tuple[str, ...]) -> ast.FunctionDef:
-    steps = "".join(f"input = self._modules[{key!r}](input); " for key in keys)
-    return parsed(f"def forward(self, input): {steps}return input", nn.Sequential.forward.__code__.co_firstlineno)[0]  # type: ignore[no-any-return]
-
-
-def _has_keys(sequential: nn.Module, keys: tuple[str, ...]) -> bool:
-    return tuple(sequential._modules) == keys
-
-
-class _Method(NamedTuple):
-    name: str
-    wrapping: list[FunctionType]
-    tree: ast.FunctionDef
-    fusions: list[Fusion]
-    inherited: str  # an expression for the method that the module's own class has
-    holds: str
-
-    def built(self, values: dict[str, Any]) -> FunctionType:
-        *wrappers, inner = self.wrapping
-        made = rewritten(inner, self.tree, self.fusions, values, self.inherited, self.holds)
-        for wrapper in reversed(wrappers):
-            made = function_like(wrapper, None, {str(_cell_of(wrapper)): made})
-        return made
-
-
-def _analysed(module: nn.Module, cls: type, findings: Findings) -> Iterator[_Method]:
-    children = {name for name, child in module._modules.items() if child is not None and _has_layers(child)}
-    for name, method in _methods(cls).items() if children else ():
-        wrapping, named = _wrapping(method), Reading(findings).named
-        inherited, code = f"{named(cls)}.{name}", wrapping[-1].__code__
-        holds = f"{inherited} is {named(method)}"
-        if method is nn.Sequential.forward and getattr(cls, "__iter__", None) is nn.Sequential.__iter__:
-            tree: ast.FunctionDef | None = _sequential_tree(keys := tuple(module._modules))
-            holds += f" and {named(_has_keys)}(self, {keys})"
-        elif children.isdisjoint(code.co_names) or not code.co_argcount:
-            continue
-        elif not (tree := tree_of(wrapping[-1])):
-            findings.notes[f"its {name} has no source that matches its code, and is not simple enough without"] = None
-        if tree is None or (owner := code.co_varnames[0]) in names_written(tree):
-            continue
-        suites = list(suites_in(Suite(tree.body, Scope(wrapping[-1], {owner: Found(module, owner)}), lambda _: False)))
-        fusions: list[Fusion] = [chain for each in suites for chain in chains_in(each, findings)]
-        fusions += [siblings for each in suites for siblings in siblings_in(each, findings, tree)]
-        if fusions:
-            yield _Method(name, wrapping, tree, fusions, inherited, holds)
-
-
-def _has_layers(child: nn.Module) -> bool:
-    is_container = isinstance(child, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    return is_layer(child) or (is_container and any(map(is_layer, child._modules.values())))
-
-
 def _obstacle(module: nn.Module) -> str | None:
     cls = type(module)
-    if type(cls) not in (type, ABCMeta) or nn.utils.parametrize.is_parametrized(module):
+    has_slots = any(vars(base).get("__slots__") for base in cls.__mro__) or issubclass(cls, dict | list)
+    if type(cls) not in (type, ABCMeta) or has_slots or nn.utils.parametrize.is_parametrized(module):
         return "its class cannot be replaced"
     if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
         return "its class pickles in its own way"
@@ -214,14 +132,14 @@ def reasons(module: nn.Module) -> list[str]:
     """Why something in the module is not fused, where that can be told."""
     cls = module._unfused_class if isinstance(module, Block) else type(module)
     findings = Findings({module_at(module, name) for name in getattr(module, "_passed_over", ())})
-    if list(_analysed(module, cls, findings)) and not isinstance(module, Block):
+    if list(methods_to_fuse(module, cls, findings)) and not isinstance(module, Block):
         findings.notes[_obstacle(module) or "it has not been converted as a whole, or is skipped"] = None
     return list(findings.notes)
 
 
 def fuse(module: nn.Module, skipped: Container[nn.Module], is_loaded: bool = False) -> None:
     findings, cls = Findings(skipped), type(module)
-    methods = [] if _obstacle(module) else list(_analysed(module, cls, findings))
+    methods = [] if _obstacle(module) else list(methods_to_fuse(module, cls, findings))
     if not methods:
         return
     names = {each: name for name, each in module.named_modules()}
@@ -229,7 +147,8 @@ def fuse(module: nn.Module, skipped: Container[nn.Module], is_loaded: bool = Fal
     summaries = tuple(
         Summary(
             x.description,
-            *(tuple(names[m] for m in some if m in names) for some in (x.layers, x.modules)),
+            tuple(names[each] for each in x.layers if each in names),
+            tuple((names[each], type(each)) for each in x.modules if each in names),
             type(x) is Siblings,
         )
         for x in fusions
@@ -242,12 +161,12 @@ def fuse(module: nn.Module, skipped: Container[nn.Module], is_loaded: bool = Fal
     # Blocks that are alike share a class, and so their compiled code. It keeps the constants, and so their ids.
     key = (*members.values(), *findings.constants, *(x.holds for x in methods), *(x.code for x in fusions))
     if (made := _classes.get(key)) is None:
-        members |= {"_constants": tuple(values.values())} | {each.name: each.built(values) for each in methods}
+        members |= {"_fusion_constants": tuple(values.values())} | {each.name: each.built(values) for each in methods}
         made = _classes[key] = _subclass(Block, cls, members)
-    module.__class__ = made
+    object.__setattr__(module, "__class__", made)
     module._lay_siblings(is_loaded)  # type: ignore[operator]
 
 
 def unfuse(module: nn.Module) -> None:
     if is_block(module):
-        module.__class__ = module._unfused_class  # type: ignore[assignment]
+        object.__setattr__(module, "__class__", module._unfused_class)

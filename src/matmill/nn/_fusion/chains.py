@@ -20,6 +20,7 @@ _MOST_STATEMENTS = 12
 
 class Chain(NamedTuple):
     first: ast.Call  # of a layer
+    suite: list[ast.stmt]
     statements: list[ast.stmt]  # all but the last do nothing else
     result: ast.AST | str  # an expression in the last; or a variable, if that does nothing else either
     code: str  # gives the result, or None if the original code must run
@@ -149,7 +150,8 @@ def _chain(
     if not isinstance(last, ast.Return) and any(suite.is_read_from(end + 1, name) for name in lost):
         return None
     layers = [each.value for each in reading.calls.values()]
-    chain = Chain(first, [*before, last], result, reading.code_for(fused), fused.description, layers, reading.modules)
+    code, statements = reading.code_for(fused), [*before, last]
+    chain = Chain(first, suite.statements, statements, result, code, fused.description, layers, reading.modules)
     return fused.worth, chain, reading
 
 

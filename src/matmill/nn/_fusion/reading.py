@@ -225,8 +225,10 @@ class Reading:
     def _item(self, owner: Any, index: Any) -> Any:
         if isinstance(owner, Output) or type(owner) is tuple:
             return owner[index]
-        getters = [each.__getitem__ for each in (*_CONTAINERS, dict, list, tuple)]
-        if not isinstance(owner, Found) or type(owner.value).__getitem__ not in getters or isinstance(index, slice):
+        if not isinstance(owner, Found) or isinstance(index, slice):
+            raise UnknownError
+        cls = type(owner.value)
+        if cls not in (dict, list, tuple) and cls.__getitem__ not in [each.__getitem__ for each in _CONTAINERS]:
             raise UnknownError
         return Found(owner.value[index], f"{owner.path}[{index!r}]")
 

@@ -16,7 +16,7 @@ from typing import Any
 from matmill.nn._fusion import sharing
 from matmill.nn._fusion.chains import INPUT, Chain
 from matmill.nn._fusion.siblings import Siblings
-from matmill.nn._fusion.syntax import function_like, parsed
+from matmill.nn._fusion.syntax import function_like, names_read, parsed
 
 Fusion = Chain | Siblings
 
@@ -37,24 +37,22 @@ def _filled(template: str, line: int, **holes: ast.AST) -> Any:
     return statement
 
 
-class _Editor:
-    def __init__(self, tree: ast.FunctionDef) -> None:
-        self.tree = tree
-        self.variables: dict[str, list[ast.stmt]] = {}  # the new ones, with the suite that each lives in
+def _replace(statements: list[ast.stmt], old: Any, template: str, **holes: ast.AST) -> None:
+    substitution = _Substitution(old, _filled(template, old.lineno, _OLD=old, **holes).value)
+    for each in statements:
+        substitution.visit(each)
 
-    def _suite_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        suites = (getattr(node, name, None) for node in ast.walk(self.tree) for name in ("body", "orelse"))
-        return next(each for each in suites if isinstance(each, list) and statement in each)
+
+class _Editor:
+    def __init__(self) -> None:
+        self.variables: dict[str, list[ast.stmt]] = {}  # the new ones, with the suite that each lives in
 
     def _variable(self, role: str, suite: list[ast.stmt]) -> str:
         self.variables[name := f"_matmill_{role}_{len(self.variables)}"] = suite
         return name
 
-    def _replace(self, old: Any, template: str, **holes: ast.AST) -> None:
-        _Substitution(old, _filled(template, old.lineno, _OLD=old, **holes).value).visit(self.tree)
-
     def add_chain(self, chain: Chain) -> None:
-        suite, line, argument = self._suite_of(chain.statements[0]), chain.first.lineno, chain.first.args[0]
+        suite, line, argument = chain.suite, chain.first.lineno, chain.first.args[0]
         *skipped, last = chain.statements
         is_inline = not skipped and not isinstance(chain.result, str)
         # The chains within one statement share their variables, so that none keeps a tensor alive for long.
@@ -64,32 +62,40 @@ class _Editor:
         if is_inline:
             vars(last)["variables"] = x, result
             attempt = f"({x} := _X) is not None and ({result} := {code}) is not None"
-            self._replace(chain.result, f"{result} if {attempt} else _OLD", _X=argument)
+            _replace([last], chain.result, f"{result} if {attempt} else _OLD", _X=argument)
             return
         otherwise = _filled(f"if {result} is None: pass", line)
         if isinstance(chain.result, str):
             otherwise.body, otherwise.orelse = chain.statements, parsed(f"{chain.result} = {result}", line)
         else:
             otherwise.body = skipped
-            self._replace(chain.result, f"{result} if {result} is not None else _OLD")
+            _replace([last], chain.result, f"{result} if {result} is not None else _OLD")
         start = suite.index(chain.statements[0])
         attempt_first = [_filled(f"{x} = _X", line, _X=argument), *parsed(f"{result} = {code}", line), otherwise]
         suite[start : start + len(otherwise.body)] = attempt_first
 
     def add_siblings(self, siblings: Siblings) -> None:
-        parts = self._variable("parts", self._suite_of(siblings.statements[0]))
+        parts = self._variable("parts", siblings.suite)
         for view in siblings.views:
             view.args.insert(0, view.func.value)  # type: ignore[attr-defined]
             view.func = _filled("_matmill_view", view.lineno).value
         for place, call in enumerate(siblings.calls):
             found = parts if place else f"({parts} := {siblings.code})"
-            self._replace(call, f"{parts}[{place}] if {found} is not None and {parts}[{place}] is not None else _OLD")
+            _replace(
+                siblings.suite,
+                call,
+                f"{parts}[{place}] if {found} is not None and {parts}[{place}] is not None else _OLD",
+            )
 
     def release_variables(self) -> None:
-        for name, suite in self.variables.items():
-            last = [each for each in suite if any(getattr(x, "id", None) == name for x in ast.walk(each))][-1]
-            if not isinstance(last, ast.Return):
-                suite.insert(suite.index(last) + 1, parsed(f"{name} = None", last.lineno)[0])
+        """Each after the last statement of its suite that reads it."""
+        for suite in {id(each): each for each in self.variables.values()}.values():
+            held = {name for name, home in self.variables.items() if home is suite}
+            for place, statement in reversed(list(enumerate(suite))):
+                names = sorted(held.intersection(names_read(statement)))
+                held.difference_update(names)
+                if names and not isinstance(statement, ast.Return):
+                    suite.insert(place + 1, parsed(f"{' = '.join(names)} = None", statement.lineno)[0])
 
 
 def _passing_on(arguments: ast.arguments) -> str:
@@ -109,7 +115,7 @@ def rewritten(
     """Unless `holds`, the new function calls `method` instead. These expressions and the fusions' may name `values`."""
     kept = {id(module): module for each in fusions for module in each.modules}
     tree, fusions = copy.deepcopy((tree, fusions), kept)
-    editor = _Editor(tree)
+    editor = _Editor()
     for fusion in fusions:
         if isinstance(fusion, Siblings):
             editor.add_siblings(fusion)

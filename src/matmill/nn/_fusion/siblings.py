@@ -19,7 +19,7 @@ _BRANCHING = (ast.IfExp, ast.BoolOp, ast.Compare, ast.Dict)
 
 class Siblings(NamedTuple):
     calls: list[ast.Call]
-    statements: list[ast.stmt]
+    suite: list[ast.stmt]
     code: str  # gives a result for each, or None if the original code must run
     views: list[ast.Call]  # of `view` on a result that may have gaps between its rows
     description: str
@@ -111,7 +111,7 @@ def _siblings(calls: list[Any], suite: Suite, findings: Findings, tree: ast.AST)
     gains = f"{reading.named(sharing.may_gain)}({inputs[-1]})"
     text = f"{reading.named(sharing.shared)}({arguments}) if {' and '.join([gains, *reading.assumed])} else None"
     description = "layers that share their input"
-    return Siblings(calls, statements, text, [x for x in all_views if x in views], description, modules, modules)
+    return Siblings(calls, suite.statements, text, [x for x in all_views if x in views], description, modules, modules)
 
 
 def siblings_in(suite: Suite, findings: Findings, tree: ast.AST) -> Iterator[Siblings]:

@@ -13,9 +13,9 @@ from matmill.nn._fusion.reading import is_layer
 
 def _hindrance(block: nn.Module, fusion: Summary) -> str | None:
     """What makes the original code run at present."""
-    for name in fusion.modules:
+    for name, cls in fusion.modules:
         module = module_at(block, name)
-        if module is None or (name in fusion.layers and not is_layer(module)):
+        if type(module) is not cls or (name in fusion.layers and not is_layer(module)):
             return f"{name} has been replaced, wrapped or parametrized"
         if has_hooks(module) or "forward" in vars(module):
             return f"{name} has hooks" if has_hooks(module) else f"the forward of {name} has been replaced"
