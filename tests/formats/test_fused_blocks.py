@@ -15,7 +15,7 @@ STORED = (Path(__file__).parent / "data" / "fused-blocks-v1.pickle").read_bytes(
 
 @torch.no_grad()
 def test_a_stored_block_and_its_graph_give_their_output():
-    """The model is a Sequential of three layers in int8, with GELU, a skipped SiLU and ReLU. torch.fx made the graph."""
+    """The model has three layers in int8, with GELU, a skipped SiLU and ReLU. The graph is its trace."""
     stored = pickle.loads(STORED)
     for module in (stored["model"], stored["graph"]):
         assert_close(module(stored["input"]), stored["output"], rtol=0, atol=0.01)

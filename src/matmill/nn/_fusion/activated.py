@@ -5,17 +5,22 @@ from typing import Any
 import torch
 import torch.fx
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from matmill._api import linear, matmul
+from matmill._call.dispatch import dispatch_level
 from matmill._ops.activations import ACTIVATIONS
+from matmill._options import passed
 from matmill.nn._eight_bit import quantized_linear
 from matmill.nn._fusion.operands import (
     Operands,
     are_dense,
     is_stored_transposed,
+    multiply_directly,
     needs_gradient,
     operands_of,
     packing_of,
+    weight_of,
 )
 from matmill.nn._inputs import is_tracing
 from matmill.nn._packed import packed_linear
@@ -47,6 +52,10 @@ torch.fx.wrap("activated_linear")
 
 def activated(x: Any, layer: Any, activation: str) -> Any:
     """None if the original code must run."""
+    if not is_dynamo_compiling() and type(x) is Tensor and (weight := weight_of(layer)):
+        call = weight.product(x, passed(), None, None, None, activation)
+        if not dispatch_level(call) and (result := multiply_directly(call)) is not None:
+            return result
     operands = operands_of(layer)
     if operands is None or not (are_dense(x, operands[0], operands[1]) or isinstance(x, torch.fx.Proxy)):
         return None

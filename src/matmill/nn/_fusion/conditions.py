@@ -17,13 +17,10 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_plain(module: Any, cls: Any, forward: Any) -> bool:
     """Whether to call the module is only to call this function."""
-    return (
-        type(module) is cls
-        and cls.forward is forward
-        and "forward" not in module.__dict__
-        and module._compiled_call_impl is None
-        and not has_hooks(module)
-    )
+    if type(module) is not cls or cls.forward is not forward:
+        return False
+    own = module.__dict__
+    return not ("forward" in own or "_compiled_call_impl" in own or has_hooks(module))
 
 
 def has_no_global_hooks() -> bool:

@@ -1,6 +1,5 @@
 """Computes a gated block. torch.compile traces this file. Each entry returns None if the original code must run."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _native, _ops
-from matmill._call import runtime
+from matmill import _ops
 from matmill._call.call import Gate
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._fused import entries, pairs
@@ -20,19 +18,10 @@ from matmill._options import passed
 from matmill.nn._fusion.operands import (
     are_dense,
     autocast_dtype,
-    is_stored_transposed,
     is_transformed,
-    operands_of,
-    packing_of,
+    multiply_directly,
+    weight_of,
 )
-
-
-def _weight_of(layer: Any) -> Weight | None:
-    if (operands := operands_of(layer)) is None:
-        return None
-    b, bias, b_scale, scales, zeros, global_scale = operands
-    b = b.mT if is_stored_transposed(layer) else b
-    return Weight(b, bias, scales if b_scale is None else b_scale, zeros, global_scale, *packing_of(layer))
 
 
 def _are_alike(gate: Weight, up: Weight) -> bool:
@@ -41,7 +30,7 @@ def _are_alike(gate: Weight, up: Weight) -> bool:
 
 
 def can_pair(gate: Any, up: Any) -> bool:
-    first, second = _weight_of(gate), _weight_of(up)
+    first, second = weight_of(gate), weight_of(up)
     return first is not None and second is not None and _are_alike(first, second)
 
 
@@ -100,17 +89,19 @@ class _HigherDerivatives(torch.autograd.Function):
         return None, None, *[next(found) if wanted else None for wanted in needs]
 
 
-def _directly(x: Tensor, gate: Weight, up: Weight, settings: Sequence[Any]) -> Any:
-    """The host's time decides the speed of a small call. Whatever the runtime refuses takes the long way."""
+def _is_direct(x: Any, *tensors: Any) -> bool:
+    return not is_dynamo_compiling() and type(x) is Tensor and not dispatch_level((x, *tensors))
+
+
+def _directly(x: Tensor, gate: Weight, up: Weight, down_layer: Any, settings: Sequence[Any]) -> Any:
     (activation, limit, alpha, offset), options = settings, passed()
-    call = gate.product(x, options, None, None, None, activation, Gate(up.product(None, options), limit, alpha, offset))
-    with contextlib.suppress(TypeError, ValueError):
-        return _native.quantize_and_multiply(call) if is_eight_bit(gate) else runtime.multiply(call)
-    return None
+    second = Gate(up.product(None, options), limit, alpha, offset)
+    h = multiply_directly(gate.product(x, options, None, None, None, activation, second))
+    return h if h is None or down_layer is None else down_layer.forward(h)
 
 
 def _block(x: Any, gate: Weight, up: Weight, down_layer: Any, gating: Gating) -> Any:
-    down = ABSENT if down_layer is None else _weight_of(down_layer)
+    down = ABSENT if down_layer is None else weight_of(down_layer)
     if down is None or is_transformed() or not all(_takes(x, each) for each in (gate, up, down) if each is not ABSENT):
         return None
     if down is ABSENT:
@@ -125,22 +116,26 @@ def _block(x: Any, gate: Weight, up: Weight, down_layer: Any, gating: Gating) ->
 
 def gated(x: Any, gate_layer: Any, up_layer: Any, down_layer: Any, settings: Sequence[Any]) -> Any:
     """`settings` are the keywords of `gated_linear`, from `activation` on. There may be no down layer."""
-    gate, up = _weight_of(gate_layer), _weight_of(up_layer)
+    gate, up = weight_of(gate_layer), weight_of(up_layer)
     if gate is None or up is None:
         return None
-    is_direct = not is_dynamo_compiling() and type(x) is Tensor and not dispatch_level((x, *gate[:3], *up[:3]))
-    if is_direct and gate[5:] == up[5:] and (h := _directly(x, gate, up, settings)) is not None:
-        return h if down_layer is None else down_layer.forward(h)
+    is_direct = _is_direct(x, *gate[:3], *up[:3]) and gate[5:] == up[5:]
+    if is_direct and (result := _directly(x, gate, up, down_layer, settings)) is not None:
+        return result
     is_plain = are_dense(x, gate.values, up.values)
     return _block(x, gate, up, down_layer, Gating(*settings)) if is_plain and _are_alike(gate, up) else None
 
 
 def joined(x: Any, layer: Any, split: tuple[int, bool, int], down_layer: Any, settings: Sequence[Any]) -> Any:
     """For one layer that gives both. `split` has its width, whether the two are interleaved, and the gate's place."""
-    weight, (width, is_interleaved, place) = _weight_of(layer), split
+    weight, (width, is_interleaved, place) = weight_of(layer), split
     if weight is None or not are_dense(x, weight.values, weight.bias) or weight.values.shape[0] != width:
         return None
     kind = INTERLEAVED if is_interleaved else HALVES
+    if _is_direct(x, *weight[:3]):
+        halves = pairs.halves(weight, kind)
+        if (result := _directly(x, halves[place], halves[1 - place], down_layer, settings)) is not None:
+            return result
     if place == 0:
         return _block(x, weight, ABSENT, down_layer, Gating(*settings, kind))
     up, gate = pairs.halves(weight, kind)

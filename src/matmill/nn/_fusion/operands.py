@@ -1,11 +1,16 @@
 """What the fusions ask of a converted layer of any kind. torch.compile traces this file."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from matmill import _native
+from matmill._call import runtime
 from matmill._call.arrays import ORDINARY_TENSORS
+from matmill._call.call import Call
+from matmill._fused.layer import Weight
 from matmill._torch_internals import forward_state, has_autocast, has_transforms
 from matmill.nn._eight_bit import EightBit
 from matmill.nn._inputs import FLOATS
@@ -13,6 +18,7 @@ from matmill.nn._packed import Packed
 
 Operands = tuple[Any, ...]  # a layer's b, bias, b_scale, scales, zeros and global_scale, as a Call names them
 _NOT_PACKED = (None, 0, 0)
+_STORED_BY_ROWS = (nn.Linear, Packed, EightBit)
 _TRACERS = ("FakeTensor", "FunctionalTensor")
 
 
@@ -41,13 +47,32 @@ def packing_of(layer: Any) -> tuple[Any, ...]:
 
 
 def is_stored_transposed(layer: Any) -> bool:
-    return not isinstance(layer, (nn.Linear, Packed, EightBit))
+    return not isinstance(layer, _STORED_BY_ROWS)
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
     """N and K."""
     rows, columns = (operands_of(layer) or ())[0].shape
     return (columns, rows) if is_stored_transposed(layer) else (rows, packing_of(layer)[2] or columns)
+
+
+def weight_from(operands: Operands, packing: Sequence[Any]) -> Weight:
+    b, bias, b_scale, scales, zeros, global_scale = operands
+    return Weight(b, bias, scales if b_scale is None else b_scale, zeros, global_scale, *packing)
+
+
+def weight_of(layer: Any) -> Weight | None:
+    if (operands := operands_of(layer)) is None:
+        return None
+    return weight_from((operands[0].mT, *operands[1:]) if is_stored_transposed(layer) else operands, packing_of(layer))
+
+
+def multiply_directly(call: Call) -> Any:
+    """The host's time decides the speed of a small call. None for whatever the runtime refuses."""
+    try:
+        return runtime.multiply(call) if call.b_scale is None else _native.quantize_and_multiply(call)
+    except (TypeError, ValueError):
+        return None
 
 
 def needs_gradient(*tensors: Any) -> bool:

@@ -258,8 +258,9 @@ class Reading:
             with contextlib.suppress(*FAILURES):
                 callee = self.value(node.func, scope)
                 if isinstance(callee, Found) and is_layer(callee.value) and not isinstance(node.args[0], ast.Starred):
-                    self.assume_plain(callee)
-                    return callee
+                    name = f"_matmill_layer_{len(self.modules)}"  # as a module's attributes are slow to look up
+                    self.assume_plain(Found(callee.value, f"{name} := {callee.path}"))
+                    return Found(callee.value, name)
         return None
 
     def call(self, callee: Found, arguments: list[Any], keywords: dict[str, Any]) -> Any:

@@ -16,34 +16,39 @@ from torch import Tensor
 
 from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._torch_internals import has_at_most
-from matmill.nn._fusion.operands import operands_of
+from matmill.nn._fusion.operands import Operands, operands_of
 
 DEVICES = ("cuda",)  # where a launch costs enough
-_ROW_WISE = ("weight", "qweight", "codes", "bias", "weight_scale", "scales", "zeros")
+_OTHER_OPERANDS = ("bias", "weight_scale", "scales", "zeros", "global_scale")  # as a state names them
 _ALIGNMENT = 16  # bytes; a tensor that had less would be slower on its own
 
 
-class _Joined(NamedTuple):
-    """A part's storage has this as an attribute, so it lasts just as long."""
+class Joined(NamedTuple):
+    """The storage of a layer's weight has this as an attribute, so it lasts just as long."""
 
-    tensor: Tensor  # that part, and all that follow it
+    operands: Operands  # of that layer and all that follow it, as if they were one
+    widths: list[int]
     layout: list[Any]
 
 
-def _layout(parts: Sequence[Tensor]) -> list[Any]:
-    return [(x.data_ptr(), x.shape, x.dtype, x.is_contiguous()) for x in parts]
+def tensors_of(layers: Sequence[Operands]) -> list[Tensor]:
+    return [x for operands in layers for x in operands if x is not None]
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor | None:
-    """Their concatenation, if they still lie as they were laid."""
-    found = getattr(parts[0].untyped_storage(), "matmill_joined", None)
-    return found.tensor if found is not None and found.layout == _layout(parts) else None
+def _layout(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(x.data_ptr(), x.shape, x.dtype, x.is_contiguous()) for x in tensors]
+
+
+def joined(tensors: Sequence[Tensor]) -> Joined | None:
+    """If all the tensors of some layers still lie as they were laid."""
+    found = getattr(tensors[0].untyped_storage(), "matmill_joined", None)
+    return found if found is not None and found.layout == _layout(tensors) else None
 
 
 def _can_lay(parts: Sequence[Any]) -> bool:
     if not all(type(x) in ORDINARY_TENSORS and x.layout is torch.strided and x.dim() for x in parts):
         return False
-    is_alike = len({(x.device, x.dtype, x.shape[1:], x.is_inference()) for x in parts}) == 1
+    is_alike = len({(x.device, x.dtype, x.shape[1:]) for x in parts}) == 1
     is_dense = all(x.is_contiguous() and x.numel() and x.nbytes == x.untyped_storage().nbytes() for x in parts)
     is_aligned = all(x.nbytes % _ALIGNMENT == 0 for x in parts[:-1])
     is_plain = is_alike and is_dense and is_aligned and parts[0].device.type in DEVICES
@@ -56,20 +61,30 @@ def _shared_with_process(whole: Any, start: int, size: int) -> tuple[Any, ...]:
     return device, handle, size, offset + start, *rest
 
 
-def _copies(parts: Sequence[Tensor]) -> list[Tensor]:
-    with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
-        bits = torch.cat([x.data.view(-1).view(torch.uint8) for x in parts])
-        storage, start, copies, starts = bits.untyped_storage(), 0, [], []
-        for x in parts:
-            own = storage[start : start + x.nbytes]
-            own._share_cuda_ = functools.partial(_shared_with_process, storage, start, x.nbytes)
-            copies.append(torch.empty(0, dtype=x.dtype, device=x.device).set_(own, 0, x.shape))
-            starts.append(start)
-            start += x.nbytes
-        for place, x in enumerate(copies[:-1]):
-            rest = bits[starts[place] :].view(x.dtype).view(-1, *x.shape[1:])
-            x.untyped_storage().matmill_joined = _Joined(rest, _layout(copies[place:]))  # type: ignore[attr-defined]
-    return copies
+def _column(parts: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Their concatenation, and each one's copy within it."""
+    if parts[0] is None:
+        return None, list(parts)
+    whole = torch.cat([x.data.view(-1).view(torch.uint8) for x in parts]).view(parts[0].dtype)
+    storage, start, copies = whole.untyped_storage(), 0, []
+    for x in parts:
+        own = storage[start : start + x.nbytes]
+        own._share_cuda_ = functools.partial(_shared_with_process, storage, start, x.nbytes)
+        copies.append(torch.empty(0, dtype=x.dtype, device=x.device).set_(own, 0, x.shape))
+        start += x.nbytes
+    return whole.view(-1, *parts[0].shape[1:]), copies
+
+
+def _copies(layers: Sequence[Operands]) -> list[Tensor] | None:
+    """Of all their tensors; or None if there is no room."""
+    with torch.inference_mode(layers[0][0].is_inference()), contextlib.suppress(torch.OutOfMemoryError):
+        wholes, columns = zip(*map(_column, zip(*layers, strict=True)), strict=True)
+        copies, widths = list(zip(*columns, strict=True)), [len(weight) for weight in columns[0]]
+        for place, weight in enumerate(columns[0][:-1]):
+            rest = tuple(None if x is None else x[sum(widths[:place]) :] for x in wholes)
+            weight.untyped_storage().matmill_joined = Joined(rest, widths[place:], _layout(tensors_of(copies[place:])))
+        return tensors_of(copies)
+    return None
 
 
 def _is_movable(x: Tensor, is_loaded: bool) -> bool:
@@ -85,30 +100,27 @@ def _is_being_read() -> bool:
     return any(frame.f_code.co_name == "_legacy_load" for frame, _ in walk_stack(sys._getframe()))
 
 
-def _columns(columns: list[list[Any]]) -> list[list[Tensor]]:
-    """Those that have to be laid, or none if some cannot be."""
-    given = [parts for parts in columns if any(x is not None for x in parts)]
-    return [parts for parts in given if joined(parts) is None] if all(map(_can_lay, given)) else []
+def _should_lay(layers: Sequence[Operands]) -> bool:
+    columns = [parts for parts in zip(*layers, strict=True) if any(x is not None for x in parts)]
+    is_possible = layers[0][0] is not None and all(map(_can_lay, columns))
+    return is_possible and len({x.is_inference() for x in tensors_of(layers)}) == 1 and not joined(tensors_of(layers))
 
 
 def lay(layers: Sequence[Any], is_loaded: bool) -> None:
-    """The tensors stay the same objects. Without room for a copy, they stay where they are."""
-    columns = _columns([list(parts) for parts in zip(*map(operands_of, layers), strict=True)])
-    if columns and all(_is_movable(x, is_loaded) for parts in columns for x in parts) and not _is_being_read():
-        for parts in columns:
-            try:
-                copies = _copies(parts)
-            except torch.OutOfMemoryError:
-                return
-            for x, copy in zip(parts, copies, strict=True):
-                with torch.inference_mode(x.is_inference()):
-                    x.data = copy
+    """The tensors stay the same objects."""
+    operands: list[Any] = [operands_of(each) for each in layers]
+    tensors = tensors_of(operands)
+    if _should_lay(operands) and all(_is_movable(x, is_loaded) for x in tensors) and not _is_being_read():
+        for x, copy in zip(tensors, _copies(operands) or (), strict=False):
+            with torch.inference_mode(x.is_inference()):
+                x.data = copy
 
 
 def lay_in_state(state: dict[str, Any], prefixes: Sequence[str]) -> None:
     """For a state whose tensors are about to become the layers' own. Parameters would lose their ties."""
-    for name in _ROW_WISE:
-        parts = {prefix + name: state.get(prefix + name) for prefix in prefixes}
-        if all(type(x) is Tensor for x in parts.values()) and (columns := _columns([list(parts.values())])):
-            with contextlib.suppress(torch.OutOfMemoryError):
-                state.update(zip(parts, _copies(columns[0]), strict=True))
+    weight = next((name for name in ("qweight", "codes") if prefixes[0] + name in state), "weight")
+    keys = [[prefix + name for name in (weight, *_OTHER_OPERANDS)] for prefix in prefixes]
+    operands = [tuple(map(state.get, each)) for each in keys]
+    if all(type(x) is Tensor for x in tensors_of(operands)) and _should_lay(operands):
+        given = [key for each in keys for key in each if state.get(key) is not None]
+        state.update(zip(given, _copies(operands) or (), strict=False))
