@@ -28,7 +28,7 @@ from matmill._backends.triton import planner
 from matmill._call import runtime, triton_launcher
 from matmill._call.call import Call, Gate
 from matmill._options import passed
-from matmill._planner import ranking
+from matmill._planner import loading, ranking
 
 F16, BF16, F32, F64, E4M3 = torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn
 A100 = replace(H100, capability=80, multiprocessors=108, shared_bytes=166912)
@@ -148,6 +148,11 @@ class Case:
         torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def run_plan(name, call):
+    plan = ranking.ranked(problem_of_call(call), loading.machine_of(0), [planner.candidates])[f"triton-{name}"]()
+    runtime.multiply(call, loading.load(plan, 0))
+
+
 CASES = [
     # Each way in which a gate and its up can lie.
     Case(bias=True, slopes=True),
@@ -222,9 +227,7 @@ def test_slices_of_k(case, backend, device):
         for found, expected, part in zip(partials, sums, (call, call.gate.up), strict=True):
             assert_right(found + part.bias if case.bias else found, expected)
     else:
-        runtime.multiply(
-            call, dict(every_program(call))[f"triton-{'packed-' * bool(case.format)}16bit-16x64x128-split2"]
-        )
+        run_plan(f"{'packed-' * bool(case.format)}16bit-16x64x128-split2", call)
         case.check(call, sums)
 
 
@@ -250,8 +253,7 @@ def test_float32_that_cannot_be_split_is_multiplied_again():
     case = Case(dtype=F32, m=70, bias=True, slopes=True)
     call, sums = case.build("cuda")
     call.a.mul_(2.0**-120), call.b.mul_(2.0**120), call.gate.up.b.mul_(2.0**120)
-    programs = dict(every_program(call._replace(options=("triton", *call.options[1:]))))
-    runtime.multiply(call, programs["triton-bf16x6-64x64x32"])
+    run_plan("bf16x6-64x64x32", call)
     case.check(call, sums)
 
 
@@ -291,6 +293,13 @@ def test_the_default_plan_compiles_with_vector_loads_and_without_spills(name, ca
     copied_bytes = set(re.findall(r"cp\.async\.c\w\.\S+ \[.*?\], \[.*?\], (\w+)", compiled.asm["ptx"]))
     assert copied_bytes == {"0x8" if case.format else "0x10"}  # a thread's share of 32 packed terms is 8 bytes
     assert case.format or "ld.global.b16" not in compiled.asm["ptx"]
+
+
+def test_a_few_rows_are_sliced_along_k_and_both_steps_compile():
+    problem = replace(large_problem(Case(dtype=BF16, bias=True, activation="silu")), m=1, n=1024)
+    plan = ranking.cheapest(problem, A100)
+    assert [step.kernel.name for step in plan._steps] == ["product", "reduce"]
+    assert all(step.kernel.binary().cubin for step in plan._steps)
 
 
 def test_amds_compiler_takes_a_gate_and_an_up_in_two_buffers(monkeypatch):

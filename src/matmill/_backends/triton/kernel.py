@@ -339,7 +339,7 @@ def product(
             gate = (out_columns, out_n, _operand(data, strides, place, SLOPES, IS_LISTED), settings)
         factors, results = (a, b, scales), (c, bias, out, scales, _factor(alpha, REAL), _factor(beta, REAL), gate)
         if blank:
-            if FORM != "indexed":
+            if FORM == "ragged_rows" or FORM == "ragged_sum":
                 tl.store(_at(out, rows, out_columns), 0, (rows[:, None] < m) & (out_columns[None, :] < out_n))
         else:
             accumulators, unsafe = _accumulate(
