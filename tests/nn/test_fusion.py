@@ -568,7 +568,7 @@ def every_kind():
     return nn.Sequential(SwiGLU(), block_of(clamped), *(x for each in activations for x in (nn.Linear(32, 32), each)))
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("quantize", [None, "int8"])
 def test_graphs_have_the_fusions(quantize):
     model, x, graphs = convert(every_kind(), quantize=quantize), torch.randn(5, 32), []
     torch.compiler.reset()

@@ -31,12 +31,12 @@ def activated_linear(x: Tensor, operands: Operands, packing: Any, is_transposed:
 
     A backward pass would have to compute the product again, unless the result alone gives it the slope.
     """
-    b, bias, b_scale, *decoding = operands
+    (b, bias, b_scale, *decoding), (format, group_size, in_features) = operands, packing
     is_cheap = ACTIVATIONS[activation].slope_from_result and b_scale is None
     # torch.jit.trace records a second time without gradients, and wants the same graph.
     fused = activation if is_cheap or not (needs_gradient(x, b, bias) or is_tracing()) else None
-    if packing[0] is not None:
-        result = packed_linear(x, (b, *decoding), bias, *packing, fused)
+    if format is not None:
+        result = packed_linear(x, (b, *decoding), bias, format, group_size, in_features, fused)
     elif b_scale is not None:
         result = quantized_linear(x, b, b_scale, bias, fused)
     elif is_transposed:

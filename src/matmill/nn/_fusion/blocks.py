@@ -114,7 +114,7 @@ def is_block(module: nn.Module) -> bool:
     return "_unfused_class" in vars(type(module))
 
 
-def module_at(block: nn.Module, name: str) -> Any:
+def module_at(block: Any, name: str) -> Any:
     return functools.reduce(lambda owner, step: getattr(owner, "_modules", {}).get(step), name.split("."), block)
 
 

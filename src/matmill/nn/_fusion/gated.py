@@ -137,6 +137,7 @@ def joined(x: Any, layer: Any, split: tuple[int, bool, int], down_layer: Any, se
         if (result := _directly(x, halves[place], halves[1 - place], down_layer, settings)) is not None:
             return result
     if place == 0:
-        return _block(x, weight, ABSENT, down_layer, Gating(*settings, kind))
+        activation, limit, alpha, offset = settings
+        return _block(x, weight, ABSENT, down_layer, Gating(activation, limit, alpha, offset, kind))
     up, gate = pairs.halves(weight, kind)
     return _block(x, gate, up, down_layer, Gating(*settings))

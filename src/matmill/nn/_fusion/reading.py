@@ -77,7 +77,7 @@ def _is_literal(x: Any) -> bool:
 
 def _attribute(owner: Any, name: str) -> Any:
     """No property runs, nor any `__getattr__`."""
-    cls = type(owner)
+    cls: Any = type(owner)
     if cls is ModuleType:
         return vars(owner)[name]
     if cls.__getattribute__ is not object.__getattribute__:

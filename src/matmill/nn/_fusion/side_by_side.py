@@ -70,7 +70,7 @@ def _column(parts: Sequence[Any]) -> tuple[Any, list[Any]]:
     for x in parts:
         own = storage[start : start + x.nbytes]
         own._share_cuda_ = functools.partial(_shared_with_process, storage, start, x.nbytes)
-        copies.append(torch.empty(0, dtype=x.dtype, device=x.device).set_(own, 0, x.shape))
+        copies.append(torch.empty(0, dtype=x.dtype, device=x.device).set_(own, 0, x.shape, x.stride()))
         start += x.nbytes
     return whole.view(-1, *parts[0].shape[1:]), copies
 
