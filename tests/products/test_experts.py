@@ -13,6 +13,7 @@ from support.fused_cases import (
     errors_of,
     experts_case,
     in_float64,
+    not_interpreted,
     packed,
     random,
     results_of,
@@ -28,11 +29,13 @@ F32, F64 = torch.float32, torch.float64
 FEW_AND_MANY = [5, 40]
 
 
+@not_interpreted
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_every_type(dtype, device):
     check(experts, experts_case(dtype=dtype, device=device))
 
 
+@not_interpreted
 @pytest.mark.parametrize("layout", "NT")
 @pytest.mark.parametrize("pair", PAIRS)
 def test_gate_and_up_are_just_strides(pair, layout, device):
@@ -44,6 +47,7 @@ def test_the_experts_of_gpt_oss(device):
     check(experts, experts_case(dtype=HALF, device=device, pair="interleaved", layout="T"), **CLAMPED)
 
 
+@not_interpreted
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_the_routing_has_any_type_and_strides(tokens, device):
     case = experts_case(tokens, dtype=HALF, device=device)
@@ -53,6 +57,7 @@ def test_the_routing_has_any_type_and_strides(tokens, device):
     check(experts, case | {"expert_ids": case["expert_ids"][:, :1].expand(-1, 2)})
 
 
+@not_interpreted
 @pytest.mark.parametrize(
     "sizes", [{"t": 0}, {"k": 0}, {"e": 0}, {"h": 0}, {"i": 0}, dict.fromkeys("tkehi", 1)], ids=str
 )
@@ -61,17 +66,20 @@ def test_sizes_of_zero_and_one(sizes, pair, device):
     check(experts, experts_case(**sizes, device=device, pair=pair))
 
 
+@not_interpreted
 @pytest.mark.parametrize("name", [name for name in experts_case() if name != "expert_ids"])
 def test_a_gradient_for_one_argument_alone(name, device):
     check(experts, experts_case(device=device, pair="halves"), [name])
 
 
+@not_interpreted
 def test_biases_may_be_missing_or_differ(device):
     case = experts_case(dtype=HALF, device=device)
     del case["gate_bias"]
     check(experts, case | {name: case[name].float() for name in ("up_bias", "down_bias")})
 
 
+@not_interpreted
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_nan_in_what_is_skipped_or_unused_reaches_nothing(tokens, device):
     clean = experts_case(tokens, 3, 4, device=device)
@@ -88,6 +96,7 @@ def test_nan_in_what_is_skipped_or_unused_reaches_nothing(tokens, device):
     assert not found["y"][1].any() and not any(found[name][2].any() for name in ("gate", "up", "down", "down_bias"))
 
 
+@not_interpreted
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_nan_stays_in_its_token(tokens, device):
     case = experts_case(tokens, device=device)
@@ -95,12 +104,14 @@ def test_nan_stays_in_its_token(tokens, device):
     assert experts(**case).isnan().any(1).tolist() == [True] + [False] * (tokens - 1)
 
 
+@not_interpreted
 @pytest.mark.parametrize("expert", [-1, 1])
 def test_every_assignment_is_skipped_or_goes_to_one_expert(expert, device):
     case = experts_case(40, device=device)
     check(experts, case | {"expert_ids": torch.full_like(case["expert_ids"], expert)})
 
 
+@not_interpreted
 @pytest.mark.parametrize("format", GROUP_SIZES)
 def test_packed_weights(format, device):
     case, both = experts_case(5, h=160, i=32, dtype=HALF, device=device), packed((3, 64, 160), format, device)
@@ -112,6 +123,7 @@ def test_packed_weights(format, device):
         check(experts, case | {"down": down})
 
 
+@not_interpreted
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("pair", PAIRS[:2])
 def test_it_is_at_least_as_accurate_as_pytorch(dtype, pair, device):
@@ -121,6 +133,7 @@ def test_it_is_at_least_as_accurate_as_pytorch(dtype, pair, device):
     assert all(ours[name] <= theirs[name] * (1.1 if name == "down_bias" else 1) for name in ours), (ours, theirs)
 
 
+@not_interpreted
 def test_the_same_bits_in_every_run_and_batch(device):
     case = experts_case(70, dtype=HALF, device=device)
     assert_same_bits(results_of(experts, case), results_of(experts, case))
@@ -131,6 +144,7 @@ def test_the_same_bits_in_every_run_and_batch(device):
             assert torch.equal(experts(**case | part), whole[rows])
 
 
+@not_interpreted
 def test_the_parts_of_expert_parallelism_add_up(device):
     case = experts_case(12, 2, 4, device=device)
     routed = {name: case.pop(name) for name in ("x", "expert_ids", "expert_weights")}

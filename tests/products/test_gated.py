@@ -14,6 +14,7 @@ from support.fused_cases import (
     errors_of,
     gated_case,
     in_float64,
+    not_interpreted,
     packed,
     random,
     results_of,
@@ -34,16 +35,19 @@ def test_every_type(dtype, device):
     check(gated_linear, gated_case((2, 9), dtype=dtype, device=device))
 
 
+@not_interpreted
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_in_the_full_gate(activation, device):
     check(gated_linear, gated_case(device=device), activation=activation, **CLAMPED)
 
 
+@not_interpreted
 @pytest.mark.parametrize("gating", [{"limit": 1}, {"alpha": -2}, {"up_offset": 0.5}, {"limit": 0.0}], ids=str)
 def test_each_setting_by_itself(gating, device):
     check(gated_linear, gated_case(device=device), **gating)
 
 
+@not_interpreted
 @pytest.mark.parametrize("layout", "NT")
 @pytest.mark.parametrize("pair", PAIRS)
 def test_gate_and_up_are_just_strides(pair, layout, device):
@@ -55,6 +59,7 @@ def test_gate_and_up_are_just_strides(pair, layout, device):
     check(gated_linear, case | {"gate": case["up"], "up": case["gate"]}, ["x", "up"])
 
 
+@not_interpreted
 def test_whole_numbers_are_exact_in_any_layout(device):
     for layouts in (("Nu", "N", "T"), ("Ts", "Nu", "Nu"), ("N", "Ns", "Ns")):
         shapes = (7, 19), (13, 19), (13, 19)
@@ -63,6 +68,7 @@ def test_whole_numbers_are_exact_in_any_layout(device):
         assert torch.equal(gated_linear(x, gate, up, activation="relu"), expected.float())
 
 
+@not_interpreted
 def test_inputs_of_any_shape_and_stride(device):
     case = gated_case((3, 4), device=device)
     x, gate = case["x"], case["gate"]
@@ -79,12 +85,13 @@ def test_inputs_of_any_shape_and_stride(device):
     check(gated_linear, case | {"gate": gate[:1].expand_as(gate), "up": torch._neg_view(gate)})
 
 
-@pytest.mark.parametrize(("rows", "h", "i"), [((0,), 8, 8), ((2, 0), 8, 8), ((3,), 0, 8), ((3,), 8, 0), ((1,), 1, 1)])
+@pytest.mark.parametrize(("rows", "h", "i"), [((0,), 8, 8), ((2, 0), 8, 8), ((2, 3), 0, 8), ((3,), 8, 0), ((1,), 1, 1)])
 @pytest.mark.parametrize("pair", PAIRS)
 def test_sizes_of_zero_and_one(rows, h, i, pair, device):
     check(gated_linear, gated_case(rows, h, i, device=device, pair=pair))
 
 
+@not_interpreted
 def test_biases_may_be_missing_or_differ(device):
     case = gated_case(dtype=HALF, device=device)
     for name in ("gate_bias", "up_bias"):
@@ -92,17 +99,20 @@ def test_biases_may_be_missing_or_differ(device):
         check(gated_linear, case | {name: random((40,), F32, device, "Ns")})
 
 
+@not_interpreted
 def test_a_wider_result(device):
     case = gated_case(dtype=HALF, device=device)
     found = check(gated_linear, case, out_dtype=F32)
     assert_near({"y": found["y"]}, results_of(torch_gated, in_float64(case), []), F32, slack=4)
 
 
+@not_interpreted
 @pytest.mark.parametrize("name", gated_case())
 def test_a_gradient_for_one_argument_alone(name, device):
     check(gated_linear, gated_case(device=device, pair="halves"), [name])
 
 
+@not_interpreted
 @pytest.mark.parametrize("format", GROUP_SIZES)
 def test_packed_weights(format, device):
     case, both = gated_case((3,), 160, 24, HALF, device), packed((48, 160), format, device)
@@ -112,6 +122,7 @@ def test_packed_weights(format, device):
         check(gated_linear, case | {"gate": both[0::2], "up": both[1::2]}, ["x"])
 
 
+@not_interpreted
 def test_packed_weights_whose_tensors_differ(device):
     case = gated_case((3,), 160, 24, HALF, device)
     gate, up = packed((24, 160), "int4", device), packed((24, 160), "int4", device, 1, zeros=False, scale_dtype=F32)
@@ -138,6 +149,7 @@ def test_float16_may_overflow_before_the_gate(device):
     assert all((each == 0).all() for each in found.values()), found
 
 
+@not_interpreted
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_it_is_at_least_as_accurate_as_pytorch(dtype, device):
     case = gated_case((24,), 32, 640, dtype, device)
@@ -146,6 +158,7 @@ def test_it_is_at_least_as_accurate_as_pytorch(dtype, device):
     assert all(ours[name] <= theirs[name] for name in ours), (ours, theirs)
 
 
+@not_interpreted
 def test_the_same_bits_in_every_run_and_batch(device):
     case = gated_case((70,), 64, 48, HALF, device)
     assert_same_bits(results_of(gated_linear, case), results_of(gated_linear, case))

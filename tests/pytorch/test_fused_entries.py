@@ -13,6 +13,7 @@ from support.fused_cases import (
     experts_case,
     gate_of,
     in_float64,
+    not_interpreted,
     packed,
     reference_of,
     results_of,
@@ -40,6 +41,7 @@ def compare(function, reference, case, wide_case, wanted=None, slack=1):
     return found
 
 
+@not_interpreted
 @pytest.mark.parametrize("layout", "NT")
 @pytest.mark.parametrize("joined", ["halves", "interleaved"])
 @pytest.mark.parametrize("kind", KINDS)
@@ -58,12 +60,14 @@ def test_compiled_they_give_the_same_bits(kind, joined):
     assert_same_bits(results_of(compiled(function), case), results_of(function, case))
 
 
+@not_interpreted
 @pytest.mark.parametrize("wanted", [None, ["x"], ["down"], ["down_bias"], ["up", "gate_bias"]], ids=str)
 def test_a_block_is_one_node(wanted, device):
     case, gating = case_of("gated_block", HALF, device), Gating()
     compare(entry_of("gated_block", gating), reference_of("gated_block", gating), case, in_float64(case), wanted)
 
 
+@not_interpreted
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
 @pytest.mark.parametrize("joined", ["halves", "interleaved"])
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -85,6 +89,7 @@ def differentiable(case):
     return [name for name in case if name == "x" or name.endswith(("_bias", "_weights"))]
 
 
+@not_interpreted
 @pytest.mark.parametrize(
     ("kind", "dtype", "block", "joined", "tokens"),
     [
@@ -101,7 +106,7 @@ def differentiable(case):
 def test_eight_bit_weights(kind, dtype, block, joined, tokens, device):
     sizes = {"h": 160, "i": 144} if block[1] else {"h": 48, "i": 32}
     case, scales, wide = in_eight_bits(case_of(kind, HALF, device, joined, tokens=tokens, **sizes), dtype, block)
-    gating, slack = Gating(joined=joined), (2 if dtype == torch.int8 else 7) * (1 if torch.bfloat16 == HALF else 8)
+    gating, slack = Gating(joined=joined), 2 if dtype == torch.int8 else 7
     compare(entry_of(kind, gating, scales), reference_of(kind, gating), case, wide, differentiable(case), slack)
 
 
@@ -158,6 +163,7 @@ def unfused_case(form, device):
     return case, None, in_float64(case)
 
 
+@not_interpreted
 @pytest.mark.parametrize("form", ["wide", "transposed", "int4", "int8"])
 def test_experts_with_any_function(form, device):
     case, scales, wide = unfused_case(form, device)

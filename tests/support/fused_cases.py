@@ -1,5 +1,6 @@
 """The fused layers in torch's own operators, and their arguments by name."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -7,12 +8,14 @@ import matmill
 from matmill._fused import entries
 from matmill._fused.layer import ABSENT, Gating, Weight, weight_of
 from support.packed_cases import random_codes, relative_rms
-from support.tensors import ACTIVATIONS, laid_out
+from support.tensors import ACTIVATIONS, INTERPRETED, laid_out
 
 CLAMPED = {"limit": 0.75, "alpha": 1.702, "up_offset": 1.0}
 BOUNDS = {torch.bfloat16: 2**-6.5, torch.float16: 2**-9.5, torch.float32: 2**-19, torch.float64: 2**-45}
 KINDS, SILU = ["gated_linear", "gated_block", "experts"], Gating()
 PAIRS = ["separate", "halves", "interleaved"]
+
+not_interpreted = pytest.mark.skipif(INTERPRETED, reason="too long for the interpreter")
 
 
 def gate_of(g, u, activation="silu", limit=None, alpha=1.0, up_offset=0.0):

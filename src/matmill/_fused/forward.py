@@ -104,13 +104,13 @@ def new_slopes(layer: Layer) -> Tensor:
 
 
 def gated_linear(layer: Layer, for_gradients: bool) -> list[Tensor]:
-    x = layer.x
-    if x.dim() > 2 and not x.is_contiguous():  # its rows must lie at one stride, and are copied if they do not
-        x = x.flatten(0, -2).view(x.shape)
-    if not for_gradients:
-        return [_gated(layer, x, None)]
-    slopes = new_slopes(layer)
-    return [_gated(layer, x, slopes), slopes]
+    x, slopes = layer.x, new_slopes(layer) if for_gradients else None
+    if x.dim() <= 2 or (x.numel() and x.is_contiguous()):
+        h = _gated(layer, x, slopes)
+    else:  # its rows must lie at one stride, and are copied if they do not
+        h = _gated(layer, x.flatten(0, -2), slopes)
+        h.resize_(*x.shape[:-1], h.shape[1])  # autograd would not let a view be changed in place
+    return [h] if slopes is None else [h, slopes]
 
 
 def gated_block(layer: Layer, for_gradients: bool) -> list[Tensor]:
