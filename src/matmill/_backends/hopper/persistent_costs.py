@@ -1,5 +1,6 @@
 """The cost model of tile_persistent.cu."""
 
+import math
 from dataclasses import dataclass
 
 from matmill._backends.cuda.costs import Costs, result_bytes, smooth_max, transfer_us
@@ -29,6 +30,7 @@ class PersistentCosts(Costs):
     tall: float  # How many times longer it takes with 256 rows.
     shallow: float  # The same, where only three stages of those fit.
     narrow_energy: float  # The share that reading a once more for 256 columns adds at the power limit.
+    drift: float  # The share that each doubling of the factors beyond the L2 cache adds to a step of a small tile.
     store_us: float  # The epilogue of one warpgroup, for 64x128 results.
     store_transposed_us: float  # The same where it transposes them.
     store_direct_us: float  # What storing without TMA adds to `store_us`.
@@ -71,7 +73,9 @@ def _epilogue_us(tiling: Tiling, problem: Problem, fit: PersistentCosts) -> tupl
         store += fit.store_cut_us if tiling.tile_n % 64 else 0
     store *= problem.out.bits / 16
     store += share * fit.store_scales_us if problem.a_scale and not problem.k_group_sizes[0] else 0
-    finish = share * fit.store_addend_us if problem.c else 0
+    results = 1 if not problem.gate else {"result": 0.5, "result_and_slopes": 1.5, "gradient": 2}[problem.gate.gating]
+    store *= results
+    finish = share * results * fit.store_addend_us if problem.c else 0
     is_smooth = ACTIVATION_EFFORTS[problem.activation] != "piecewise_linear"
     return store, finish + (share * fit.store_activation_us if is_smooth else 0)
 
@@ -82,6 +86,10 @@ def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
     fill = tiling.tiles(problem) / (waves * machine.multiprocessors)
     step = _step_us(tiling, problem, fill, machine)
     step *= 1 + fit.narrow_energy * (256 / tiling.tile_n - 1) * (1 - 1 / waves)
+    if tiling.shape.tile_m * tiling.tile_n <= 128 * 128:  # these need their loads merged, so they must keep in step
+        factors = (problem.m + problem.n) * problem.k * problem.multiply_bits / 8
+        shares_both = min(1, (min(problem.m, problem.n) - 1) // 128 / 8)
+        step *= 1 + fit.drift * shares_both * math.log2(max(1, factors / machine.l2_bytes)) * (1 - 1 / waves)
     loop = ceil_div(problem.k, tile_k(problem)) * step + fit.tile_us + (fit.pair_tile_us if in_pairs else 0)
     store, finish = _epilogue_us(tiling, problem, fit)
     if pingpong:

@@ -94,13 +94,13 @@ def _gated_shapes(problem: Problem) -> list[Shape]:
     if promotes(problem):
         has_blocks = problem.b_scale and problem.b_scale.rows and not tile_ring.scales_each_column(problem)
         return [Shape(128, _widths(width)) for width in ((256,) if has_blocks else (64, 128, 256))]
-    # Without ping-pong nothing hides the epilogue, which is too long for that if it has the slopes to write.
-    assert problem.gate
-    shapes = [Shape(128, _widths(128), True), *([Shape(128, _widths(256))] if problem.gate.gating == "result" else [])]
-    if problem.parts == 1:
-        return shapes
+    shapes = [Shape(128, _widths(128), True), Shape(128, _widths(256))]
+    if problem.parts == 1:  # a gate's gradient waits for its slopes, which only ping-pong hides
+        return [Shape(128, _widths(width), True) for width in (128, 192)]
     if not is_k_major(problem.b.transposed()):
         return [*shapes, Shape(64, _widths(128), True)]
+    if Store.of(problem, False).is_light and (problem.form == "dense" or is_k_major(problem.a)):
+        shapes.append(Shape(128, _widths(192), True))
     # A narrower tile costs the tensor cores no less, so it pays only where memory sets the time.
     return [*shapes, Shape(64, _widths(80, 128), True), Shape(128, _widths(64))]
 

@@ -56,7 +56,7 @@ struct Gated {
     Piece words = {}, slopes[2] = {};
 #pragma unroll
     for (int j = 0; j < PER_THREAD / 4; ++j) {
-      if (8 * j >= RESULT_N) continue;
+      if (first_column_of(index) + 8 * j >= RESULT_N) continue;
       Real values[4], by_part[2][4];
 #pragma unroll
       for (int e = 0; e < 4; ++e) {

@@ -15,7 +15,7 @@ constexpr int RESULT_N = TILE_N / PARTS, PIECES = SLABS * ((RESULT_N + PIECE_N -
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
 constexpr bool TRANSPOSES = TMA_STORE && OUT_BY_COLUMNS;
 constexpr int WRITERS = 3;
-static_assert(sizeof(Out) <= 4 && (RESULT_N % PIECE_N == 0 || (GATED && PIECES == SLABS)) &&
+static_assert(sizeof(Out) <= 4 && (GATED || TILE_N % PIECE_N == 0) &&
               (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
@@ -38,7 +38,7 @@ DEVICE Pack<Accumulator, PER_THREAD> accumulators_of(const Accumulators& accumul
   for (int p = 0; p < PIECES; ++p) {
     if (p > 0 && p != piece) continue;
 #pragma unroll
-    for (int e = 0; e < min(PER_THREAD, RESULT_N / 2); ++e)
+    for (int e = 0; e < min(PER_THREAD, (RESULT_N - first_column_of(p)) / 2); ++e)
       own.at[e] = accumulators.at[p % SLABS][(further + first_column_of(p)) / 2 + e];
   }
   return own;
