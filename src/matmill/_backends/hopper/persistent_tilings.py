@@ -145,11 +145,15 @@ def _suits(tiling: Tiling, typical: Problem) -> bool:
     return typical.form == "ragged_sum" or alternates or tiling.tile_n < 256 or typical.m > 192
 
 
+def _reads_slopes(problem: Problem) -> bool:
+    return problem.out.bits == 16 and Store.of(problem, False).c_read == "READ_STAGED"
+
+
 def tilings(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     is_grouped_tf32 = problem.form != "dense" and problem.multiply_bits > 16
     if not tile_ring.takes(problem) or problem.out.bits > 32 or is_grouped_tf32 or problem.form == "indexed":
         return
-    if problem.gate and problem.gate.gating == "gradient" and Store.of(problem, False).c_read != "READ_STAGED":
+    if problem.gate and problem.gate.gating == "gradient" and not _reads_slopes(problem):
         return
     if problem.form == "dense":
         for swap, oriented in ((False, problem), (True, problem.transposed())):

@@ -11,6 +11,7 @@
 // Constants: SCALE_PACK and ZERO_PACK, how many neighbours one load may take; TABLE_BYTES.
 #pragma once
 #include "packed.cuh"
+#include "pairs.cuh"
 #include "ptx.cuh"
 #include "tables.cuh"
 
@@ -24,17 +25,6 @@ constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : (IS_FLOAT8 && IS_H
 DEVICE constexpr u32 power_of_two(int exponent) { return IS_HALF ? (15 + exponent) << 10 : (127 + exponent) << 7; }
 DEVICE constexpr u32 twice(u32 half) { return half * 0x10001; }
 constexpr int TOP_EXPONENT = IS_HALF ? 15 : 127;
-constexpr u32 SIGNS = twice(0x8000);
-
-DEVICE u32 multiply_add_pairs(u32 x, u32 y, u32 z) {
-  if constexpr (IS_HALF) {
-    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
-  } else {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
-  }
-  return x;
-}
-DEVICE u32 multiply_pairs(u32 x, u32 y) { return multiply_add_pairs(x, y, SIGNS); }
 
 // Half WHICH of a pair, twice. An instruction that takes the result reads it from the pair itself.
 template <int WHICH>
@@ -70,7 +60,7 @@ struct Decoder {
 
   // What pair() takes for a zero point.
   static DEVICE u32 offset_of(u32 zero) {
-    return multiply_pairs(twice(zero), twice(power_of_two(TOP_EXPONENT)) | SIGNS);
+    return multiply_pairs(twice(zero), twice(power_of_two(TOP_EXPONENT)) | PAIR_OF_SIGNS);
   }
 
   // Pair `index` of the codes in a word. If the thread takes ALL of them, they share a little work.

@@ -2,6 +2,7 @@
 // sees all accumulators once they are scaled. piece() gives one piece of `out`, and itself sends those of any other
 // results.
 #pragma once
+#include "pairs.cuh"
 #include "tile_store.cuh"
 
 struct Ungated {
@@ -72,24 +73,34 @@ struct Gated {
 };
 
 // The gradient of a gate's result, times each of its two slopes. They are the two parts of c.
+template <class Out>
 struct GateGradient {
-  static DEVICE void prefetch(const Result& result, Tile tile, int own_row) {
-    for (tile.batch.outer = 0; tile.batch.outer < 2; ++tile.batch.outer)
-      prefetch_addend<READ_STAGED>(result.c, result.sizes, tile, own_row);
-  }
-  static DEVICE void prepare(const Writer&, Accumulators&) {}
+  static_assert(sizeof(Out) == 2);
+  Piece changes[PIECES];
 
-  static DEVICE Piece piece(Writer& writer, const Accumulators& accumulators, const BroadcastAddends&, int index) {
-    const auto own = accumulators_of(accumulators, index);
+  static DEVICE void prefetch(const Result& result, Tile tile, int own_row) {
+#pragma unroll 1
+    for (int index = 0; index < PIECES; ++index) {
+      const int i = tile.m + own_row + index % SLABS * 64 + lane() % 16, j = tile.n + first_column_of(index);
+      if (i < result.sizes.m && j < result.sizes.n) prefetch_to_l2(result.c.at(Batch{u32(lane() / 16), 0}, i, 0) + j);
+    }
+  }
+
+  // Rounding them all first frees the registers that the slopes need.
+  DEVICE void prepare(const Writer&, Accumulators& accumulators) {
+#pragma unroll
+    for (int index = 0; index < PIECES; ++index) {
+      const auto own = accumulators_of(accumulators, index);
+#pragma unroll
+      for (int w = 0; w < 16; ++w) pin(changes[index].at[w] = narrow_pair<Out>(own.at[2 * w], own.at[2 * w + 1]));
+    }
+  }
+
+  DEVICE Piece piece(Writer& writer, const Accumulators&, const BroadcastAddends&, int index) const {
     const auto times_slope = [&](u32 part) {
       Piece words = writer.stage(writer.result.c, Batch{part, 0}, index);
 #pragma unroll
-      for (int j = 0; j < PER_THREAD / 4; ++j) {
-        Real x[4];
-#pragma unroll
-        for (int e = 0; e < 4; ++e) x[e] = real(own.at[4 * j + e]) * real(unpack<CElement>(words.at, 4 * j + e));
-        narrow_into(words, j, x);
-      }
+      for (int w = 0; w < 16; ++w) words.at[w] = multiply_pairs<Out>(words.at[w], changes[index].at[w]);
       return words;
     };
     writer.send(times_slope(1), index, 1);
@@ -97,4 +108,8 @@ struct GateGradient {
   }
 };
 
-using Finish = Either<GATED, Gated, Either<GATING == Gating::GRADIENT, GateGradient, Ungated>>;
+// The next wgmma names the old accumulators, although it ignores them. So their registers can hold a second result only
+// if they are set to something else afterwards.
+constexpr bool REUSES_ACCUMULATORS = HAS_SLOPES || GATING == Gating::GRADIENT;
+
+using Finish = Either<GATED, Gated, Either<GATING == Gating::GRADIENT, GateGradient<Out>, Ungated>>;

@@ -14,9 +14,12 @@ struct Accumulators {
   // which one takes registers that were never written.
   DEVICE void initialize() {
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+    clear();
+#endif
+  }
+  DEVICE void clear() {
 #pragma unroll
     for (int i = 0; !PROMOTES && i < SLABS * TILE_N / 2; ++i) pin(at[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0);
-#endif
   }
 };
 

@@ -103,6 +103,7 @@ DEVICE void consume(const Tasks& tasks, Ring& ring, int warp, const TensorMap& o
       words = finish.piece(writer, accumulators, addends, piece);
       if (!hold || piece < FIRST_HELD) writer.send(words, piece);
     }
+    if (REUSES_ACCUMULATORS) accumulators.clear();
     if (hold) sent = FIRST_HELD, to_send = used;
   }
   if (TMA_STORE && lane() == 0) wait_for_stores<0>();
