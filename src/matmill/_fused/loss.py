@@ -30,7 +30,7 @@ def _reduced(loss: Loss, reduction: str) -> Tensor:
     if _is_distributed(loss):
         from matmill._fused import loss_distributed
 
-        return loss_distributed.reduced(loss, reduction)
+        return loss_distributed.reduced(loss, reduction)  # type: ignore[no-any-return]
     product, target, criterion = loss
     x, tokens = product.a, math.prod(target.shape)
     flat = Loss(product._replace(a=x.reshape(tokens, x.shape[-1])), target.reshape(tokens), criterion)

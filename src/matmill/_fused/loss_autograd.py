@@ -4,7 +4,7 @@ A sum of losses computes its gradients with the logits, and the backward pass on
 gradient of its own, the backward pass computes the logits again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -82,7 +82,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     if loss.product.a.dtype is torch.float16 and factors.numel():  # whose range is too short for any but these
         power = torch.ldexp(power, torch.frexp(factors.abs().amax()).exponent.clamp_(-126, 127))
         factors = factors / power
-    pairs = zip(loss_chunks.run(*loss, wanted, factors)[1], differentiable(loss.product), strict=True)
+    _, gradients = loss_chunks.run(loss.product, loss.target, loss.criterion, wanted, factors)
+    pairs = zip(gradients, differentiable(loss.product), strict=True)
     rounded = [None if sums is None else loss_rows.rescale(sums, power, x.dtype, True) for sums, x in pairs]
     return tuple(_or_empty(rounded, gradient))
 
@@ -117,6 +118,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 class _Function(torch.autograd.Function):
+    apply: Callable[..., Tensor]
     generate_vmap_rule = True
 
     @staticmethod
@@ -175,6 +177,8 @@ def _scaled(sums: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
 class _Sum(torch.autograd.Function):
     """Its inputs are those of `_Statistics`. No transform sees it."""
 
+    apply: Callable[..., Tensor]
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         wanted = list(ctx.needs_input_grad[:3])
@@ -201,7 +205,7 @@ def _inputs(loss: Loss) -> tuple[Any, ...]:
 
 def statistics(loss: Loss) -> Tensor:
     """Those of _call/loss_rows.py. Whatever is made of them must depend on peak and total only through their sum."""
-    return _Statistics.apply(*_inputs(loss))  # type: ignore[no-any-return]
+    return _Statistics.apply(*_inputs(loss))
 
 
 def total(loss: Loss) -> Tensor:
@@ -211,7 +215,7 @@ def total(loss: Loss) -> Tensor:
     inputs = _inputs(loss)
     if not torch.is_grad_enabled():  # which a function's `needs_input_grad` ignores
         inputs = tuple(x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in inputs)
-    return _Sum.apply(*inputs)  # type: ignore[no-any-return]
+    return _Sum.apply(*inputs)
 
 
 def mean(total: Tensor, count: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Deferred:
             else:
                 function, arguments, keywords = self.step
                 self.value = function(self.source.compute(by), *arguments, **keywords)
-        return self.value  # type: ignore[return-value]
+        return self.value
 
     def _then(self, name: str, form: _Form | None, function: Any, *arguments: Any, **keywords: Any) -> Any:
         """`form` is the result's, or None if it has none. Logits that exist may have been changed in place."""

@@ -80,7 +80,7 @@ def _finished(x: Any) -> Any:
 class FusedLoss(nn.Module):
     """It goes before the model's own class among the bases."""
 
-    _class_without_loss: ClassVar[type[nn.Module]]
+    _class_without_loss: ClassVar[Any]
     _head_path: ClassVar[Path]
     _fuses_loss = True  # unless it has been reverted, and could not get its class back
 
@@ -99,9 +99,11 @@ class FusedLoss(nn.Module):
 
     def __setstate__(self, state: Any) -> None:
         """The model's own class may change itself here."""
+        if "_head_path" not in vars(type(self)):
+            return super().__setstate__(state)  # type: ignore[no-untyped-call, no-any-return]
         path, self.__class__ = self._head_path, self._class_without_loss
         self.__setstate__(state)
-        self.__class__ = fused_class(type(self), path)
+        return fuse_loss(self, path)
 
 
 def _unpickle_model(version: int, path: Path, make: Callable[..., nn.Module], arguments: Any) -> nn.Module:
@@ -111,8 +113,7 @@ def _unpickle_model(version: int, path: Path, make: Callable[..., nn.Module], ar
             f"a model with a fused loss has version {version}, but this matmill reads only version {PICKLE_VERSION}; "
             "upgrade matmill"
         )
-    model = make(*arguments)
-    model.__class__ = fused_class(type(model), path)
+    fuse_loss(model := make(*arguments), path)
     return model
 
 
@@ -125,7 +126,7 @@ def _place_of_labels(forward: Any) -> int | None:
 
 
 @functools.cache
-def fused_class(original: Any, path: Path) -> Any:
+def _fused_class(original: Any, path: Path) -> Any:
     """It has the name and the signature of the original, which transformers and PEFT go by."""
     place, first, rest = _place_of_labels(original.forward), path[0], path[1:]
 
@@ -143,9 +144,14 @@ def fused_class(original: Any, path: Path) -> Any:
     def child(self: Any) -> Any:
         if first not in self._modules:
             raise AttributeError(first)
-        return Through(self._modules[first], rest) if _running.model is self else self._modules[first]
+        module = self._modules[first]
+        return Through(module, rest) if _running.model is self else module
 
     members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"_class_without_loss": original, "_head_path": path}
     members |= {"forward": forward, first: property(child)}
     return type(original)(original.__name__, (FusedLoss, original), members)
+
+
+def fuse_loss(model: Any, path: Path) -> None:
+    model.__class__ = _fused_class(model.__class__, path)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from matmill.nn._fused_loss import FusedLoss, Path, fused_class, obstacle_of
+from matmill.nn._fused_loss import FusedLoss, Path, fuse_loss, obstacle_of
 from matmill.nn._loss_trial import is_transformer, trial
 
 _NOTE = "_why_loss_is_not_fused"  # a module keeps it for `report`
@@ -35,11 +35,11 @@ def _choice(model: Any) -> Path | str:
     return trial(model, path) or path
 
 
-def choose(model: nn.Module, fuse_loss: Any) -> Choices:
+def choose(model: nn.Module, wanted: Any) -> Choices:
     """It changes nothing."""
-    if not isinstance(fuse_loss, bool):
-        raise TypeError(f"fuse_loss is {fuse_loss!r}, but must be True or False")
-    if not fuse_loss:
+    if not isinstance(wanted, bool):
+        raise TypeError(f"fuse_loss is {wanted!r}, but must be True or False")
+    if not wanted:
         return {}
     found: Choices = {each: _choice(each) for each in _language_models(model)}
     return found or {model: "it has no causal language model of transformers"}
@@ -62,7 +62,7 @@ def fuse(choices: Choices) -> None:
         if isinstance(choice, str):
             vars(model)[_NOTE] = choice
         elif not isinstance(model, FusedLoss):
-            model.__class__ = fused_class(type(model), choice)
+            fuse_loss(model, choice)
 
 
 def unfuse(module: Any) -> None:
