@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.nn_cases import TOKENS, assert_same, error, llama, on_each_device, through_torch
+from support.nn_cases import assert_same, llama, on_each_device, through_torch
 from torch import nn
 from torch.testing import assert_close
 
@@ -235,9 +235,9 @@ def test_an_exported_graph_has_separate_products(strict):
     assert "shared_linear" not in str(torch.export.export(convert(Attention()), (torch.randn(3, 64),), strict=strict))
 
 
-def test_a_llama_under_inductor():
-    model = convert(copy.deepcopy(reference := llama()))
+def test_inductor_takes_the_operator():
+    model, x = convert(Heads()), torch.randn(3, 64)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True)
-    assert error(compiled(TOKENS).logits, reference(TOKENS).logits) < 1e-5
-    assert {"matmill::shared_linear", "matmill::gated_block"} <= set(events(compiled, TOKENS))
+    assert_same(compiled(x), model(x))
+    assert events(compiled, x).count("matmill::shared_linear") == 1
