@@ -98,7 +98,7 @@ class Formula:
             "none": lambda: (self * math.sqrt(0.5)).erf(),
             "tanh": lambda: ((self + self.pow(3) * 0.044715) * math.sqrt(2 / math.pi)).tanh(),
         }
-        return self * 0.5 * (curves[approximate]() + 1)  # type: ignore[no-untyped-call]
+        return self * 0.5 * (curves[approximate]() + 1)
 
     __add__ = __radd__ = add
     __mul__ = __rmul__ = multiply = mul

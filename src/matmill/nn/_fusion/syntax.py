@@ -72,7 +72,7 @@ def _compiled(tree: ast.FunctionDef, like: CodeType, free: Iterable[str]) -> Cod
     outer.body = [tree]
     flags = like.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):  # whoever imported the function has seen them
-        code = compile(ast.Module([outer], []), like.co_filename, "exec", flags, dont_inherit=True)
+        code: CodeType = compile(ast.Module([outer], []), like.co_filename, "exec", flags, dont_inherit=True)
     for _ in range(2):
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
     return code.replace(co_name=like.co_name, co_qualname=like.co_qualname)
@@ -92,7 +92,7 @@ def _bodies_in_source(code: CodeType, filename: str) -> Iterator[list[ast.stmt]]
         if isinstance(node, ast.Lambda):
             if node.lineno == code.co_firstlineno:
                 yield [ast.copy_location(ast.Return(node.body), node)]
-        elif (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+        elif min(each.lineno for each in (*node.decorator_list, node)) == code.co_firstlineno:
             yield node.body
 
 
