@@ -145,7 +145,7 @@ class FusedLayer(Node):
         ctx.eager, ctx.layer = below is None, with_tensors(layer, _NO_TENSORS)
         ctx.shape, ctx.dtype = layer.x.shape, layer.x.dtype
         ctx.wanted = wanted = Gradients(*[needs[place] for place in GRADIENT_PLACES])
-        kept = results[1:]
+        kept: list[Any] = results[1:]
         if layer.kind == BLOCK and kept and not wanted.down:
             kept[0] = None
         ctx.save_for_backward(layer.x if wanted.gate or wanted.up else None, *inputs[1:_TENSORS], *kept)

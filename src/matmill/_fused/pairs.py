@@ -49,7 +49,7 @@ def _alike(x: Any, y: Any, neutral: float) -> tuple[Any, Any]:
         dtype = torch.promote_types(x.dtype, y.dtype)
         x, y = x.to(dtype), y.to(dtype)
     if x.shape != y.shape:
-        x, y = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
+        x, y = torch.broadcast_tensors(x, y)
     return (x, y) if x.stride() == y.stride() else (x.contiguous(), y.contiguous())
 
 

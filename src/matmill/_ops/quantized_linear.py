@@ -23,7 +23,7 @@ from matmill._torch_internals import disable_autocast, forward_state, profiler_e
 
 def dequantize(qweight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Every float type holds the 8-bit values exactly, so it rounds once, and needs little other memory."""
-    values, scale = qweight.to(dtype, copy=True), torch.atleast_2d(weight_scale)  # type: ignore[no-untyped-call]
+    values, scale = qweight.to(dtype, copy=True), torch.atleast_2d(weight_scale)
     if scale.shape[-2] not in (1, values.shape[-2]):
         scale = scale.repeat_interleave(SCALE_BLOCK, -2)[..., : values.shape[-2], :]
     if scale.shape[-1] in (1, values.shape[-1]):
