@@ -92,7 +92,7 @@ def _bodies_in_source(code: CodeType, filename: str) -> Iterator[list[ast.stmt]]
         if isinstance(node, ast.Lambda):
             if node.lineno == code.co_firstlineno:
                 yield [ast.copy_location(ast.Return(node.body), node)]
-        elif min(each.lineno for each in (*node.decorator_list, node)) == code.co_firstlineno:
+        elif min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
             yield node.body
 
 
