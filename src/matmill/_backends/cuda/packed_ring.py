@@ -20,6 +20,7 @@ from matmill._plan.slots import Address, K, M, N, Value, count_of, minimum
 MOST_STAGES, HEAD_BYTES = 16, 1024
 RESERVED_BYTES = 1024  # of shared memory, for each block
 LONGEST = 2**30
+_BURST_GAIN = 0.96  # the share of their time that reads take in bursts, on an H100 and an H200
 
 
 def has_tma(machine: Machine) -> bool:
@@ -123,7 +124,7 @@ class PackedFamily(Family):
         """The shared memory of a `Decoder`."""
         return 256 * 128 if problem.b.dtype in CODE_VALUES else 0
 
-    def burst(self, stages: int) -> int:
+    def burst(self, problem: Problem, stages: int) -> int:
         return 1
 
     def _fixed_bytes(self, problem: Problem) -> int:
@@ -157,6 +158,7 @@ class PackedFamily(Family):
         flight = running * self.stages(problem, machine) * self.width * self.stage_k * problem.b.bits / 8e6
         uneven = (turns * machine.multiprocessors / blocks) ** fit.uneven
         memory = fit.memory * transfer_us(traffic, machine) * uneven * (1 + fit.flight_mb / flight)
+        memory *= _BURST_GAIN if self.burst(problem, self.stages(problem, machine)) > 1 else 1
         chunks = self.width // 16 * self.height // 8 * self.ways if self.sends_to_meeting(problem) else 0
         return (
             fit.launch_us
@@ -215,7 +217,7 @@ class PackedFamily(Family):
             box_rows=box_rows,
             prefetch_steps=prefetched * readers // (running * self.width * row_bytes),
             evicts_codes=int(readers == 1 and row_bytes == 128),
-            burst=self.burst(stages),
+            burst=self.burst(problem, stages),
             each=steps // self.cluster,
             longer=steps - steps // self.cluster * self.cluster,
             last_a=last_a,

@@ -43,13 +43,13 @@ class PackedRows(PackedFamily):
             yield from first.placements(problem, machine)
 
     def table_bytes(self, problem: Problem) -> int:
-        """Several ways need its room for their stages, and are up to a fifth faster if they do without it."""
-        can_move_fields = problem.b.dtype == "float4_e2m1" and problem.a.dtype == "bfloat16"
+        """Several ways need its room for their stages. Without it nvfp4 is up to a fifth faster, but mxfp4 slower."""
+        can_move_fields = packed.group_of(problem) == 16 and problem.a.dtype == "bfloat16"
         return 0 if can_move_fields and self.ways > 1 else super().table_bytes(problem)
 
-    def burst(self, stages: int) -> int:
+    def burst(self, problem: Problem, stages: int) -> int:
         """Bursts are 3% faster for a large 8-bit weight, but keep several ways waiting."""
-        return 2 if self.ways == 1 and stages >= 4 else 1
+        return 2 if problem.b.bits == 8 and self.ways == 1 and stages >= 4 else 1
 
     def least_blocks(self, problem: Problem) -> int:
         return self.tiles(problem) * self.cluster

@@ -6,7 +6,7 @@
 //   float8          Its fields are moved to those of the wider type.
 //   tables          Shared memory has the pair for each byte, once for each bank, so that lanes never collide.
 //
-//   e2m1            Without a table, a multiplication and a mask move its fields to those of a tiny bfloat16.
+//   nvfp4           Without a table, a multiplication and a mask move its fields to those of a tiny bfloat16.
 //
 // Constants: SCALE_PACK and ZERO_PACK, how many neighbours one load may take; TABLE_BYTES.
 #pragma once
@@ -16,11 +16,10 @@
 #include "tables.cuh"
 
 constexpr bool IS_HALF = same_type<In, float16>;
+// Then the numbers are tiny until they are scaled, which also multiplies them by 2^118.
 constexpr bool MOVES_FIELDS = HAS_TABLE && !TABLE_BYTES;
-// A scale for fewer than 32 terms applies to the numbers themselves, and then also makes the tiny ones large again.
-constexpr bool STAYS_TINY = MOVES_FIELDS && GROUP && GROUP < 32;
 // A decoded number is its code's value over this, which the sums are multiplied by in the end.
-constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : (IS_FLOAT8 && IS_HALF) || STAYS_TINY ? 256 : 1;
+constexpr float SHRINKAGE = IS_WHOLE ? (IS_HALF ? 512 : 64) : (IS_FLOAT8 && IS_HALF) || MOVES_FIELDS ? 256 : 1;
 
 DEVICE constexpr u32 power_of_two(int exponent) { return IS_HALF ? (15 + exponent) << 10 : (127 + exponent) << 7; }
 DEVICE constexpr u32 twice(u32 half) { return half * 0x10001; }
@@ -68,8 +67,7 @@ struct Decoder {
   DEVICE u32 pair(u32 word, u32 index, u32 offset) const {
     if constexpr (MOVES_FIELDS) {
       const u32 codes = pick_bytes(word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F, 0x8480 + index * 0x0101);
-      const u32 tiny = codes * 0x1040 & twice(0x81C0);  // 2^-126 times the value
-      return STAYS_TINY ? tiny : multiply_pairs(tiny, twice(power_of_two(126)));
+      return codes * 0x1040 & twice(0x81C0);  // 2^-126 times the value
     } else if constexpr (HAS_TABLE) {
       return shared_at<u32>(__dp4a(word, 128u << 8 * index, table));
     } else if constexpr (CODE_BITS == 4) {  // the second code stays in the high half of its byte

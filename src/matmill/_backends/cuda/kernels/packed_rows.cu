@@ -10,6 +10,7 @@ static_assert(ROW_BYTES == 128);
 // A scale applies to the float32 sum of its group. One for fewer terms than a run applies to the numbers instead: such
 // a scale and its codes have so few bits that their products are exact.
 constexpr bool SCALES_NUMBERS = GROUP && GROUP < 32, SCALES_PARTS = GROUP >= 32;
+static_assert(SCALES_NUMBERS || !MOVES_FIELDS);
 
 // [slab][o][2h + e] is row_in_octet(2 (lane % 4) + e) of octet o of a, by row_in_half() of half h of the slab.
 using Sums = float[SLABS][OCTETS][4];
@@ -75,7 +76,7 @@ DEVICE void multiply_stage(Sums& sums, u32 a, u32 codes, const StageGroups& grou
           constexpr int FIRST = SCALES_NUMBERS ? run / 2 * 4 : 0, SECOND = SCALES_NUMBERS ? FIRST + 2 : 0;
           u32 of_two_runs = narrow_pair<In>(groups[slab][h].template scale<FIRST>(lane() % 4 / 2),
                                             groups[slab][h].template scale<SECOND>(lane() % 4 / 2));
-          if (STAYS_TINY) of_two_runs = multiply_pairs(of_two_runs, twice(power_of_two(118)));
+          if (MOVES_FIELDS) of_two_runs = multiply_pairs(of_two_runs, twice(power_of_two(118)));
           pairs[h][p] = multiply_pairs(pairs[h][p], repeated<run % 2>(of_two_runs));
         }
       }

@@ -15,8 +15,7 @@ constexpr int RESULT_N = TILE_N / PARTS, PIECES = SLABS * ((RESULT_N + PIECE_N -
 constexpr int PER_THREAD = PIECE_N / 2;  // elements of a piece, in the accumulators' order
 constexpr bool TRANSPOSES = TMA_STORE && OUT_BY_COLUMNS;
 constexpr int WRITERS = 3;
-static_assert(sizeof(Out) <= 4 && (GATED || TILE_N % PIECE_N == 0) &&
-              (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
+static_assert(sizeof(Out) <= 4 && (GATED || TILE_N % PIECE_N == 0) && (!TRANSPOSES || (sizeof(Out) == 2 && !HAS_C)));
 
 // Scales and the commonest bias are applied to the accumulators in place, ahead of the rest, which frees their
 // registers for that.
@@ -131,9 +130,14 @@ struct Writer {
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int i = 4 * quarter + lane() / 8;
-      const bool inside = row_of(piece) + i < result.sizes.m && bytes > 0;
-      copy_async(swizzled(buffer, i, lane() % 8 * 16), inside ? x.at(batch, row_of(piece) + i, 0) + column : x.data,
-                 inside ? bytes : 0);
+      const u32 target = swizzled(buffer, i, lane() % 8 * 16);
+      if constexpr (TMA_STORE) {  // rows are whole vectors, so one outside may repeat the last, in fewer registers
+        const int last_row = result.sizes.m - 1, last_column = result.sizes.n - 16 / sizeof(T);
+        copy_async(target, x.at(batch, min(row_of(piece) + i, last_row), 0) + min(column, last_column), 16);
+      } else {
+        const bool inside = row_of(piece) + i < result.sizes.m && bytes > 0;
+        copy_async(target, inside ? x.at(batch, row_of(piece) + i, 0) + column : x.data, inside ? bytes : 0);
+      }
     }
     wait_for_copies();
     __syncwarp();
