@@ -54,7 +54,7 @@ def revert(model: _Model) -> _Model:
     classes: dict[Any, Any] = {each: plain_class(type(each)) for each in names if isinstance(each, Linear)}
     quantized = [layer for layer, cls in classes.items() if cls and isinstance(layer, Quantized)]
     experts = [each for each in names if original_class(each)]
-    changing = {*quantized, *(each for each in experts if isinstance(each, QuantizedExperts))}
+    changing: set[nn.Module] = {*quantized, *(each for each in experts if isinstance(each, QuantizedExperts))}
     refuse_wrapped(names, changing, "some layers are quantized", "revert the model before wrapping it")
     derived = [each for each, cls in classes.items() if issubclass(cls or Linear, Linear)]
     derived += [each for each in names if isinstance(each, Experts) and not original_class(each)]

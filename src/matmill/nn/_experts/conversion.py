@@ -54,7 +54,7 @@ def _obstacle(module: Any) -> str | None:
     return departure(module)
 
 
-def _difference(module: QuantizedExperts, quantize: str | None, group_size: int | None) -> str | None:
+def _difference(module: Any, quantize: str | None, group_size: int | None) -> str | None:
     for scheme, size, k in module._encodings.values():
         if quantize not in (None, scheme) or (
             group_size and group_size_for(PACKED_FORMATS[scheme], group_size, k) != size
@@ -110,7 +110,7 @@ class Conversion:
         self.to_quantize: list[Any] = []  # those of them that can be
         self.notes: dict[nn.Module, str] = {}  # for the warning
         wrapper = loaded_class("peft.tuners.lora.layer", "ParamWrapper")
-        adapted = {each.get_base_layer() for each in names if isinstance(each, wrapper)}  # type: ignore[operator]
+        adapted = {each.get_base_layer() for each in names if isinstance(each, wrapper)}
         for module in (each for each in names if each not in skipped and is_experts(each, names[each][0])):
             is_quantized = isinstance(module, QuantizedExperts)
             if obstacle := _obstacle(module) or (is_quantized and _difference(module, quantize, group_size)):
@@ -171,7 +171,11 @@ def reported(module: Any) -> tuple[str | None, dict[str, tuple[Hashable, int, st
             groups = f", in groups of {size}" if scheme in PACKED_FORMATS else ""
         else:
             is_computed = nn.utils.parametrize.is_parametrized(module, name)
-            stored = next(module.parametrizations[name].parameters()) if is_computed else getattr(module, name)
+            stored = (
+                next(module.get_submodule(f"parametrizations.{name}").parameters())
+                if is_computed
+                else getattr(module, name)
+            )
             format, place, groups = str(stored.dtype).removeprefix("torch."), place_of(stored), ""
         weights[name] = place, module.shape_of(name).numel(), format + manner + groups
     return None, weights

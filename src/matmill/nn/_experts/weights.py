@@ -43,7 +43,7 @@ def key(projection: str, part: str) -> str:
     return f"{projection.removesuffix('_proj')}_{part}"
 
 
-def taken_apart(stack: Stack) -> tuple[Encoding, tuple[Tensor | None, ...]]:
+def taken_apart(stack: Stack) -> tuple[Encoding, tuple[Any, ...]]:
     """The tensors are in the order of PARTS."""
     k = stack.shape[-1]
     if isinstance(stack, PackedWeight):

@@ -135,4 +135,5 @@ def original_class(module: nn.Module) -> Any:
 
 
 def change_class(module: Any, kind: type[Experts]) -> None:
-    module.__class__ = _converted_class(original_class(module) or type(module), kind)
+    classes: tuple[Any, Any] = original_class(module) or type(module), kind
+    module.__class__ = _converted_class(*classes)
