@@ -98,6 +98,7 @@ struct GateGradient {
 
   DEVICE Piece piece(Writer& writer, const Accumulators&, const BroadcastAddends&, int index) const {
     const auto times_slope = [&](u32 part) {
+      pin(reinterpret_cast<int32&>(writer.warp_row));  // or addresses are worked out early for all pieces, and spill
       Piece words = writer.stage(writer.result.c, Batch{part, 0}, index);
 #pragma unroll
       for (int w = 0; w < 16; ++w) words.at[w] = multiply_pairs<Out>(words.at[w], changes[index].at[w]);

@@ -133,7 +133,7 @@ struct Writer {
       const u32 target = swizzled(buffer, i, lane() % 8 * 16);
       if constexpr (TMA_STORE) {  // rows are whole vectors, so one outside may repeat the last, in fewer registers
         const int last_row = result.sizes.m - 1, last_column = result.sizes.n - 16 / sizeof(T);
-        copy_async(target, x.at(batch, min(row_of(piece) + i, last_row), 0) + min(column, last_column), 16);
+        copy_async(target, x.at(batch, u32(min(row_of(piece) + i, last_row)), 0) + u32(min(column, last_column)), 16);
       } else {
         const bool inside = row_of(piece) + i < result.sizes.m && bytes > 0;
         copy_async(target, inside ? x.at(batch, row_of(piece) + i, 0) + column : x.data, inside ? bytes : 0);
