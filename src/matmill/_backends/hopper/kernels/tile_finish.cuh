@@ -97,15 +97,15 @@ struct GateGradient {
   }
 
   DEVICE Piece piece(Writer& writer, const Accumulators&, const BroadcastAddends&, int index) const {
-    const auto times_slope = [&](u32 part) {
-      pin(reinterpret_cast<int32&>(writer.warp_row));  // or addresses are worked out early for all pieces, and spill
-      Piece words = writer.stage(writer.result.c, Batch{part, 0}, index);
+    Piece words;
+#pragma unroll 1  // unrolled, it spills
+    for (int part = 1; part >= 0; --part) {
+      words = writer.stage(writer.result.c, Batch{u32(part), 0}, index);
 #pragma unroll
       for (int w = 0; w < 16; ++w) words.at[w] = multiply_pairs<Out>(words.at[w], changes[index].at[w]);
-      return words;
-    };
-    writer.send(times_slope(1), index, 1);
-    return times_slope(0);
+      if (part) writer.send(words, index, 1);
+    }
+    return words;
   }
 };
 
