@@ -47,7 +47,7 @@ class Heads(Layers):
     def forward(self, x):
         q = self.q(x).view(x.shape[0], -1, 16).transpose(0, 1)
         k = self.k(x).view(-1, 16).transpose(0, 1)
-        return q, k, self.v(x)
+        return q, k, self.v(x).view(-1, 16).transpose(0, 1)
 
 
 def events(function, *inputs):
@@ -64,11 +64,11 @@ def check(model, *inputs, launches):
 
 @on_each_device
 @in_each_kind
-@pytest.mark.parametrize("kind", [Attention, Heads])
-def test_three_layers_are_one_product(kind, quantize, where):
+@pytest.mark.parametrize(("kind", "for_several_rows"), [(Attention, 3), (Heads, 1)])
+def test_three_layers_are_one_product_unless_copies_would_follow(kind, for_several_rows, quantize, where):
     model = convert(kind().to(where), quantize=quantize)
-    for shape in ((1, 64), (2, 3, 64)):
-        check(model, torch.randn(shape, device=where), launches=1)
+    check(model, torch.randn(1, 1, 64, device=where), launches=1)
+    check(model, torch.randn(2, 3, 64, device=where), launches=for_several_rows)
 
 
 def test_results_are_tensors_like_any_other():
@@ -82,7 +82,7 @@ def test_results_are_tensors_like_any_other():
 
 
 def test_only_layers_that_get_the_same_tensor_share():
-    model, x, y = convert(Cross()), torch.randn(3, 64), torch.randn(3, 64)
+    model, x, y = convert(Cross()), torch.randn(1, 64), torch.randn(1, 64)
     for inputs, launches in (((x, x, x), 1), ((x, y, y), 2), ((x, y, x), 3)):
         check(model, *inputs, launches=launches)
 
@@ -126,7 +126,7 @@ def test_no_layer_is_computed_before_code_that_could_change_it(forward):
 
 
 def test_gradients_hooks_many_rows_and_batch_invariance_get_separate_products():
-    model, x = convert(Attention()), torch.randn(3, 64)
+    model, x = convert(Heads()), torch.randn(3, 64)
     with torch.enable_grad():
         check(model, x, launches=3)
     with model.k.register_forward_hook(lambda _, inputs, y: -y):
@@ -145,7 +145,7 @@ def test_many_rows_are_quantized_once():
 
 
 def test_an_exception_and_other_threads_leave_nothing_behind():
-    model, inputs = convert(Attention()), torch.randn(16, 3, 64)
+    model, inputs = convert(Attention()), torch.randn(16, 1, 64)
     with model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         model(inputs[0])
     with ThreadPoolExecutor(4) as pool:
@@ -155,7 +155,7 @@ def test_an_exception_and_other_threads_leave_nothing_behind():
 @on_each_device
 @in_each_kind
 def test_the_layers_stay_together_when_they_are_moved_copied_or_loaded(quantize, where):
-    model, x = convert(Attention(), quantize=quantize).to(where), torch.randn(3, 64, device=where)
+    model, x = convert(Attention(), quantize=quantize).to(where), torch.randn(1, 64, device=where)
     with torch.device("meta"):
         assigned, emptied = (convert(Attention(), quantize=quantize) for _ in range(2))
     assigned.load_state_dict(through_torch(model.state_dict()), assign=True)
@@ -188,7 +188,7 @@ def test_each_parameter_is_the_same_object_with_a_storage_of_its_own(tmp_path, w
 
 
 def test_changed_and_replaced_weights_count():
-    model, x = convert(Attention()), torch.randn(3, 64)
+    model, x = convert(Attention()), torch.randn(1, 64)
     with torch.enable_grad():
         sum(each.square().sum() for each in model(x)).backward()
     torch.optim.AdamW(model.parameters(), lr=0.1).step()
@@ -203,7 +203,7 @@ def test_changed_and_replaced_weights_count():
 def test_memory_that_something_else_holds_is_not_moved():
     model = Attention()
     state = model.state_dict()
-    check(convert(model), torch.randn(3, 64), launches=3)
+    check(convert(model), torch.randn(1, 64), launches=3)
     assert state["k.weight"].data_ptr() == model.k.weight.data_ptr()
 
 
@@ -220,7 +220,7 @@ def test_memory_is_neither_doubled_nor_kept(quantize):
 @on_each_device
 @in_each_kind
 def test_a_compiled_graph_shares_wherever_the_weights_lie(quantize, where):
-    model, x = convert(Attention().to(where), quantize=quantize), torch.randn(2, 3, 64, device=where)
+    model, x = convert(Heads().to(where), quantize=quantize), torch.randn(2, 3, 64, device=where)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_same(compiled(x), expected := model(x))
@@ -228,6 +228,18 @@ def test_a_compiled_graph_shares_wherever_the_weights_lie(quantize, where):
     for tensor in (*model.k.parameters(), *model.k.buffers()):
         tensor.data = tensor.data.clone()
     assert_close(compiled(x), expected, rtol=1e-4, atol=1e-4)
+
+
+@in_each_kind
+def test_one_graph_shares_for_any_number_of_rows(quantize):
+    model = convert(Attention(), quantize=quantize)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled(torch.randn(3, 64))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in (torch.randn(5, 64), torch.randn(sharing.MOST_ROWS + 1, 64)):
+            assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)
+            assert events(compiled, x).count("matmill::shared_linear") == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

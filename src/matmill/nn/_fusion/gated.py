@@ -15,6 +15,7 @@ from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, Gating, Weight, is
 from matmill._ops import quantized_linear
 from matmill._ops.activations import ACTIVATIONS
 from matmill._options import passed
+from matmill.nn._fusion.halves import halves_for_now
 from matmill.nn._fusion.operands import (
     are_dense,
     autocast_dtype,
@@ -129,13 +130,15 @@ def gated(x: Any, gate_layer: Any, up_layer: Any, down_layer: Any, settings: Seq
 def joined(x: Any, layer: Any, split: tuple[int, bool, int], down_layer: Any, settings: Sequence[Any]) -> Any:
     """For one layer that gives both. `split` has its width, whether the two are interleaved, and the gate's place."""
     weight, (width, is_interleaved, place) = weight_of(layer), split
-    if weight is None or not are_dense(x, weight.values, weight.bias) or weight.values.shape[0] != width:
+    if weight is None:
         return None
-    kind = INTERLEAVED if is_interleaved else HALVES
-    if _is_direct(x, *weight[:3]):
-        halves = pairs.halves(weight, kind)
+    kind, values = INTERLEAVED if is_interleaved else HALVES, weight.values
+    if _is_direct(x, *weight[:3]) and values.layout is torch.strided and values.size(0) == width:
+        halves = halves_for_now(weight, kind)
         if (result := _directly(x, halves[place], halves[1 - place], down_layer, settings)) is not None:
             return result
+    if not are_dense(x, values, weight.bias) or values.shape[0] != width:
+        return None
     if place == 0:
         activation, limit, alpha, offset = settings
         return _block(x, weight, ABSENT, down_layer, Gating(activation, limit, alpha, offset, kind))

@@ -16,7 +16,8 @@ from matmill._call.dispatch import AUTOGRAD, DIRECT, dispatch_level
 from matmill._ops import compute, quantized_linear, shortcut
 from matmill._ops.schemas import LIBRARY
 from matmill._options import passed
-from matmill._torch_internals import is_exporting
+from matmill._torch_internals import is_exporting, profiler_state
+from matmill.nn._eight_bit import EightBit
 from matmill.nn._fusion import side_by_side
 from matmill.nn._fusion.operands import (
     Operands,
@@ -24,6 +25,7 @@ from matmill.nn._fusion.operands import (
     autocast_dtype,
     is_stored_transposed,
     is_transformed,
+    multiply_directly,
     needs_gradient,
     operands_of,
     packing_of,
@@ -31,7 +33,7 @@ from matmill.nn._fusion.operands import (
     weight_from,
 )
 
-MOST_ROWS = 128
+MOST_ROWS = 4096  # where no copy follows; to copy the results costs more than a launch saves
 LEAST_TO_QUANTIZE_ONCE = 1 << 17  # elements of the input; with fewer, the host's time for the separate steps is more
 
 _NAME = LIBRARY.define(  # `tensors` has one layer's after another's, and `places` says which of its operands those are
@@ -50,6 +52,8 @@ def can_share(layers: Sequence[Any]) -> bool:
 
 def _together(x: Tensor, operands: Operands, packing: Sequence[Any], options: Any) -> Any:
     call = weight_from(operands, packing).product(x, options)
+    if not profiler_state._is_profiler_enabled and (result := multiply_directly(call)) is not None:
+        return result
     return compute.multiply_eagerly(call) if operands[2] is None else quantized_linear.multiply(call, DIRECT)
 
 
@@ -58,9 +62,9 @@ def _empty_result(x: Tensor, tensors: Sequence[Tensor], places: Sequence[int], *
 
 
 def _operate(x: Tensor, tensors: Sequence[Tensor], places: Sequence[int], *settings: Any) -> Any:
-    """A compiled graph cannot know where its weights will lie."""
+    """A compiled graph cannot know where its weights will lie, nor always how many rows there are."""
     packing, options = settings[:3], settings[3:]
-    if found := side_by_side.joined(tensors):
+    if x.numel() <= MOST_ROWS * x.size(-1) and (found := side_by_side.joined(tensors)):
         return _together(x, found.operands, packing, options)
     result, each = _empty_result(x, tensors, places), iter(tensors)
     a, a_scale = compute.quantize(x, tensors[0].dtype, 1, None, *options) if 2 in places else (x, None)
@@ -111,49 +115,80 @@ def _are_alike(layers: Sequence[Any], operands: Sequence[Operands]) -> bool:
     return all(each == kinds[0] for each in kinds) and operands[0][-1] is None
 
 
-def _results(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
-    operands: list[Any] = [operands_of(each) for each in layers]
+def _are_served(x: Tensor, layers: Sequence[Any], operands: Sequence[Any]) -> bool:
+    if not all(operands):
+        return False
+    first, tensors = operands[0], side_by_side.tensors_of(operands)
+    if is_dynamo_compiling():
+        if is_exporting() or is_transformed() or needs_gradient(*tensors) or not are_dense(x, *tensors):
+            return False
+    elif dispatch_level((x, *tensors)) >= AUTOGRAD:
+        return False
+    return _takes(x, first, packing_of(layers[0])[2] or first[0].shape[-1]) and _are_alike(layers, operands)
+
+
+def _in_one_launch(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool], options: Any) -> Any:
+    """The host's time decides the speed of a small call, so most checks of x are left to the runtime."""
+    if x.numel() > (MOST_ROWS if all(takes_gaps) else 1) * x.size(-1):
+        return None
+    operands: list[Any] = [*map(operands_of, layers)]
     if not all(operands):
         return None
-    first, tensors, is_compiled = operands[0], side_by_side.tensors_of(operands), is_dynamo_compiling()
-    if is_compiled:
-        if is_exporting() or is_transformed() or needs_gradient(*tensors) or not are_dense(x, *tensors):
+    tensors = side_by_side.tensors_of(operands)
+    if (level := dispatch_level((x, *tensors))) >= AUTOGRAD or not (found := side_by_side.joined(tensors)):
+        return None
+    packing = packing_of(layers[0])
+    whole = None if level else multiply_directly(weight_from(found.operands, packing).product(x, options))
+    if whole is None:
+        if not _takes(x, found.operands, packing[2] or tensors[0].shape[-1]):
             return None
-    elif dispatch_level((x, *tensors)) >= AUTOGRAD:
-        return None
-    packing, options = packing_of(layers[0]), passed()
-    if not _takes(x, first, k := packing[2] or first[0].shape[-1]):
-        return None
+        whole = _together(x, found.operands, packing, options)
+    return whole.unsafe_split_with_sizes(found.widths, -1)
 
-    is_batch_invariant = options[2]  # beside other layers, a row may get another plan, and so other bits
-    if (
-        not is_batch_invariant
-        and (x.is_cuda or "cpu" in side_by_side.DEVICES)
-        and _is_known(x.numel() <= MOST_ROWS * k)
-    ):
-        if not is_compiled and (found := side_by_side.joined(tensors)):
-            parts = _together(x, found.operands, packing, options).unsafe_split_with_sizes(found.widths, -1)
-            return [part if has_gaps else part.contiguous() for part, has_gaps in zip(parts, takes_gaps, strict=True)]
-        if is_compiled and _are_alike(layers, operands):
-            places = [place for place, each in enumerate(first) if each is not None]
-            parts = SHARED_LINEAR(x, tensors, places, *packing, *options).split([b.shape[0] for b, *_ in operands], -1)
-            return [part.clone(memory_format=torch.contiguous_format) for part in parts]
-    if first[2] is None or not _is_known(x.numel() >= LEAST_TO_QUANTIZE_ONCE) or not _are_alike(layers, operands):
+
+def _in_one_operator(x: Tensor, layers: Sequence[Any], options: Any) -> Any:
+    """Inductor fuses the copies into whatever reads them."""
+    operands: list[Any] = [operands_of(each) for each in layers]
+    if not _are_served(x, layers, operands) or _is_known(x.numel() > MOST_ROWS * x.size(-1)):
         return None
-    q, scale = quantize(x, first[0].dtype)
+    places = [place for place, each in enumerate(operands[0]) if each is not None]
+    whole = SHARED_LINEAR(x, side_by_side.tensors_of(operands), places, *packing_of(layers[0]), *options)
+    parts = whole.split([b.shape[0] for b, *_ in operands], -1)
+    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+
+
+def _with_one_quantizing(x: Tensor, layers: Sequence[Any]) -> Any:
+    operands: list[Any] = [operands_of(each) for each in layers]
+    if not _are_served(x, layers, operands):
+        return None
+    q, scale = quantize(x, operands[0][0].dtype)
     return [linear(q, b, bias, x_scale=scale, weight_scale=own, out_dtype=x.dtype) for b, bias, own, *_ in operands]
+
+
+def _results(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
+    options = passed()
+    is_batch_invariant = options[2]  # beside other layers, a row may get another plan, and so other bits
+    if not is_batch_invariant and (x.is_cuda or "cpu" in side_by_side.DEVICES) and x.dim():
+        if is_dynamo_compiling():
+            parts = _in_one_operator(x, layers, options)
+        else:
+            parts = _in_one_launch(x, layers, takes_gaps, options)
+        if parts is not None:
+            return parts
+    is_worth_it = isinstance(layers[0], EightBit) and _is_known(x.numel() >= LEAST_TO_QUANTIZE_ONCE)
+    return _with_one_quantizing(x, layers) if is_worth_it else None
 
 
 def shared(inputs: Sequence[Any], layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
     """Returns each layer's result, with None for the first few if their input is another; or None.
 
-    A result is contiguous, unless `takes_gaps` says that the code needs no such thing.
+    A result is contiguous, unless `takes_gaps` says that the code needs no such thing of any.
     """
     x, start = inputs[-1], len(inputs) - 1
     while start and inputs[start - 1] is x:
         start -= 1
     results = _results(x, layers[start:], takes_gaps[start:]) if start < len(inputs) - 1 else None
-    return None if results is None else [None] * start + results
+    return [None] * start + [*results] if start and results is not None else results
 
 
 def view(x: Any, /, *shape: Any, **keywords: Any) -> Any:

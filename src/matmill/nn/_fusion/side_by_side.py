@@ -28,21 +28,23 @@ class Joined(NamedTuple):
 
     operands: Operands  # of that layer and all that follow it, as if they were one
     widths: list[int]
-    layout: list[Any]
+    layout: Any
 
 
 def tensors_of(layers: Sequence[Operands]) -> list[Tensor]:
     return [x for operands in layers for x in operands if x is not None]
 
 
-def _layout(tensors: Sequence[Tensor]) -> list[Any]:
-    return [(x.data_ptr(), x.shape, x.dtype, x.is_contiguous()) for x in tensors]
+def _layout(tensors: Sequence[Tensor], layers: int) -> Any:
+    """The weights' own shapes leave their other tensors no choice."""
+    weights = tensors[:: len(tensors) // layers or 1]
+    return [x.data_ptr() for x in tensors], [(x.shape, x.dtype, x.is_contiguous()) for x in weights]
 
 
 def joined(tensors: Sequence[Tensor]) -> Joined | None:
     """If all the tensors of some layers still lie as they were laid."""
     found = getattr(tensors[0].untyped_storage(), "matmill_joined", None)
-    return found if found is not None and found.layout == _layout(tensors) else None
+    return found if found is not None and found.layout == _layout(tensors, len(found.widths)) else None
 
 
 def _can_lay(parts: Sequence[Any]) -> bool:
@@ -82,7 +84,8 @@ def _copies(layers: Sequence[Operands]) -> list[Tensor] | None:
         copies, widths = list(zip(*columns, strict=True)), [len(weight) for weight in columns[0]]
         for place, weight in enumerate(columns[0][:-1]):
             rest = tuple(None if x is None else x[sum(widths[:place]) :] for x in wholes)
-            weight.untyped_storage().matmill_joined = Joined(rest, widths[place:], _layout(tensors_of(copies[place:])))
+            layout = _layout(tensors_of(copies[place:]), len(widths) - place)
+            weight.untyped_storage().matmill_joined = Joined(rest, widths[place:], layout)
         return tensors_of(copies)
     return None
 
