@@ -109,8 +109,8 @@ def test_no_kernel_spills_or_draws_a_warning(pytestconfig):
 
 
 def test_a_compiler_error_shows_the_report():
-    with pytest.raises(RuntimeError, match=r"(?s)could not compile plain\.cu.*is undefined"):
-        nvrtc.Kernel(nvrtc.KERNELS / "plain.cu", 90, (nvrtc.constants(),)).compile()
+    with pytest.raises(RuntimeError, match=r"(?s)could not compile reduce\.cu.*is undefined"):
+        nvrtc.Kernel(nvrtc.KERNELS / "reduce.cu", 90, (nvrtc.constants(),)).compile()
 
 
 def reduction(sizes=("outer", "inner", "m", "n", "k"), **changes):
