@@ -120,9 +120,12 @@ def gated_block(layer: Layer, for_gradients: bool) -> list[Tensor]:
 
 
 def _is_indexed(layer: Layer) -> bool:
-    """Whether each assignment may read its expert by itself, because few of them are expected to share one."""
+    """Whether each assignment may read its expert by itself, because few of them are expected to share one.
+
+    Those kernels have neither the same bits for any batch, nor a limit on their blocks.
+    """
     (tokens, choices), experts = layer.expert_ids.shape, layer.gate.values.shape[0]
-    if layer.options[2] or not experts or tokens * choices > _MOST_INDEXED:
+    if layer.options[2] or layer.options[3] or not experts or tokens * choices > _MOST_INDEXED:
         return False
     repeats = tokens * choices - experts * (1 - max(1 - choices / experts, 0) ** tokens)
     size = layer.gate.values.nbytes * (1 if layer.gating.joined else 2) + layer.down.values.nbytes
