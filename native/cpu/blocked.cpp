@@ -27,7 +27,7 @@ struct Blocking {
   i64 block_m, block_n, blocks_m, blocks_n;
   int slice_k, panels_n, transposed_rows;
   bool keeps_a, keeps_acc;  // whether they are used again after their strip
-  bool shares_a;            // between two sides
+  bool shares_a;            // between two sides, which otherwise share b
   bool carries;
   i64 a_pitch, acc_pitch, side_bytes, a_offset, acc_offset, totals_offset, block_offset, scratch_bytes;
 };
@@ -109,14 +109,14 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
   for (int j = 0; j < columns; j += x.panels_n) {
     const int width = std::min(x.panels_n, columns - j);
     const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
+    const bool has_a = j > 0 || (side > 0 && x.shares_a), has_b = side > 0 && !x.shares_a && width == columns;
     if (is_packed(product.matrices)) {
       b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), scratch);
-    } else {
+    } else if (!has_b) {
       for (int done = 0; done < depth; done += run)
         b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
                              scratch + done / run * run_pitch);
     }
-    const bool has_a = j > 0 || (side > 0 && x.shares_a);
     for (int i = 0; i < rows; i += micro.tile_m) {
       const int height = std::min(micro.tile_m, rows - i);
       const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
