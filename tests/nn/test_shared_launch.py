@@ -200,6 +200,15 @@ def test_changed_and_replaced_weights_count():
     check(model, x, launches=3)
 
 
+@pytest.mark.parametrize("name", ["q", "v"])
+def test_sparse_weights_and_inputs_go_to_the_layers(name):
+    model, x = convert(Attention()), torch.randn(1, 64)
+    expected = model(x)
+    assert_close(model(x.to_sparse()), expected)
+    getattr(model, name).weight = nn.Parameter(getattr(model, name).weight.to_sparse_csr())
+    assert_close(model(x), expected)
+
+
 def test_memory_that_something_else_holds_is_not_moved():
     model = Attention()
     state = model.state_dict()

@@ -214,7 +214,12 @@ class Reading:
 
     def _member(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Found):
-            return Found(_attribute(owner.value, name), f"{owner.path}.{name}")
+            value, path = _attribute(owner.value, name), owner.path
+            if path.isidentifier() and isinstance(owner.value, nn.Module) and name in owner.value._modules:
+                is_child = f"{name!r} in {path}._modules and {name!r} not in {path}.__dict__"
+                if not hasattr(type(owner.value), name):  # Module.__getattr__ would take ten times as long
+                    return Found(value, f"({path}._modules[{name!r}] if {is_child} else {path}.{name})")
+            return Found(value, f"{path}.{name}")
         if not isinstance(owner, Formula) or name.removesuffix("_") not in METHODS:
             raise UnknownError
         if name in ("pow", "square"):  # autocast would give these a float32 result

@@ -129,7 +129,7 @@ def _are_served(x: Tensor, layers: Sequence[Any], operands: Sequence[Any]) -> bo
 
 def _in_one_launch(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool], options: Any) -> Any:
     """The host's time decides the speed of a small call, so most checks of x are left to the runtime."""
-    if x.numel() > (MOST_ROWS if all(takes_gaps) else 1) * x.size(-1):
+    if x.numel() > (MOST_ROWS if all(takes_gaps) else 1) * x.shape[-1]:
         return None
     operands: list[Any] = [*map(operands_of, layers)]
     if not all(operands):
@@ -165,10 +165,19 @@ def _with_one_quantizing(x: Tensor, layers: Sequence[Any]) -> Any:
     return [linear(q, b, bias, x_scale=scale, weight_scale=own, out_dtype=x.dtype) for b, bias, own, *_ in operands]
 
 
-def _results(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
+def shared(inputs: Sequence[Any], layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
+    """Returns each layer's result, with None for the first few if their input is another; or None.
+
+    A result is contiguous, unless `takes_gaps` says that the code needs no such thing of any.
+    """
+    x = inputs[-1]
+    for each in inputs:
+        if each is not x:
+            rest = shared(inputs[1:], layers[1:], takes_gaps[1:]) if len(inputs) > 2 else None
+            return None if rest is None else [None, *rest]
     options = passed()
     is_batch_invariant = options[2]  # beside other layers, a row may get another plan, and so other bits
-    if not is_batch_invariant and (x.is_cuda or "cpu" in side_by_side.DEVICES) and x.dim():
+    if not is_batch_invariant and (x.is_cuda or "cpu" in side_by_side.DEVICES) and x.ndim:
         if is_dynamo_compiling():
             parts = _in_one_operator(x, layers, options)
         else:
@@ -177,18 +186,6 @@ def _results(x: Tensor, layers: Sequence[Any], takes_gaps: Sequence[bool]) -> An
             return parts
     is_worth_it = isinstance(layers[0], EightBit) and _is_known(x.numel() >= LEAST_TO_QUANTIZE_ONCE)
     return _with_one_quantizing(x, layers) if is_worth_it else None
-
-
-def shared(inputs: Sequence[Any], layers: Sequence[Any], takes_gaps: Sequence[bool]) -> Any:
-    """Returns each layer's result, with None for the first few if their input is another; or None.
-
-    A result is contiguous, unless `takes_gaps` says that the code needs no such thing of any.
-    """
-    x, start = inputs[-1], len(inputs) - 1
-    while start and inputs[start - 1] is x:
-        start -= 1
-    results = _results(x, layers[start:], takes_gaps[start:]) if start < len(inputs) - 1 else None
-    return [None] * start + [*results] if start and results is not None else results
 
 
 def view(x: Any, /, *shape: Any, **keywords: Any) -> Any:

@@ -43,8 +43,11 @@ def _layout(tensors: Sequence[Tensor], layers: int) -> Any:
 
 def joined(tensors: Sequence[Tensor]) -> Joined | None:
     """If all the tensors of some layers still lie as they were laid."""
-    found = getattr(tensors[0].untyped_storage(), "matmill_joined", None)
-    return found if found is not None and found.layout == _layout(tensors, len(found.widths)) else None
+    try:
+        found = getattr(tensors[0].untyped_storage(), "matmill_joined", None)
+        return found if found is not None and found.layout == _layout(tensors, len(found.widths)) else None
+    except RuntimeError:  # one has no storage, as when it is sparse
+        return None
 
 
 def _can_lay(parts: Sequence[Any]) -> bool:
