@@ -224,6 +224,9 @@ MISTAKES = [
     ({"limit": float("nan")}, ValueError, "limit is nan"),
     ({"limit": "7"}, TypeError, "limit is a str"),
     ({"alpha": 0}, ValueError, "alpha is 0"),
+    ({"alpha": 1e-300}, ValueError, "alpha is 1e-300"),
+    ({"up_offset": 1e300}, ValueError, "up_offset is 1e.300"),
+    ({"limit": 10**400}, ValueError, "limit is too large"),
     ({"up_offset": None}, TypeError, "up_offset is a NoneType"),
     ({"out_dtype": torch.int8}, TypeError, "out_dtype is torch.int8"),
 ]

@@ -199,3 +199,24 @@ def test_grad_vmap_and_jacrev(kind):
     torch.testing.assert_close(transformed(public_or_block(kind)), transformed(reference_of(kind)))
     none = func.vmap(lambda x: public_or_block(kind)(**case | {"x": x}))(case["x"][None][:0])
     assert none.shape == (0, *reference_of(kind)(**case).shape)
+
+
+def test_a_vectorized_jacobian(kind):
+    case = case_of(kind, F64, h=3, i=2, tokens=2)
+    names = [name for name, x in case.items() if is_float(x)]
+
+    def jacobian(layer, vectorize):
+        def of_floats(*floats):
+            return layer(**case | dict(zip(names, floats, strict=True)))
+
+        return torch.autograd.functional.jacobian(of_floats, tuple(map(case.get, names)), vectorize=vectorize)
+
+    torch.testing.assert_close(jacobian(public_or_block(kind), True), jacobian(reference_of(kind), False))
+
+
+@pytest.mark.parametrize("name", ["gate", "up_bias"])
+def test_one_of_a_pair_may_be_lazily_negated(kind, name):
+    case = case_of(kind)
+    negated = torch._neg_view(case[name])
+    found, expected = (results_of(public_or_block(kind), case | {name: x}) for x in (negated, negated.resolve_neg()))
+    torch.testing.assert_close(found, expected)

@@ -1,6 +1,7 @@
 """The fused layers' operators: compilation, export and its stored form, tensors without data, and profiling."""
 
 import io
+import itertools
 
 import pytest
 import torch
@@ -65,6 +66,30 @@ def test_one_graph_serves_every_number_of_tokens(function, wanted):
         with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
             found = results_of(compiled, case, wanted, **CLAMPED)
         assert_same_bits(found, results_of(function, case, wanted, **CLAMPED))
+
+
+@pytest.mark.parametrize("joined", [None, "interleaved"])
+@pytest.mark.parametrize("name", ["x", "expert_weights", "gate", "gate_bias", "down", "down_bias"])
+def test_the_operators_of_experts_give_any_one_gradient(name, joined, device):
+    case, function = case_of("experts", device=device, joined=joined), entry_of("experts", Gating(joined=joined))
+    with Recorder():
+        found = results_of(function, case, [name])
+    assert_same_bits(found, results_of(function, case, [name]))
+
+
+@pytest.mark.parametrize("joined", [None, "halves"])
+def test_compiled_experts_need_no_more_memory(joined):
+    def peak(function):
+        results_of(function, case)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            results_of(function, case)
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+    case, layer = dense(experts_case(128, 8, 32, 64, 48, biases=False)), entry_of("experts", Gating(joined=joined))
+    if joined:
+        case["gate"] = torch.cat([case["gate"], case.pop("up")], 1)
+    assert 0 < peak(torch.compile(layer, fullgraph=True, backend="aot_eager")) <= 1.02 * peak(layer)
 
 
 def test_the_number_of_tokens_may_depend_on_data():
@@ -166,7 +191,7 @@ class Recorder(TorchDispatchMode):
 def test_every_operator_matches_its_schema_and_its_fake_kernel(kind):
     with Recorder() as recorder:
         results_of(entry_of(kind, Gating(joined="interleaved")), case_of(kind, joined="interleaved", layout="T"))
-    assert len(recorder.calls) == (4 if kind == "gated_block" else 2)
+    assert len(recorder.calls) == {"gated_linear": 2, "gated_block": 4, "experts": 6}[kind]
     for operator, arguments in recorder.calls.items():
         checks = "test_schema", "test_faketensor"
         assert set(torch.library.opcheck(operator, arguments, test_utils=checks).values()) == {"SUCCESS"}
@@ -201,6 +226,8 @@ def test_a_profiler_sees_each_pass_once(kind, way):
     backward = (
         ["matmul", "product_times_slopes", "gated_linear_backward"] if kind == "gated_block" else [f"{kind}_backward"]
     )
+    if (kind, way) == ("experts", "compiled"):
+        backward += ["gated_linear_backward", "gather_rows", "gated_linear_backward", "ragged_matmul"]
     assert [event.name.removeprefix("matmill::") for event in events] == [kind, *backward]
     assert events[0].input_shapes[0] == list(case["x"].shape)
 

@@ -25,7 +25,10 @@ def first_array(call: Call) -> Any:
 def number(name: str, value: Any) -> float:
     if not isinstance(value, (Real, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be a real number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for a float") from None
 
 
 def checked_settings(call: Call, kind: Kind) -> Call:

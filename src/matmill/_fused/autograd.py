@@ -1,6 +1,5 @@
 """Autograd's node for the fused layers. An eager call makes one itself; otherwise the layer's operator does."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -22,10 +21,11 @@ from matmill._fused.layer import (
     TENSOR_NAMES,
     Gradients,
     Layer,
+    of_gate_and_up,
     tensors,
     with_tensors,
 )
-from matmill._fused.schemas import BACKWARD, FORWARD, THROUGH_DOWN, arguments_of
+from matmill._fused.schemas import COMBINE, FORWARD, GATE_AND_UP, GATHER, THROUGH_DOWN, THROUGH_EXPERTS, arguments_of
 from matmill._ops import autograd, derivatives
 from matmill._ops.autograd import Below, Node
 from matmill._ops.fake import is_transposed
@@ -61,6 +61,10 @@ def _matrix(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def _named(needed: dict[str, bool], results: Sequence[Tensor]) -> Found:
+    return {name: x for name, x in zip(needed, results, strict=True) if needed[name]}
+
+
 class _Pass:
     """One backward pass. Unless it is `direct`, torch must see it, and it is made of operators that change no input."""
 
@@ -75,16 +79,21 @@ class _Pass:
         """A hook on saved tensors may have kept the slopes, or have given them back in another form."""
         return self.is_last and slopes.is_contiguous() and internals.is_sole_owner(slopes)
 
-    def _by_operator(self, layer: Layer, wanted: Gradients, *given: Tensor) -> Found:
-        found = BACKWARD[layer.kind](*arguments_of(layer), list(wanted), *given)
-        return dict(zip(itertools.compress(Gradients._fields, wanted), found, strict=True))
+    def _by_operator(
+        self, x: Any, wanted: Gradients, changes: Tensor, offsets: Any = None, places: Any = None
+    ) -> Found:
+        if not any(wanted):
+            return {}
+        layer = self.layer._replace(kind=GATED, x=x)
+        found = GATE_AND_UP(*arguments_of(layer), list(wanted), changes, offsets, places)
+        return _named(backward.needed_of_gate_and_up(wanted), found)
 
     def _gate_and_up(self, changes: Tensor) -> Found:
-        x, wanted = self.layer.x, self.wanted._replace(down=False, down_bias=False)
-        layer = self.layer._replace(kind=GATED, x=None if x is None else _matrix(x), down=ABSENT)
+        x, wanted = None if self.layer.x is None else _matrix(self.layer.x), of_gate_and_up(self.wanted)
         if not self.direct:
-            return self._by_operator(layer, wanted, changes)
-        with internals.profiler_event(BACKWARD[GATED].name(), [changes]):
+            return self._by_operator(x, wanted, changes)
+        with internals.profiler_event(GATE_AND_UP.name(), [changes]):
+            layer = self.layer._replace(kind=GATED, x=x, down=ABSENT)
             return backward.gated_linear(layer, wanted, changes, may_alias=True)
 
     def gated_linear(self, change: Tensor, dtype: torch.dtype) -> Found:
@@ -106,7 +115,7 @@ class _Pass:
     def gated_block(self, change: Tensor, dtype: torch.dtype) -> Found:
         change, down, options = _matrix(change), self.layer.down, self.layer.options
         found = self._down(change, self.kept.pop(0))  # which frees h
-        if not any(self.wanted._replace(down=False, down_bias=False)):
+        if not any(of_gate_and_up(self.wanted)):
             return found
         slopes = self.kept.pop().contiguous()
         if self.direct:
@@ -117,12 +126,30 @@ class _Pass:
         del slopes
         return found | self._gate_and_up(changes)
 
+    def _experts_by_operators(self, change: Tensor) -> Found:
+        """The steps of `backward.experts`. What takes much memory lies between operators, where a compiler frees it."""
+        layer, wanted, (offsets, places, *_) = self.layer, self.wanted, self.kept
+        results = THROUGH_EXPERTS(*arguments_of(layer._replace(x=None)), list(wanted), change, *self.kept)
+        found = _named(backward.needed_through_experts(wanted), results)
+        if (changes := found.pop("changes", None)) is not None:
+            only_x = Gradients(wanted.x, *[False] * (len(wanted) - 1))
+            if layer.gating.joined is None:
+                found |= self._by_operator(None, only_x, changes, offsets, places)
+            rows = GATHER(layer.x, places) if wanted.gate or wanted.up else None
+            found |= self._by_operator(rows, of_gate_and_up(wanted)._replace(x=False), changes, offsets)
+            if layer.gating.joined is not None and wanted.x:
+                found["x"] = COMBINE(self._by_operator(None, only_x, changes, offsets)["x"], places, None)
+        if wanted.down:
+            factors = found.pop("change_rows"), found.pop("weighted_h")
+            found["down"] = backward.weight_gradient(layer.down.values, *factors, layer.options, offsets, self.run)
+        return found
+
     def experts(self, change: Tensor, dtype: torch.dtype) -> Found:
         if not self.direct:
-            return self._by_operator(self.layer, self.wanted, change, *self.kept)
+            return self._experts_by_operators(change)
         in_place = self._may_overwrite(self.kept[-1])
-        with internals.profiler_event(BACKWARD[EXPERTS].name(), [change]):
-            return backward.experts(self.layer, self.wanted, change, self.kept, may_alias=True, in_place=in_place)
+        with internals.profiler_event(THROUGH_EXPERTS.name(), [change]):
+            return backward.experts(self.layer, self.wanted, change, self.kept, in_place)
 
 
 _PASSES: dict[str, Callable[[_Pass, Tensor, torch.dtype], Found]] = {
@@ -190,8 +217,8 @@ class Undifferentiable(Node):
 
     @staticmethod
     def forward(ctx: Any, name: str, below: Below, *_: Any) -> Any:
-        ctx.layer_name, result = name, below()
-        return tuple(result) if isinstance(result, list) else result
+        ctx.layer_name = name
+        return below()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

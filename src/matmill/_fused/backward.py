@@ -9,12 +9,12 @@ from matmill._call import expert_rows, gated, runtime
 from matmill._call.arrays import Tensors
 from matmill._call.call import Call
 from matmill._fused import pairs
-from matmill._fused.layer import HALVES, INTERLEAVED, Gradients, Layer, Weight, inputs_of, is_eight_bit
+from matmill._fused.layer import HALVES, INTERLEAVED, Gradients, Layer, Weight, inputs_of, is_eight_bit, of_gate_and_up
 from matmill._ops.fake import is_transposed
 from matmill._ops.quantized_linear import dequantize
 from matmill._options import Passed
 
-Found = dict[str, Tensor]  # by the fields of Gradients
+Found = dict[str, Tensor]  # by the fields of Gradients, and on the way by other names too
 
 
 def times_weight(change: Tensor, weight: Weight, options: Passed, offsets: Tensor | None = None) -> Call:
@@ -25,10 +25,12 @@ def times_weight(change: Tensor, weight: Weight, options: Passed, offsets: Tenso
     return Call(change, values, offsets=offsets, options=options)
 
 
-def _weight_gradient(like: Tensor, change: Tensor, x: Tensor, options: Passed, offsets: Tensor | None) -> Any:
+def weight_gradient(
+    like: Tensor, change: Tensor, x: Tensor, options: Passed, offsets: Tensor | None, run: Any = runtime.multiply
+) -> Any:
     if is_transposed(like):
-        return runtime.multiply(Call(x.mT, change, offsets=offsets, options=options)).mT
-    return runtime.multiply(Call(change.mT, x, offsets=offsets, options=options))
+        return run(Call(x.mT, change, offsets=offsets, options=options)).mT
+    return run(Call(change.mT, x, offsets=offsets, options=options))
 
 
 def _sums_of_groups(factors: Tensor, change: Tensor, dtype: torch.dtype, options: Passed, offsets: Tensor) -> Any:
@@ -56,7 +58,7 @@ class _GateAndUp:
 
     def weights(self, changes: Tensor, x: Tensor) -> Found:
         found = {
-            name: _weight_gradient(weight.values, change, x, self.layer.options, self.offsets)
+            name: weight_gradient(weight.values, change, x, self.layer.options, self.offsets)
             for name, (change, weight) in zip(("gate", "up"), self._parts(changes), strict=False)
             if getattr(self.wanted, name)
         }
@@ -81,10 +83,10 @@ class _GateAndUp:
         }
 
     def inputs(self, changes: Tensor) -> Tensor:
-        """Of a dense layer."""
+        """Of a dense layer, or the sorted rows of experts with a joined weight."""
         total = None
         for change, weight in self._parts(changes):
-            product = times_weight(change, weight, self.layer.options)
+            product = times_weight(change, weight, self.layer.options, self.offsets)
             if total is None:
                 total = gated.input_gradient(product)
             elif weight.format is None:
@@ -102,7 +104,7 @@ class _GateAndUp:
         return rows
 
 
-def _new_changes(slopes: Tensor, joined: str | None, in_place: bool = False) -> Tensor:
+def new_changes(slopes: Tensor, joined: str | None, in_place: bool = False) -> Tensor:
     """For the changes of g and u, in the order of the weight's rows."""
     if joined == INTERLEAVED:
         return slopes.new_empty(slopes.mT.shape).mT
@@ -111,16 +113,25 @@ def _new_changes(slopes: Tensor, joined: str | None, in_place: bool = False) -> 
 
 def through_down(change: Tensor, down: Weight, slopes: Tensor, options: Passed, in_place: bool = False) -> Tensor:
     """The changes of a block's g and u, from that of its result."""
-    return gated.product_times_slopes(times_weight(change, down, options), slopes, _new_changes(slopes, None, in_place))
+    return gated.product_times_slopes(times_weight(change, down, options), slopes, new_changes(slopes, None, in_place))
 
 
-def gated_linear(layer: Layer, wanted: Gradients, changes: Tensor, may_alias: bool = False) -> Found:
-    """x and its gradient are matrices here. It is absent unless a weight needs a gradient."""
-    first = _GateAndUp(layer, wanted, may_alias)
+def gated_linear(
+    layer: Layer, wanted: Gradients, changes: Tensor, offsets: Tensor | None = None, places: Tensor | None = None,
+    may_alias: bool = False,
+) -> Found:  # fmt: skip
+    """x and its gradient are matrices here. It is absent unless a weight needs a gradient.
+
+    With `offsets` the weights are experts, and x has their sorted rows. Its gradient is summed for each token by
+    `places`, which only a joined weight can do without.
+    """
+    first = _GateAndUp(layer, wanted, may_alias, offsets)
     if first.joined == INTERLEAVED:
         changes = changes.mT.contiguous().mT
     found = first.biases(changes)
-    if wanted.x:
+    if wanted.x and places is not None:
+        found["x"] = expert_rows.combine(first.input_rows(changes), places, None, changes.dtype)
+    elif wanted.x:
         found["x"] = first.inputs(changes)
     return found | first.weights(changes, layer.x) if wanted.gate or wanted.up else found
 
@@ -133,43 +144,63 @@ def _bias_dots(layer: Layer, change: Tensor, places: Tensor, dtype: torch.dtype)
     return dots.masked_fill_(places < 0, 0)
 
 
-def experts(
-    layer: Layer, wanted: Gradients, change: Tensor, kept: list[Tensor], may_alias: bool = False, in_place: bool = False
+def needed_of_gate_and_up(wanted: Gradients) -> dict[str, bool]:
+    """For each result of `gated_linear`, whether it is computed."""
+    return {name: getattr(wanted, name) for name in ("x", "gate", "gate_bias", "up", "up_bias")}
+
+
+def needed_through_experts(wanted: Gradients) -> dict[str, bool]:
+    """The same for `through_experts`."""
+    return {
+        "expert_weights": wanted.expert_weights,
+        "down_bias": wanted.down_bias,
+        "changes": any(of_gate_and_up(wanted)),
+        "change_rows": wanted.down,
+        "weighted_h": wanted.down,
+    }
+
+
+def through_experts(
+    layer: Layer, wanted: Gradients, change: Tensor, kept: list[Tensor], joined: str | None, in_place: bool = False
 ) -> Found:
-    """It empties `kept`, and drops each tensor after its last use. With `in_place` it overwrites the slopes."""
+    """The first step of `experts`: as far as the changes of g and u, and the two factors of the down's gradient."""
     offsets, places, h, slopes = (each.contiguous() for each in kept)
     kept.clear()
-    down, options, found = layer.down, layer.options, {}
+    down, options = layer.down, layer.options
     weights, change = Tensors.view("expert_weights", layer.expert_weights), Tensors.view("the gradient", change)
-    first = _GateAndUp(layer, wanted, may_alias, offsets)
-
-    change_rows = expert_rows.gather(change, places)
+    found = {"change_rows": expert_rows.gather(change, places)}
     if wanted.down_bias:
         factors = expert_rows.gather(weights.to(change.dtype).unsqueeze(2), places)
-        found["down_bias"] = _sums_of_groups(factors, change_rows, down.bias.dtype, options, offsets)
-    if not any(wanted._replace(down_bias=False)):
-        return found
+        found["down_bias"] = _sums_of_groups(factors, found["change_rows"], down.bias.dtype, options, offsets)
+    if any(wanted._replace(down_bias=False)):
+        hidden = gated.input_gradient(times_weight(found["change_rows"], down, options, offsets))
+        changes = new_changes(slopes, joined, in_place)
+        dots = expert_rows.through_gate(hidden, h, slopes, weights, places, changes)
+        found |= {"changes": changes, "weighted_h": hidden}
+        if wanted.expert_weights:
+            if down.bias is not None and len(offsets):
+                dots += _bias_dots(layer, change, places, dots.dtype)
+            found["expert_weights"] = dots.to(weights.dtype)
+    return {name: found[name] for name, needed in needed_through_experts(wanted).items() if needed}
 
-    hidden = gated.input_gradient(times_weight(change_rows, down, options, offsets))
-    changes = _new_changes(slopes, first.joined, in_place)
-    dots = expert_rows.through_gate(hidden, h, slopes, weights, places, changes)  # and `hidden` is now the weighted h
-    last = (change_rows, hidden) if wanted.down else None
-    del change_rows, hidden, h, slopes
-    if wanted.expert_weights:
-        if down.bias is not None and len(offsets):
-            dots += _bias_dots(layer, change, places, dots.dtype)
-        found["expert_weights"] = dots.to(weights.dtype)
 
-    found |= first.biases(changes)
-    if wanted.x and first.joined is None:  # twice the rows, so before the weights' gradients take their memory
-        found["x"] = expert_rows.combine(first.input_rows(changes), places, None, change.dtype)
-    if wanted.gate or wanted.up:
-        found |= first.weights(changes, expert_rows.gather(Tensors.view("x", layer.x), places))
-    rows = first.input_rows(changes) if wanted.x and first.joined is not None else None
-    del changes
-    if rows is not None:
-        found["x"] = expert_rows.combine(rows, places, None, change.dtype)
-    del rows
-    if last is not None:
-        found["down"] = _weight_gradient(down.values, *last, options, offsets)
+def experts(layer: Layer, wanted: Gradients, change: Tensor, kept: list[Tensor], in_place: bool) -> Found:
+    """It empties `kept`, and drops each tensor after its last use. With `in_place` it overwrites the slopes."""
+    offsets, places = (each.contiguous() for each in kept[:2])
+    first = _GateAndUp(layer, wanted, True, offsets)
+    found = through_experts(layer, wanted, change, kept, first.joined, in_place)
+    if (changes := found.pop("changes", None)) is not None:
+        found |= first.biases(changes)
+        if wanted.x and first.joined is None:  # twice the rows, so before the weights' gradients take their memory
+            found["x"] = expert_rows.combine(first.input_rows(changes), places, None, change.dtype)
+        if wanted.gate or wanted.up:
+            found |= first.weights(changes, expert_rows.gather(Tensors.view("x", layer.x), places))
+        rows = first.input_rows(changes) if wanted.x and first.joined is not None else None
+        del changes
+        if rows is not None:
+            found["x"] = expert_rows.combine(rows, places, None, change.dtype)
+        del rows
+    if wanted.down:
+        factors = found.pop("change_rows"), found.pop("weighted_h")
+        found["down"] = weight_gradient(layer.down.values, *factors, layer.options, offsets)
     return found

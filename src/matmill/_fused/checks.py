@@ -1,6 +1,5 @@
 """What the arguments of a fused layer must be. torch.compile traces these checks, so its errors are the eager ones."""
 
-import math
 from typing import Any
 
 import torch
@@ -51,10 +50,10 @@ def checked_gating(gating: Gating) -> Gating:
         gating = Gating(activation, limit, alpha, offset, joined)
     if limit is not None and not limit >= 0:
         raise ValueError(f"limit is {limit}, but must be None or at least 0")
-    if not 0 < abs(alpha) < math.inf:
-        raise ValueError(f"alpha is {alpha}, but must be finite and not 0, as it divides the activation")
-    if not abs(offset) < math.inf:
-        raise ValueError(f"up_offset is {offset}, but must be finite")
+    if not 2.0**-64 <= abs(alpha) <= 2.0**64:
+        raise ValueError(f"alpha is {alpha}, but must be from 2^-64 to 2^64 in size, as it divides the activation")
+    if not abs(offset) <= 2.0**64:
+        raise ValueError(f"up_offset is {offset}, but must be at most 2^64 in size")
     if joined not in (None, HALVES, INTERLEAVED):
         raise ValueError(f"joined is {joined!r}, but must be None, {HALVES!r} or {INTERLEAVED!r}")
     return gating

@@ -125,3 +125,8 @@ class Gradients(NamedTuple):
 
 
 GRADIENT_PLACES = tuple(map(TENSOR_NAMES.index, Gradients._fields))
+
+
+def of_gate_and_up(wanted: Gradients) -> Gradients:
+    """Those that are computed from the changes of g and u."""
+    return wanted._replace(expert_weights=False, down=False, down_bias=False)

@@ -1,7 +1,6 @@
 """Gives the fused layers' operators their kernels."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from matmill._call.dispatch import dispatch_level
 from matmill._fused import autocast, autograd, backward, checks, fake, forward
 from matmill._fused.layer import BLOCK, EXPERTS, GATED, Gradients, Layer, Weight, tensors
 from matmill._fused.routing import distributed_for
-from matmill._fused.schemas import BACKWARD, FORWARD, THROUGH_DOWN, arguments_of, layer_of
+from matmill._fused.schemas import FORWARD, GATE_AND_UP, THROUGH_DOWN, THROUGH_EXPERTS, arguments_of, layer_of
 from matmill._ops import flops, registration, shortcut
 from matmill._ops.autograd import Below, in_operator
 from matmill._ops.batching import each_sample
@@ -84,8 +83,7 @@ def register_undifferentiable(name: str, operator: Any, compute: Any, without_da
     """For an operator of the backward pass of the function `name`."""
 
     def record(arguments: Sequence[Any], below: Below) -> Any:
-        result = autograd.Undifferentiable.apply(name, below, *arguments)
-        return list(result) if isinstance(result, tuple) else result
+        return autograd.Undifferentiable.apply(name, below, *arguments)
 
     def differentiate(keys: Any, *arguments: Any) -> Any:
         return in_operator(record, arguments, operator, keys, arguments)
@@ -97,26 +95,37 @@ def register_undifferentiable(name: str, operator: Any, compute: Any, without_da
     registration.register_kernels(operator, without_autocast, without_data, differentiate, each_sample(operator))
 
 
-def _register_backward(kind: str, operator: Any) -> None:
-    def parsed(arguments: Sequence[Any]) -> tuple[Layer, Gradients, Any, list[Tensor]]:
-        layer, (wanted, change, *kept) = layer_of(kind, arguments)
-        return layer, Gradients(*wanted), change, kept
+def _register_backward(kind: str, operator: Any, needed: Any, compute: Any, without_data: Any, operations: Any) -> None:
+    """The last three take the layer, the wanted gradients, and the arguments that follow."""
 
-    def compute(*arguments: Any) -> list[Tensor]:
-        layer, wanted, change, kept = parsed(arguments)
-        if kind == GATED:
-            found = backward.gated_linear(layer, wanted, change)
-        else:
-            found = backward.experts(layer, wanted, change, kept)
-        return [found[name] for name in itertools.compress(Gradients._fields, wanted)]
+    def parsed(arguments: Sequence[Any]) -> tuple[Any, ...]:
+        layer, (wanted, *rest) = layer_of(kind, arguments)
+        return layer, Gradients(*wanted), *rest
 
-    def operations(*shapes: Any, **_: Any) -> Any:
-        layer, wanted, change, _kept = parsed(shapes)
-        uses = wanted.x + wanted.gate, wanted.x + wanted.up, any(wanted._replace(down_bias=False)) + wanted.down
-        return _operations(layer, math.prod(layer.expert_ids) if kind == EXPERTS else change[0], uses)
+    def results(way: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        layer, wanted, change, *rest = parsed(arguments)
+        found = way(layer, wanted, change, *rest)
+        return tuple(found[name] if is_needed else change.new_empty(0) for name, is_needed in needed(wanted).items())
 
-    register_undifferentiable(kind, operator, compute, lambda *arguments: fake.gradients(*parsed(arguments)[:3]))
-    flops.add(operator, operations)
+    register_undifferentiable(kind, operator, *(functools.partial(results, way) for way in (compute, without_data)))
+    flops.add(operator, lambda *shapes, **_: operations(*parsed(shapes)))
+
+
+def _gate_and_up(layer: Layer, wanted: Gradients, changes: Tensor, *routes: Any) -> backward.Found:
+    offsets, places = (None if each is None else each.contiguous() for each in routes)
+    return backward.gated_linear(layer, wanted, changes, offsets, places)
+
+
+def _gate_and_up_operations(layer: Layer, wanted: Gradients, changes: Any, *_: Any) -> Any:
+    return _operations(layer, changes[0], (wanted.x + wanted.gate, wanted.x + wanted.up, 0))
+
+
+def _through_experts(layer: Layer, wanted: Gradients, change: Tensor, *kept: Tensor) -> backward.Found:
+    return backward.through_experts(layer, wanted, change, list(kept), layer.gating.joined)
+
+
+def _through_experts_operations(layer: Layer, wanted: Gradients, *_: Any) -> Any:
+    return _operations(layer, math.prod(layer.expert_ids), (0, 0, any(wanted._replace(down_bias=False))))
 
 
 def _through_down(change: Tensor, slopes: Tensor, *rest: Any) -> Tensor:
@@ -126,7 +135,12 @@ def _through_down(change: Tensor, slopes: Tensor, *rest: Any) -> Tensor:
 def register() -> None:
     for kind, operator in FORWARD.items():
         _register_forward(kind, operator)
-    for kind, operator in BACKWARD.items():
-        _register_backward(kind, operator)
+    _register_backward(
+        GATED, GATE_AND_UP, backward.needed_of_gate_and_up, _gate_and_up, fake.gradients, _gate_and_up_operations
+    )
+    _register_backward(
+        EXPERTS, THROUGH_EXPERTS, backward.needed_through_experts, _through_experts, fake.through_experts,
+        _through_experts_operations,
+    )  # fmt: skip
     register_undifferentiable(BLOCK, THROUGH_DOWN, _through_down, lambda _, slopes, *__: slopes.new_empty(slopes.shape))
     flops.add(THROUGH_DOWN, lambda change, slopes, *_, **__: 2 * math.prod(change) * slopes[-1])

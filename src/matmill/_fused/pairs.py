@@ -45,6 +45,8 @@ def _alike(x: Any, y: Any, neutral: float) -> tuple[Any, Any]:
         return x, y
     if x is None or y is None:
         x, y = (torch.full_like(y, neutral), y) if x is None else (x, torch.full_like(x, neutral))
+    if x.is_neg() or y.is_neg():
+        x, y = x.resolve_neg(), y.resolve_neg()
     if x.dtype is not y.dtype:
         dtype = torch.promote_types(x.dtype, y.dtype)
         x, y = x.to(dtype), y.to(dtype)
@@ -55,7 +57,9 @@ def _alike(x: Any, y: Any, neutral: float) -> tuple[Any, Any]:
 
 def alike(gate: Weight, up: Weight) -> tuple[Weight, Weight]:
     """A kernel finds each of the up's tensors at a distance from the gate's, so the two need one type and layout."""
-    if gate.scales is None and gate.bias is up.bias and gate.values.stride() == up.values.stride():
+    first, second = gate.values, up.values
+    is_plain = gate.scales is None and gate.bias is up.bias and first.is_neg() == second.is_neg()
+    if is_plain and first.stride() == second.stride():
         return gate, up
     middle = 0 if gate.format is None else 1 << CODE_BITS[gate.format] - 1
     first, second = zip(*map(_alike, gate, up, (0, 0, 1, middle, 1)), strict=True)

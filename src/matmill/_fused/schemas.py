@@ -29,12 +29,22 @@ _AFTER_X = {
 
 # These return what the functions of forward.py do.
 FORWARD = {kind: define(f"{kind}(Tensor x, {rest}, bool for_gradients) -> Tensor[]") for kind, rest in _AFTER_X.items()}
-# These return the gradients that are wanted, in the order of Gradients. `change` is as in backward.py.
-BACKWARD = {
-    kind: define(f"{kind}_backward(Tensor? x, {_AFTER_X[kind]}, bool[] wanted, Tensor change{kept}) -> Tensor[]")
-    for kind, kept in ((GATED, ""), (EXPERTS, ", Tensor offsets, Tensor places, Tensor h, Tensor slopes"))
-}
+# These stand for `gated_linear`, `through_experts` and `through_down` of backward.py. A result that is not needed is
+# empty: the vmap of `is_grads_batched` takes no lists.
+_FIVE = f"({', '.join(['Tensor'] * 5)})"
+GATE_AND_UP = define(
+    f"gated_linear_backward(Tensor? x, {_AFTER_X[GATED]}, bool[] wanted, Tensor change, Tensor? offsets, "
+    f"Tensor? places) -> {_FIVE}"
+)
+THROUGH_EXPERTS = define(
+    f"experts_backward(Tensor? x, {_AFTER_X[EXPERTS]}, bool[] wanted, Tensor change, Tensor offsets, Tensor places, "
+    f"Tensor h, Tensor slopes) -> {_FIVE}"
+)
 THROUGH_DOWN = define(f"product_times_slopes(Tensor change, Tensor slopes, {_weight('down')}, {_OPTIONS}) -> Tensor")
+# These stand for the functions of _call/expert_rows.py.
+ROUTE = define("route(Tensor expert_ids, SymInt experts) -> (Tensor, Tensor)")
+GATHER = define("gather_rows(Tensor x, Tensor places) -> Tensor")
+COMBINE = define("combine_rows(Tensor rows, Tensor places, Tensor? weights) -> Tensor")
 
 
 def arguments_of(layer: Layer) -> tuple[Any, ...]:

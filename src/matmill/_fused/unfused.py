@@ -13,16 +13,11 @@ from matmill._fused import autocast, checks
 from matmill._fused.autograd import refuse_tangent
 from matmill._fused.forward import with_bias_for
 from matmill._fused.layer import Weight, is_eight_bit
+from matmill._fused.schemas import COMBINE, GATHER, ROUTE
 from matmill._ops import multiply, quantized_linear, registration, routing
 from matmill._ops.autograd import Below, Node, in_operator
 from matmill._ops.batching import each_sample
-from matmill._ops.schemas import define
 from matmill._options import passed
-
-# Exported graphs store these. They stand for the functions of _call/expert_rows.py.
-ROUTE = define("route(Tensor expert_ids, SymInt experts) -> (Tensor, Tensor)")
-GATHER = define("gather_rows(Tensor x, Tensor places) -> Tensor")
-COMBINE = define("combine_rows(Tensor rows, Tensor places, Tensor? weights) -> Tensor")
 
 
 def _route(ids: Tensor, experts: int) -> Any:
