@@ -72,6 +72,22 @@ def test_every_kind_computes_what_it_did(kind, fused):
     assert ("matmill::experts" in names) == fused and not {"aten::mm", "aten::bmm", "aten::addmm"} & names
 
 
+@fused_and_not
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_higher_batched_and_forward_derivatives_still_work(kind, is_frozen):
+    original, (x, ids, weights) = experts(kind).requires_grad_(not is_frozen), routed()
+    changes, found = torch.randn(2, *x.shape), []
+    for each in (convert(copy.deepcopy(original)), original):
+        sources = [x, weights, *(p for p in each.parameters() if p.requires_grad)]
+        (slope,) = torch.autograd.grad(each(x, ids, weights).square().sum(), x, create_graph=True)
+        curvatures = torch.autograd.grad(slope.square().sum(), sources)
+        batched = torch.autograd.grad(each(x, ids, weights), sources, changes, is_grads_batched=True)
+        _, tangent = torch.func.jvp(lambda x, w, each=each: each(x, ids, w), (x, weights), (changes[0], weights))
+        _, partial = torch.func.jvp(lambda w, each=each: each(x, ids, w), (weights,), (weights,))
+        found.append([slope, *curvatures, *batched, tangent, partial])
+    assert max(map(error, *found)) < 1e-4
+
+
 def with_gate(gate, **attributes):
     @moe.use_experts_implementation
     class Custom(nn.Module):

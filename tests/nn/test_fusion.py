@@ -534,8 +534,34 @@ def test_higher_derivatives_and_transforms_still_work(name, is_frozen):
         (slope,) = torch.autograd.grad(each(x).square().sum(), x, create_graph=True)
         inputs = [x, *(p for p in each.parameters() if p.requires_grad)]
         curvatures = torch.autograd.grad(slope.square().sum(), inputs, materialize_grads=True)
-        found.append([slope, curvatures, torch.func.jvp(each, (x,), (x,)), torch.vmap(each)(x)])
+        jacobian = torch.autograd.functional.jacobian(each, x, vectorize=True)
+        found.append([slope, curvatures, jacobian, torch.func.jvp(each, (x,), (x,)), torch.vmap(each)(x)])
     assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4", "nvfp4"])
+def test_a_joined_weight_is_read_as_it_is_now_and_is_not_kept_alive(quantize):
+    def forward(self, x):
+        g, u = self.both(x).chunk(2, -1)
+        return self.act(g) * u
+
+    model, x = convert(block_of(forward), quantize=quantize), torch.randn(3, 32)
+    with torch.no_grad():
+        for _ in range(3):
+            assert_close(model(x), forward(model, x), rtol=1e-4, atol=1e-4)
+            model.both.bias.mul_(2)
+            assert_close(model(x), forward(model, x), rtol=1e-4, atol=1e-4)
+            storage = weakref.ref(model.both.bias.untyped_storage())
+            model.both.weight, model.both.bias = nn.Parameter(torch.randn(128, 32)), nn.Parameter(torch.randn(128))
+            assert storage() is None
+
+
+def test_a_child_that_has_become_a_plain_attribute_is_called():
+    reference, x = SwiGLU(), torch.randn(3, 32)
+    model = convert(copy.deepcopy(reference))
+    for each in (model, reference):
+        vars(each)["act"] = torch.tanh
+    assert_close(model(x), reference(x))
 
 
 def test_the_input_of_a_frozen_block_and_its_result_may_be_changed_in_place():

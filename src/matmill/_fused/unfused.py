@@ -10,12 +10,11 @@ from matmill._call import expert_rows
 from matmill._call.arrays import Tensors
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._fused import autocast, checks
-from matmill._fused.autograd import refuse_tangent
 from matmill._fused.forward import with_bias_for
 from matmill._fused.layer import Weight, is_eight_bit
 from matmill._fused.schemas import COMBINE, GATHER, ROUTE
 from matmill._ops import multiply, quantized_linear, registration, routing
-from matmill._ops.autograd import Below, Node, in_operator
+from matmill._ops.autograd import Below, Node, forward_mode, in_operator, primals_of
 from matmill._ops.batching import each_sample
 from matmill._options import passed
 
@@ -39,6 +38,7 @@ class _Gather(Node):
     @staticmethod
     def forward(ctx: Any, x: Tensor, places: Tensor, below: Below) -> Any:
         ctx.save_for_backward(places)
+        ctx.save_for_forward(places)
         return below()
 
     @staticmethod
@@ -47,13 +47,15 @@ class _Gather(Node):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        refuse_tangent("experts")
+        with forward_mode():
+            return GATHER(tangents[0], *ctx.saved_tensors)
 
 
 class _Combine(Node):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, places: Tensor, weights: Tensor | None, below: Below) -> Any:
         ctx.save_for_backward(rows if ctx.needs_input_grad[2] else None, places, weights)
+        ctx.save_for_forward(rows, places, weights)
         return below()
 
     @staticmethod
@@ -72,7 +74,12 @@ class _Combine(Node):
             of_weights = dots[own].masked_fill(places < 0, 0).to(weights.dtype)
         return of_rows, None, of_weights, None
 
-    jvp = _Gather.jvp
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        with forward_mode():
+            (rows, places, weights), (of_rows, _, of_weights, _) = primals_of(ctx.saved_tensors), tangents
+            found = COMBINE(of_rows, places, weights)
+            return found if of_weights is None else found + COMBINE(rows, places, of_weights)
 
 
 def _register(operator: Any, compute: Any, fake: Any, node: Any) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from matmill._fused.layer import HALVES, INTERLEAVED, Gating
 from matmill._ops.activations import ACTIVATIONS
 from matmill.nn._experts.stand_in import on_trial, stand_in
+from matmill.nn._in_steps import gate_in_steps
 
 _LARGE = 2.0**50  # beyond any limit
 _SMALL = 2.0**-6  # within any
@@ -24,13 +25,6 @@ class Gate(NamedTuple):
     formula: Gating
     settings: tuple[tuple[str, Any], ...]
     children: tuple[tuple[str, nn.Module], ...]
-
-
-def _value(formula: Gating, g: Tensor, u: Tensor) -> Tensor:
-    activation, limit, alpha, offset, _ = formula
-    if limit is not None:
-        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
-    return (ACTIVATIONS[activation].apply(alpha * g) / alpha if activation else g) * (u + offset)
 
 
 def _candidates(gate: Callable[[Tensor, Tensor], Tensor], joined: str, width: int) -> Iterator[Gating]:
@@ -76,7 +70,7 @@ def _formula(module: Any, width: int, joined: str, read: dict[str, Any]) -> Gati
     if not torch.equal(found, _behaviour(lambda g, u: gate(g, u, True), g, u)):
         return None
     for formula in _candidates(gate, joined, width):
-        if ((_behaviour(functools.partial(_value, formula), g, u) - found).abs() <= margin).all():
+        if ((_behaviour(functools.partial(gate_in_steps, formula), g, u) - found).abs() <= margin).all():
             return formula
     return None
 

@@ -7,14 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from matmill._fused import autocast, entries
-from matmill._fused.layer import ABSENT, Weight
+from matmill._fused import autocast, entries, pairs
+from matmill._fused.layer import ABSENT, Gating, Weight
 from matmill._torch_internals import has_global_hooks
 from matmill.nn._experts.gate import Gate, recognized_gate
 from matmill.nn._experts.interface import implementation
 from matmill.nn._fusion.conditions import has_hooks
+from matmill.nn._fusion.operands import is_transformed
+from matmill.nn._in_steps import gate_in_steps, with_all_derivatives
 from matmill.nn._inputs import can_multiply
 from matmill.nn._layers import _refuse_script
+
+
+def _in_steps(gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, first: Weight, down: Weight) -> Any:
+    def between(rows: Tensor) -> Tensor:
+        return gate_in_steps(gating, *pairs.split(rows, -1, str(gating.joined)))
+
+    return entries.unfused_experts(x, ids, weights, first, down, between)
 
 
 class Experts(nn.Module):
@@ -43,8 +52,9 @@ class Experts(nn.Module):
             x = x.to(first.values.dtype)  # as transformers does
         if weights is not None and weights.dtype is not x.dtype:
             weights = weights.float()
-        if (gate := self._gate) is not None and self._still_has(gate):
+        if (gate := self._gate) is not None and self._still_has(gate) and not is_transformed():
             result = entries.experts(x, ids, weights, first, ABSENT, down, gate.formula)
+            result = with_all_derivatives(result, _in_steps, gate.formula, (x, ids, weights), (first, down))
         else:
             result = self._unfused(x, ids, weights, first, down)
         return result if result.dtype is dtype else result.to(dtype)

@@ -9,11 +9,10 @@ from torch.compiler import is_dynamo_compiling
 
 from matmill import _ops
 from matmill._call.call import Gate
-from matmill._call.dispatch import AUTOGRAD, dispatch_level
+from matmill._call.dispatch import dispatch_level
 from matmill._fused import entries, pairs
 from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, Gating, Weight, is_eight_bit
 from matmill._ops import quantized_linear
-from matmill._ops.activations import ACTIVATIONS
 from matmill._options import passed
 from matmill.nn._fusion.halves import halves_for_now
 from matmill.nn._fusion.operands import (
@@ -23,6 +22,7 @@ from matmill.nn._fusion.operands import (
     multiply_directly,
     weight_of,
 )
+from matmill.nn._in_steps import gate_in_steps, with_all_derivatives
 
 
 def _are_alike(gate: Weight, up: Weight) -> bool:
@@ -46,48 +46,14 @@ def _takes(x: Any, weight: Weight) -> bool:
     return x.dtype is not torch.float64 and (weight.bias is None or weight.bias.dtype in (x.dtype, torch.float32))
 
 
-def _in_steps(x: Tensor, gate: Weight, up: Weight, down: Weight, gating: Gating, options: Any) -> Any:
+def _in_steps(gating: Gating, x: Tensor, gate: Weight, up: Weight, down: Weight) -> Any:
     def product(x: Tensor, weight: Weight) -> Any:
-        call = weight.product(x, options)
+        call = weight.product(x, passed())
         return (quantized_linear.multiply if is_eight_bit(weight) else _ops.multiply)(call, dispatch_level(call))
 
-    activation, limit, alpha, offset, joined = gating
-    g, u = (product(x, gate), product(x, up)) if joined is None else pairs.split(product(x, gate), -1, joined)
-    if limit is not None:
-        g, u = g.clamp(max=limit), u.clamp(-limit, limit)
-    h = (g if activation is None else ACTIVATIONS[activation].apply(g * alpha) / alpha) * (u + offset)
+    g = product(x, gate)
+    h = gate_in_steps(gating, *((g, product(x, up)) if gating.joined is None else pairs.split(g, -1, gating.joined)))
     return h if down is ABSENT else product(h, down)
-
-
-class _HigherDerivatives(torch.autograd.Function):
-    """A fused layer has only first derivatives, but the block had all. So this follows its result, and if the backward
-    pass is recorded, takes the gradient through the separate products instead."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Tensor, block: Any, *tensors: Any) -> Tensor:
-        """`tensors` are x, and each weight's values and bias."""
-        weights, ctx.gating = block
-        ctx.rest, ctx.options, ctx.autocast = [each[2:] for each in weights], passed(), autocast_dtype(result)
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        return result.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        needs = ctx.needs_input_grad[2:]
-        if not torch.is_grad_enabled() or gradients[0] is None:
-            return gradients[0], None, *[None] * len(needs)
-        # x may itself depend on the weights, but not on these views.
-        x, *own = tensors = [x.view_as(x) if wanted else x for x, wanted in zip(ctx.saved_tensors, needs, strict=True)]
-        gate, up, down = (
-            ABSENT if b is None else Weight(b, bias, *rest)
-            for b, bias, rest in zip(own[::2], own[1::2], ctx.rest, strict=True)
-        )
-        with torch.autocast(x.device.type, ctx.autocast, enabled=ctx.autocast is not None):
-            result = _in_steps(x, gate, up, down, ctx.gating, ctx.options)
-        inputs = [each for each, wanted in zip(tensors, needs, strict=True) if wanted]
-        found = iter(torch.autograd.grad(result, inputs, gradients, create_graph=True))
-        return None, None, *[next(found) if wanted else None for wanted in needs]
 
 
 def _is_direct(x: Any, *tensors: Any) -> bool:
@@ -109,10 +75,7 @@ def _block(x: Any, gate: Weight, up: Weight, down_layer: Any, gating: Gating) ->
         result = entries.gated_linear(x, gate, up, gating)
     else:
         result = entries.gated_block(x, gate, up, down, gating)
-    tensors = (x, *gate[:2], *up[:2], *down[:2])
-    if is_dynamo_compiling() or not result.requires_grad or dispatch_level(tensors) != AUTOGRAD:
-        return result
-    return _HigherDerivatives.apply(result, ((gate, up, down), gating), *tensors)  # type: ignore[no-untyped-call]
+    return with_all_derivatives(result, _in_steps, gating, (x,), (gate, up, down))
 
 
 def gated(x: Any, gate_layer: Any, up_layer: Any, down_layer: Any, settings: Sequence[Any]) -> Any:
