@@ -39,7 +39,6 @@ has_transforms = _question("torch._C:_are_functorch_transforms_active")
 is_tracing = _question("torch._C:_is_tracing")
 has_autocast = _question("torch._C:_is_any_autocast_enabled")
 has_forward_mode = _question("torch._C:_is_fwd_grad_enabled")
-keeps_graph = _question("torch._C:_autograd._get_current_graph_task_keep_graph")  # for another backward pass
 has_global_hooks = _question("torch.nn.modules.module:_has_any_global_hook")
 function_modes = _find("torch.overrides:_get_current_function_mode_stack", lambda: [None])
 DeviceContext = _find("torch.utils._device:DeviceContext", None)

@@ -145,3 +145,31 @@ def test_gradients_for_each_sample():
     x, weight, _, target = (each.detach() for each in inputs())
     found, expected = (torch.vmap(torch.func.grad(f, 1), (0, None, 0))(x, weight, target) for f in (fused, unfused))
     assert_close(found, expected)
+
+
+def test_gradients_that_a_hook_holds_are_left_alone():
+    (x, weight, _, target), held = inputs(), []
+
+    def pack(saved):
+        held.append((saved.detach(), saved.detach().clone()))
+        return held[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+        loss = fused(x, weight, target)
+    (loss * 3).backward()
+    assert held
+    assert_same(*zip(*held, strict=True))
+
+
+def test_the_last_backward_pass_scales_its_gradients_in_place():
+    x, weight, _, target = inputs()
+    loss = fused(x, weight, target, reduction="sum")
+    addresses = [saved.data_ptr() for saved in loss.grad_fn.saved_tensors[:2]]
+    assert [each.data_ptr() for each in torch.autograd.grad(loss, (x, weight))] == addresses
+
+
+def test_a_lazy_gradient(device):
+    x, weight, _, target = inputs(dtype=torch.bfloat16, device=device)
+    loss, one = fused(x, weight, target, reduction="sum"), torch.ones((), device=device)
+    for lazy, plain in ((torch._neg_view(one), -one), (torch._efficientzerotensor((), device=device), 0 * one)):
+        assert_same(*(torch.autograd.grad(loss, x, each, retain_graph=True) for each in (lazy, plain)))

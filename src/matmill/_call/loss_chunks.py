@@ -78,7 +78,7 @@ def run(
     """The statistics of loss_rows.py, and the wanted gradients for its `factors`, which are not rounded to 16 bits."""
     x, weight, options = product.a, product.b, product.options
     (tokens, features), classes = x.shape, len(weight)
-    target, (statistics, gradients) = target.contiguous(), empty_results(product, wanted)
+    target, (statistics, gradients) = target.resolve_neg().contiguous(), empty_results(product, wanted)
     if x.is_cpu and tokens:
         _check_targets(target, criterion)
     if not tokens or not classes:

@@ -61,20 +61,31 @@ def _logits(z: Tensor, criterion: Criterion, dtype: torch.dtype) -> tuple[Tensor
     return y if outer == 1 else y.mul_(outer), slope
 
 
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+
 def _reduce_in_pieces(
     z: Tensor, target: Tensor, criterion: Criterion, statistics: Tensor, factors: Tensor | None, dz: Tensor | None
 ) -> None:
     """Whatever concerns only a row's target is done for all rows at once, as a call costs what a short row does."""
-    (*_, on_target, on_each), dtype, target = _numbers(criterion), statistics.dtype, target[:, None]
-    own = (target - criterion.first).clamp_(0, z.shape[1] - 1)
-    is_ignored, is_elsewhere = target == criterion.ignore_index, own + criterion.first != target
+    (*_, on_target, on_each), dtype, target = _numbers(criterion), statistics.dtype, target.unsqueeze(1)
+    is_ignored, place = target == criterion.ignore_index, target - criterion.first if criterion.first else target
+    own = place.clamp(0, z.shape[1] - 1)
+    is_elsewhere = own != place
     at_target, slope_at_target = _logits(z.gather(1, own), criterion, dtype)
-    counts = (~is_ignored).to(dtype).mul_(gain_of(z.dtype if dz is None else dz.dtype))
-    of_total, of_picked = (counts, -counts) if factors is None else factors[..., None] * counts
-    picked = at_target.masked_fill(is_elsewhere, 0).mul_(on_target)
+    picked = _times(at_target.masked_fill(is_elsewhere, 0), on_target)
+    if dz is not None:
+        counts = _times((~is_ignored).to(dtype), gain_of(dz.dtype))
+        of_total, of_picked = (counts, -counts) if factors is None else factors[..., None] * counts
     if not z.is_cpu:  # which has refused them
         is_wrong = ~is_ignored & (target.clamp(0, criterion.classes - 1) != target)
-        picked, of_total = picked.masked_fill_(is_wrong, torch.nan), of_total.masked_fill_(is_wrong, torch.nan)
+        for each in (picked,) if dz is None else (picked, of_total):
+            each.masked_fill_(is_wrong, torch.nan)
 
     step = max((_CPU_PIECE * torch.get_num_threads() if z.is_cpu else _GPU_PIECE) // z.shape[1], 1)
     peaks, sums, lowest = [], [], torch.finfo(dtype).min
@@ -89,11 +100,12 @@ def _reduce_in_pieces(
             y *= of_total[rows] / sums[-1].clamp_min(1)
             y = y.add_(of_picked[rows] * on_each) if on_each else y
             dz[rows] = y if slope is None else y.mul_(slope)
-    peak, powers = torch.cat(peaks), torch.cat(sums)
+    peak, powers = _joined(peaks), _joined(sums)
     statistics.copy_(torch.cat([peak, powers.log(), picked], 1).masked_fill_(is_ignored, 0).mT)
     if dz is not None:
         y = at_target.sub_(peak).exp_().mul_(of_total / powers.clamp_min_(1))
-        y += of_picked * on_each + (of_picked * on_target).masked_fill_(is_elsewhere, 0)
+        rest = _times(of_picked, on_target).masked_fill(is_elsewhere, 0)
+        y += rest + of_picked * on_each if on_each else rest
         dz.scatter_(1, own, (y if slope_at_target is None else y.mul_(slope_at_target)).to(dz.dtype))
 
 

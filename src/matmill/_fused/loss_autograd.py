@@ -11,12 +11,19 @@ import torch
 from torch import Tensor
 
 from matmill._call import loss_chunks, loss_rows
+from matmill._call.arrays import Tensors
 from matmill._call.call import Call
 from matmill._call.dispatch import OPERATOR, dispatch_level
 from matmill._call.loss_rows import Criterion
 from matmill._ops import flops
 from matmill._ops.schemas import LIBRARY, OPTIONS, define
-from matmill._torch_internals import disable_autocast, has_transforms, keeps_graph
+from matmill._torch_internals import (
+    disable_autocast,
+    forward_state,
+    has_transforms,
+    is_sole_owner,
+    release_saved_tensors,
+)
 
 
 class Loss(NamedTuple):
@@ -146,12 +153,18 @@ def _final(gradients: Sequence[Any], *causes: Tensor) -> list[Any]:
     return [_Final.apply(x, *causes) if x is not None and torch.is_grad_enabled() else x for x in gradients]
 
 
+def _compute(inputs: Sequence[Any], wanted: Sequence[bool]) -> Any:
+    """The results of FORWARD, which costs as much as a small loss, and so is called only if torch must see it."""
+    arguments = inputs[-1](inputs[:TENSORS], wanted)
+    return FORWARD(*arguments) if dispatch_level(tuple(inputs[:TENSORS])) else _forward(loss_chunks.run, arguments)
+
+
 class _Statistics(_Function):
     """Its inputs are the tensors of `arguments_of`, and a function that puts other tensors before its settings."""
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        return FORWARD(*inputs[-1](inputs[:TENSORS], [False] * 3))[0]
+        return _compute(inputs, [False] * 3)[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -168,10 +181,11 @@ class _Statistics(_Function):
         return *_final(found, statistics, gradients[0]), *[None] * (TENSORS - 2)
 
 
-def _scaled(sums: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+def _scaled(sums: Tensor, factor: Tensor, dtype: torch.dtype, is_last: bool) -> Tensor:
+    """A hook on saved tensors may have kept the sums."""
     if dispatch_level((sums, factor)) == OPERATOR:
         return (sums * factor).to(dtype)
-    return loss_rows.rescale(sums, factor, dtype, may_destroy=not keeps_graph())
+    return loss_rows.rescale(sums, Tensors.view("the gradient", factor), dtype, is_last and is_sole_owner(sums))
 
 
 class _Sum(torch.autograd.Function):
@@ -182,7 +196,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         wanted = list(ctx.needs_input_grad[:3])
-        _, total, *sums = FORWARD(*inputs[-1](inputs[:TENSORS], wanted))
+        _, total, *sums = _compute(inputs, wanted)
         ctx.dtypes = [x.dtype if wants else None for x, wants in zip(inputs, wanted, strict=False)]
         ctx.save_for_backward(*sums, total)
         return total
@@ -190,8 +204,11 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         *sums, total = ctx.saved_tensors
+        if is_last := dispatch_level(tuple(sums)) != OPERATOR and release_saved_tensors(ctx):
+            sums = [x.detach() for x in sums]  # so that whoever holds the same tensors counts as another owner
         with torch.no_grad():
-            found = [dtype and _scaled(x, gradients[0], dtype) for x, dtype in zip(sums, ctx.dtypes, strict=True)]
+            pairs = zip(sums, ctx.dtypes, strict=True)
+            found = [dtype and _scaled(x, gradients[0], dtype, is_last) for x, dtype in pairs]
         return *_final(found, total, gradients[0]), *[None] * (TENSORS - 2)
 
     jvp = staticmethod(_Function.jvp)
@@ -212,10 +229,9 @@ def total(loss: Loss) -> Tensor:
     """The sum of the losses. Under a transform, a tensor does not tell whether it needs a gradient."""
     if has_transforms():
         return losses_of(statistics(loss)).sum()
-    inputs = _inputs(loss)
-    if not torch.is_grad_enabled():  # which a function's `needs_input_grad` ignores
-        inputs = tuple(x.detach() if isinstance(x, Tensor) and x.requires_grad else x for x in inputs)
-    return _Sum.apply(*inputs)
+    if torch.is_grad_enabled() or forward_state._current_level >= 0:  # a tangent is refused there
+        return _Sum.apply(*_inputs(loss))
+    return _compute(_inputs(loss), [False] * 3)[1]  # type: ignore[no-any-return]
 
 
 def mean(total: Tensor, count: Tensor) -> Tensor:
