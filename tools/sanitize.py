@@ -200,12 +200,9 @@ class FusedLayer:
         ids = (torch.arange(3 * self.tokens) * 3 % 7 - 1).view(-1, 3).to(device)
         if not self.plan:
             y = matmill.linear_cross_entropy(x, gate[0, :67], ids[:, 0], ignore_index=-1)
-        elif self.format:
-            y = matmill.experts(
-                x, ids, weights, *(matmill.pack(w.cpu(), self.format).to(device) for w in (gate, up)), down
-            )
         else:
-            y = matmill.experts(x, ids, weights, gate, up, down)
+            pair = [matmill.pack(w.cpu(), self.format).to(device) if self.format else w for w in (gate, up)]
+            y = matmill.experts(x, ids, weights, pair[0], pair[1], down)
         return [y, *(torch.autograd.grad(y, (x, gate), y.detach()) if self.with_gradients else ())]
 
     def is_right(self, device: str) -> bool:

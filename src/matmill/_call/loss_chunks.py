@@ -16,8 +16,7 @@ Gradients = list[Tensor | None]  # of x, the weight and the bias
 
 _LINE = 128  # bytes, on which each row of logits starts
 # Each chunk reads and writes the weight's whole gradient, so that cost falls with its rows, whatever the other sizes.
-# On an H100, 6,144 rows were no faster than 4,096.
-_ENOUGH_ROWS, _FEWEST_CPU_ROWS = 4096, 256
+_ENOUGH_ROWS, _FEWEST_CPU_ROWS = 6144, 256
 _FEWEST_LOGITS, _MOST_BYTES = 2**20, 2**31
 # A chunk's gradient of x has few tiles, and each is a long sum, so it should fill whole waves: 128 tiles of 128x256.
 _TILE_ROWS, _WAVE = 128, 2**22

@@ -51,6 +51,14 @@ class PackedRows(PackedFamily):
         """Bursts are 3% faster for a large 8-bit weight, but keep several ways waiting."""
         return 2 if problem.b.bits == 8 and self.ways == 1 and stages >= 4 else 1
 
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        """After another of our kernels, too few blocks may share the first free multiprocessors and leave others idle.
+
+        Decoding 4 bits then takes longer: by a quarter in a model's 1x4096x14336 on an H100.
+        """
+        may_pile_up = self.sharers > 1 and self.least_blocks(problem) <= machine.multiprocessors
+        return super().microseconds(problem, machine) * (1.02 if may_pile_up and problem.b.bits == 4 else 1)
+
     def least_blocks(self, problem: Problem) -> int:
         return self.tiles(problem) * self.cluster
 
