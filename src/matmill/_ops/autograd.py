@@ -70,19 +70,25 @@ class Node(internals.SingleLevelFunction):  # type: ignore[misc]
     _compiled_autograd_key = staticmethod(internals.compiled_autograd_key)
 
 
+def forward_product(ctx: Any, inputs: Sequence[Any], eagerly: derivatives.Run) -> tuple[Call, Any, tuple[Any, ...]]:
+    """For a node with the inputs of `Matmul`: its Call, its result, and what `derivatives.remember` would keep."""
+    ctx.settings, below = inputs[ARRAYS:]
+    ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
+    result = below() if below else eagerly(call)
+    ctx.wanted, kept = derivatives.remember(call, result, ctx.needs_input_grad)
+    ctx.set_materialize_grads(False)
+    if below:
+        ctx.save_for_forward(*call[:ARRAYS], result)
+    return call, result, kept
+
+
 class Matmul(Node):
     """A dense or a ragged product. Its inputs are the product's tensors, its other fields, and a `Below` or None."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.settings, below = inputs[ARRAYS:]
-        ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
-        result = below() if below else compute.multiply_eagerly(call)
-        ctx.wanted, kept = derivatives.remember(call, result, ctx.needs_input_grad)
+        _, result, kept = forward_product(ctx, inputs, compute.multiply_eagerly)
         ctx.save_for_backward(*kept)
-        ctx.set_materialize_grads(False)
-        if below:
-            ctx.save_for_forward(*call[:ARRAYS], result)
         return result
 
     @staticmethod

@@ -96,14 +96,8 @@ class QuantizedLinear(autograd.Node):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
-        ctx.settings, below = inputs[ARRAYS:]
-        ctx.eager, call = below is None, Call(*inputs[:ARRAYS], *ctx.settings)
-        result = below() if below else _eagerly(call)
-        ctx.wanted, _ = derivatives.remember(call, result, ctx.needs_input_grad)
+        call, result, _ = autograd.forward_product(ctx, inputs, _eagerly)
         ctx.save_for_backward(call.b, call.b_scale, call.offsets)
-        ctx.set_materialize_grads(False)
-        if below:
-            ctx.save_for_forward(*call[:ARRAYS], result)
         return result
 
     @staticmethod
