@@ -117,7 +117,51 @@ def rebinds_input(self, x):
     return x, self.k(x)
 
 
-@pytest.mark.parametrize("forward", [changes_input, changes_alias, hands_alias_on, changes_weight, rebinds_input])
+def rebinds_with_annotation(self, x):
+    x: torch.Tensor = self.q(x)
+    return x, self.k(x)
+
+
+def rebinds_in_expression(self, x):
+    return (x := self.q(x)), self.k(x)
+
+
+def aliases_with_annotation(self, x):
+    y = self.q(x)
+    y: torch.Tensor = x
+    y += 1
+    return self.k(x)
+
+
+def changes_state(self, x):
+    x = self.state = x + 1
+    self.state.add_(self.q(x))
+    return self.k(x)
+
+
+def changes_state_by_alias(self, x):
+    x = self.state = x + 1
+    q = self.q(x)
+    y = self.state
+    y += q
+    return self.k(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        changes_input,
+        changes_alias,
+        hands_alias_on,
+        changes_weight,
+        changes_state,
+        changes_state_by_alias,
+        rebinds_input,
+        rebinds_with_annotation,
+        rebinds_in_expression,
+        aliases_with_annotation,
+    ],
+)
 def test_no_layer_is_computed_before_code_that_could_change_it(forward):
     reference, x = type("Block", (Layers,), {"forward": forward})(), torch.randn(3, 64)
     model = convert(copy.deepcopy(reference))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from matmill._fused.layer import HALVES, INTERLEAVED, Gating
 from matmill._ops.activations import ACTIVATIONS
 from matmill.nn._experts.stand_in import on_trial, stand_in
-from matmill.nn._in_steps import gate_in_steps
+from matmill.nn._fusion.in_steps import gate_in_steps
 
 _LARGE = 2.0**50  # beyond any limit
 _SMALL = 2.0**-6  # within any

@@ -13,8 +13,8 @@ from matmill._torch_internals import has_global_hooks
 from matmill.nn._experts.gate import Gate, recognized_gate
 from matmill.nn._experts.interface import implementation
 from matmill.nn._fusion.conditions import has_hooks
+from matmill.nn._fusion.in_steps import gate_in_steps, with_all_derivatives
 from matmill.nn._fusion.operands import is_transformed
-from matmill.nn._in_steps import gate_in_steps, with_all_derivatives
 from matmill.nn._inputs import can_multiply
 from matmill.nn._layers import _refuse_script
 

@@ -15,6 +15,7 @@ from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, Gating, Weight, is
 from matmill._ops import quantized_linear
 from matmill._options import passed
 from matmill.nn._fusion.halves import halves_for_now
+from matmill.nn._fusion.in_steps import gate_in_steps, with_all_derivatives
 from matmill.nn._fusion.operands import (
     are_dense,
     autocast_dtype,
@@ -22,7 +23,6 @@ from matmill.nn._fusion.operands import (
     multiply_directly,
     weight_of,
 )
-from matmill.nn._in_steps import gate_in_steps, with_all_derivatives
 
 
 def _are_alike(gate: Weight, up: Weight) -> bool:

@@ -29,7 +29,8 @@ def _can_borrow(x: Tensor, rows: int) -> bool:
 
 def halves_for_now(weight: Weight, joined: str) -> tuple[Weight, Weight]:
     """Only for the runtime to read, while the caller has the weight. Its tensors are ordinary and strided."""
-    tensors, packing = weight[:WEIGHT_TENSORS], weight[WEIGHT_TENSORS:]
+    tensors: tuple[Any, ...] = weight[:WEIGHT_TENSORS]
+    packing = weight[WEIGHT_TENSORS:]
     layout = [None if x is None else (x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors]
     if found := _known.get(key := (joined, packing, weight.values.device, *layout)):
         return found

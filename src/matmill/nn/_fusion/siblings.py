@@ -46,22 +46,28 @@ def _is_hoistable(calls: list[Any], statements: list[ast.stmt], suite: Suite) ->
     code, layer_calls = suite.scope.function.__code__, set(calls)
     variables = {*code.co_varnames, *code.co_cellvars} - suite.scope.names.keys()
     fresh: set[str] = set()
+
+    def has_result(node: ast.AST) -> bool:
+        return not layer_calls.isdisjoint(ast.walk(node)) or not fresh.isdisjoint(names_read(node))
+
     for node in (each for each in nodes[nodes.index(calls[0]) : nodes.index(calls[-1])] if each not in layer_calls):
         match node:
             case ast.Call(ast.Attribute(_, name)) if name in _HARMLESS:
                 pass
-            case ast.Call():
-                has_result = not layer_calls.isdisjoint(ast.walk(node)) or not fresh.isdisjoint(names_read(node))
-                if not (has_result and _takes_sizes(node, layer_calls, variables - fresh, suite)):
+            case ast.Call(ast.Attribute(owner, name)) if name.endswith("_") and not has_result(owner):
+                return False  # the input may be an attribute too
+            case ast.Call(_, _, keywords):
+                has_out = any(each.arg == "out" for each in keywords)
+                if has_out or not (has_result(node) and _takes_sizes(node, layer_calls, variables - fresh, suite)):
                     return False
-            case ast.Assign(_, value):
-                written = names_written(node)
-                fresh = fresh | written if (_exposed(value, layer_calls) & variables) <= fresh else fresh - written
+            case ast.Assign(_, value) | ast.AnnAssign(_, _, ast.expr() as value):
+                is_fresh = has_result(value) and (_exposed(value, layer_calls) & variables) <= fresh
+                fresh = fresh | names_written(node) if is_fresh else fresh - names_written(node)
             case ast.AugAssign(target) if getattr(target, "id", None) not in fresh:
                 return False
             case ast.Name(name, ast.Store()) if name in inputs:
                 return False
-            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.Return():
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.Return() | ast.NamedExpr():
                 return False
             case _ if isinstance(node, SCOPES):
                 return False

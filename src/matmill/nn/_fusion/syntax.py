@@ -173,7 +173,9 @@ def function_like(original: FunctionType, tree: ast.FunctionDef | None, values: 
 
 def evaluated(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes of a simple statement in the order in which they finish, without the insides of nested scopes."""
-    children = [node.value, *node.targets] if isinstance(node, ast.Assign) else ast.iter_child_nodes(node)
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Assign | ast.AnnAssign | ast.NamedExpr):  # a target is written last
+        children.sort(key=lambda child: child is not node.value)
     for child in () if isinstance(node, SCOPES) else children:
         yield from evaluated(child)
     yield node
