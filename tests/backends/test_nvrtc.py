@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.edge_cases import Edge
-from support.plans import H100, packed_problem, problem_of
+from support.gated_edges import GatedEdge, gradient_case
+from support.plans import H100, moved_to_gpu, packed_problem, problem_of, problem_of_call
 from support.ragged_cases import Ragged
 
 from matmill._backends.cuda import nvrtc
@@ -53,6 +54,9 @@ def test_the_default_tile_kernels_overlap_their_wgmmas_and_do_not_spill():
     plans = [next(iter(ranking.ranked(each, H100, [planner.candidates]).values()))() for each in problems]
     names = " ".join(plan._configuration for plan in plans)
     assert all(word in names for word in ("tile-", "-split", "persistent-", "-pingpong", "-pairs", "-pairs-swap"))
+    gated = [GatedEdge(1, 136, 520), GatedEdge(16, 136, 520), GatedEdge(1301, 1352, 136, slopes=True)]
+    calls = [*(edge.case("cpu").call for edge in gated), gradient_case(1301, 2056, 136, "cpu")[0]]
+    plans += [ranking.cheapest(problem_of_call(moved_to_gpu(call)), H100) for call in calls]
     plans += [ranking.cheapest(packed_problem(format, m, 4096, 4096), H100) for format, m in PACKED]
     kernels = {step.kernel for plan in (*plans, wgmma._plan()) for step in plan._steps if "tile" in step.kernel.name}
     reports = {kernel.headers[0][1]: kernel.compile()[1] for kernel in kernels}
