@@ -66,7 +66,8 @@ EXPERTS = """
     def spied(function):
         def spy(*given):
             with mock.patch.multiple(standalone, runs_on=lambda _: True, launch=lambda _, x, *__: print(json.dumps(x))):
-                function(*given)
+                with mock.patch.object(expert_rows, "_is_on_cpu", lambda _: False):
+                    function(*given)
             return function(*given)
 
         return spy

@@ -94,8 +94,11 @@ class Builder:
             members[name] = self._member_of_result(name)
             if name == "out":
                 members |= {"alpha": ALPHA, "beta": BETA}
-        members |= {"gate": slots.GATE, "parts": self.parts.address if problem.gate else Address()}
-        members |= {"ids": ADDRESSES["offsets"] if problem.form == "indexed" else Address(), "experts": slots.EXPERTS}
+        # Where these are unused they must be zeros: stored plans may neither name their inputs, nor be so long.
+        members["gate"] = slots.GATE if problem.gate else dict.fromkeys(slots.GATE, 0)
+        members["parts"] = self.parts.address if problem.gate else Address()
+        is_indexed = problem.form == "indexed"
+        members["ids"], members["experts"] = (ADDRESSES["offsets"], slots.EXPERTS) if is_indexed else (Address(), 0)
         self.result = struct(64, **members)
 
     def _member_of_result(self, name: str) -> Any:

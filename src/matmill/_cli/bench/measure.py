@@ -94,8 +94,8 @@ def compile_ahead(cases: list[Case], best: torch.device) -> None:
 
     What fails here is left to the case's own call, which reports it or takes Triton's own launcher.
     """
-    if best.type == "cuda":
-        layer_workers.compile_ahead([case for case in cases if isinstance(case, Layer)], best)
+    if best.type == "cuda" and (layers := [case for case in cases if isinstance(case, Layer)]):
+        layer_workers.compile_ahead(layers, best)
     plans, started = [], set[Hashable]()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for case in cases:
