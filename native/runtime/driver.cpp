@@ -224,7 +224,7 @@ Properties properties(Device device) { return gpu(device).properties; }
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]) {
   const unsigned box_sizes[4] = {unsigned(box[0]), unsigned(box[1]), 1, 1}, element_steps[4] = {1, 1, 1, 1};
-  const i64 row_bytes = box[0] * element_bytes;
+  const unsigned row_bytes = box_sizes[0] * unsigned(element_bytes);  // a damaged plan may overflow this
   const MapOption swizzle = row_bytes == 32 ? SWIZZLE_32B : row_bytes == 64 ? SWIZZLE_64B : SWIZZLE_128B;
   api().encode_tiled(&map,
                      element_bytes == 1   ? UINT8
