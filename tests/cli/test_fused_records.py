@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STORED_FILES
+from support.commands import assert_refused_or_planned, command
 from support.damage import damaged_lines
 from support.plans import H100, problem_of_call
 from support.processes import output_of, start_python
-from typer.testing import CliRunner
 
-from matmill import _cache, _cli
+from matmill import _cache
 from matmill._backends.cuda import expert_rows
 from matmill._call import runtime
 from matmill._cli import c_library
@@ -90,10 +90,6 @@ EXPERTS = """
             if trains:
                 y.sum().backward()
 """
-
-
-def command(*arguments):
-    return CliRunner().invoke(_cli.app, list(map(str, arguments)))
 
 
 @pytest.fixture
@@ -220,9 +216,4 @@ def test_a_damaged_call_is_refused(number, old, new, message):
 @settings(max_examples=200)
 @given(damaged_lines(STORED, st.none() | st.integers() | st.integers(-3, 300) | st.floats() | st.lists(st.integers())))
 def test_fuzzed_calls_are_refused_or_planned(line):
-    try:
-        records = parse_records([line], print)
-    except ValueError as error:
-        assert str(error).startswith("line 1 is not a recorded call")
-    else:
-        assert bool(kernels_for(records, H100)) == bool(records[0].problem())
+    assert_refused_or_planned(line, H100)

@@ -9,18 +9,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STORED_FILES
+from support.commands import assert_refused_or_planned, command
 from support.damage import damaged_lines
 from support.plans import H100, problem_of_call
 from support.processes import output_of, start_python
-from typer.testing import CliRunner
 
 import matmill
-from matmill import _cli
 from matmill._cli import c_library
 from matmill._cli.bench.case import WrongResultError
 from matmill._cli.shapes import Row, kernels_for, read_shapes
 from matmill._cli.shapes.cases import cases_of
-from matmill._cli.shapes.record import parse_records
 
 STORED = (STORED_FILES / "record-v2.jsonl").read_text()
 A100 = replace(H100, name="NVIDIA A100", capability=80, multiprocessors=108, shared_bytes=166912)
@@ -37,10 +35,6 @@ RUN = """
     matmill.linear(x.half(), matmill.pack(weight[0].float(), "int8", group_size=32), out_dtype=torch.float32)
     matmill.ragged_matmul(x[0], matmill.pack(weight, "mxfp4").mT, torch.tensor([4, 9], dtype=torch.int32))
 """
-
-
-def command(*arguments):
-    return CliRunner().invoke(_cli.app, list(map(str, arguments)))
 
 
 @pytest.fixture
@@ -128,9 +122,4 @@ def test_a_damaged_packed_call_is_refused(record, old, new, message):
 @settings(max_examples=200)
 @given(damaged_lines(STORED, st.none() | st.integers() | st.integers(-3, 300) | st.floats() | st.lists(st.integers())))
 def test_fuzzed_packed_calls_are_refused_or_planned(line):
-    try:
-        records = parse_records([line], print)
-    except ValueError as error:
-        assert str(error).startswith("line 1 is not a recorded call")
-    else:
-        assert bool(kernels_for(records, A100)) == bool(records[0].problem())
+    assert_refused_or_planned(line, A100)

@@ -10,17 +10,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import STORED_FILES
+from support.commands import assert_refused_or_planned, command
 from support.damage import damaged_lines
 from support.plans import H100, problem_of, quantization_of
 from support.processes import output_of, start_python
-from typer.testing import CliRunner
 
 import matmill
-from matmill import _cache, _cli, _native
+from matmill import _cache, _native
 from matmill._backends.cuda import nvrtc
-from matmill._cli.shapes import Row, kernels_for, read_shapes
+from matmill._cli.shapes import Row, read_shapes
 from matmill._cli.shapes.cases import cases_of
-from matmill._cli.shapes.record import parse_records
 from matmill._cli.shapes.recorded import Recorded
 from matmill._planner import loading, ranking
 
@@ -38,10 +37,6 @@ RUN = """
     matmill.ragged_matmul(x[0], weight.mT.expand(2, 64, 48), torch.tensor([4, 9], dtype=torch.int32))
     matmill.grouped_matmul([x[0], x[1, :5]], [weight.mT] * 2)
 """
-
-
-def command(*arguments):
-    return CliRunner().invoke(_cli.app, list(map(str, arguments)))
 
 
 def rows_of(tmp_path, text):
@@ -161,12 +156,7 @@ JSON = st.recursive(
 @settings(max_examples=300)
 @given(damaged_lines(STORED, JSON | st.integers(-3, 200)))
 def test_fuzzed_records_are_refused_or_planned(line):
-    try:
-        records = parse_records([line], print)
-    except ValueError as error:
-        assert str(error).startswith("line 1 is not a recorded call")
-    else:
-        assert bool(kernels_for(records, H100)) == bool(records[0].problem())
+    assert_refused_or_planned(line, H100)
 
 
 @pytest.mark.parametrize("text", ["1-300", "1 - 300", "1\u2013300", "1..300", "1 to 300"])
