@@ -1,6 +1,5 @@
 """Tells which of a model's weights matmill multiplies, in which format, and why it leaves the others."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from torch import nn
 from matmill.nn import _loss_choice
 from matmill.nn._convert import module_names, never_called, obstacle_of
 from matmill.nn._experts.conversion import is_experts, reported
-from matmill.nn._fusion.summary import fusion_lines
+from matmill.nn._fusion.summary import fusion_lines, name_lines
 from matmill.nn._inputs import place_of
 from matmill.nn._layers import Linear, has_own_forward, is_conv1d
 from matmill.nn._packed import Packed
@@ -70,19 +69,14 @@ def _weights(module: nn.Module, name: str, is_called: bool) -> Iterator[_Weight]
 
 
 def _section(title: str, weights: list[_Weight]) -> Iterator[str]:
-    """Names that differ only in their numbers share a pattern."""
     by_note: dict[str, list[_Weight]] = defaultdict(list)
     for weight in weights:
         by_note[weight.note].append(weight)
     if weights:
         yield f"{title}:"
     for note, alike in by_note.items():
-        by_pattern: dict[str, dict[str, None]] = defaultdict(dict)
-        for weight in alike:
-            by_pattern[re.sub(r"\b\d+\b", "*", weight.name)][weight.name or "the model itself"] = None
         yield f"  {note}, {sum({each.identity: each.elements for each in alike}.values()):,} elements"
-        for pattern, names in by_pattern.items():
-            yield f"    {pattern} ({len(names)} of them)" if len(names) > 1 else f"    {next(iter(names))}"
+        yield from name_lines(weight.name for weight in alike)
 
 
 def report(model: nn.Module) -> Report:

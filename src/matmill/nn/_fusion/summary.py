@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -30,16 +30,22 @@ def _findings(module: nn.Module) -> Iterator[tuple[bool, str]]:
     yield from ((False, reason) for reason in reasons(module))
 
 
-def fusion_lines(names: Mapping[nn.Module, list[str]]) -> Iterator[str]:
+def name_lines(names: Iterable[str]) -> Iterator[str]:
     """Names that differ only in their numbers share a pattern."""
-    found: dict[bool, dict[str, dict[str, set[str]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(set)))
+    by_pattern: dict[str, list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        by_pattern[re.sub(r"\b\d+\b", "*", name)].append(name or "the model itself")
+    for pattern, alike in by_pattern.items():
+        yield f"    {pattern} ({len(alike)} of them)" if len(alike) > 1 else f"    {alike[0]}"
+
+
+def fusion_lines(names: Mapping[nn.Module, list[str]]) -> Iterator[str]:
+    found: dict[bool, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for module, (name, *_) in names.items():
         for is_fused, text in _findings(module):
-            found[is_fused][text][re.sub(r"\b\d+\b", "*", name)].add(name or "the model itself")
+            found[is_fused][text].append(name)
     for is_fused in sorted(found, reverse=True):
         yield "Fused:" if is_fused else "Not fused:"
-        for text, patterns in found[is_fused].items():
+        for text, own in found[is_fused].items():
             yield f"  {text}"
-            yield from (
-                f"    {key} ({len(x)} of them)" if len(x) > 1 else f"    {min(x)}" for key, x in patterns.items()
-            )
+            yield from name_lines(own)
