@@ -63,9 +63,12 @@ EXPERTS = """
     from unittest import mock
     from matmill._call import expert_rows, standalone
 
+    def launch(module, name, choices, *inputs):
+        print(json.dumps([name, *choices]))
+
     def spied(function):
         def spy(*given):
-            with mock.patch.multiple(standalone, runs_on=lambda _: True, launch=lambda _, x, *__: print(json.dumps(x))):
+            with mock.patch.multiple(standalone, runs_on=lambda _: True, launch=launch):
                 with mock.patch.object(expert_rows, "_is_on_cpu", lambda _: False):
                     function(*given)
             return function(*given)

@@ -20,6 +20,11 @@ STORED_CODES = _TORCH_CODES | {getattr(torch, name): list(DTYPES).index(name) fo
 ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FrozenParameter)
 
 
+def sum_dtype(x: torch.Tensor) -> torch.dtype:
+    """The type in which the elements of a float tensor are added up."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 class Packed:
     """The base of PackedWeight, by which errors know one. A Call holds only its tensors."""
 

@@ -24,6 +24,10 @@ DIRECT, PROFILER, AUTOCAST, AUTOGRAD, OPERATOR = range(5)
 _inspect, (_REQUIRES_GRAD, _NEEDS_OPERATOR, _NOT_A_TENSOR) = _native.inspect, range(1, 4)
 
 
+def needs_gradient(*tensors: Any) -> bool:
+    return is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def dispatch_level(arrays: tuple[Any, ...]) -> int:
     """How much of torch must see a Call, or one with these arrays. Any but the first may be None."""
     if is_dynamo_compiling():

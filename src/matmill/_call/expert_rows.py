@@ -12,9 +12,9 @@ from torch import Tensor
 
 from matmill import _native
 from matmill._call import standalone
-from matmill._call.arrays import STORED_CODES
+from matmill._call.arrays import sum_dtype
+from matmill._call.standalone import NAMES
 
-_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in STORED_CODES}
 _LONG_ROUTE = 1024  # from so many assignments on, a block of route.cu has all the warps that it can
 
 
@@ -28,22 +28,12 @@ def _is_on_cpu(x: Tensor) -> bool:
 
 
 def _launch(name: str, choices: tuple[Any, ...], beside: Tensor, *inputs: int) -> None:
-    standalone.launch(_step, (name, *choices), beside.get_device(), *inputs)
-
-
-def _step(machine: Any, name: str, *choices: Any) -> Any:
-    from matmill._backends.cuda import expert_rows  # importing matmill does not load the back ends
-
-    return getattr(expert_rows, name)(machine, *choices)
+    standalone.launch("expert_rows", name, choices, beside.get_device(), *inputs)
 
 
 def vector_of(columns: int, itemsize: int, *addresses: int) -> int:
     """How many elements of contiguous rows one access may take."""
     return 1 if columns * itemsize % 16 or any(address % 16 for address in addresses) else 16 // itemsize
-
-
-def _sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def route(ids: Tensor, experts: int) -> Routes:
@@ -57,7 +47,7 @@ def route(ids: Tensor, experts: int) -> Routes:
         ids = ids.contiguous()
         offsets, places = ids.new_empty(experts, dtype=torch.int32), torch.empty_like(ids, dtype=torch.int32)
         addresses = ids.data_ptr(), offsets.data_ptr(), places.data_ptr()
-        _launch("route", (_NAMES[ids.dtype], count >= _LONG_ROUTE), ids, *addresses, count, experts)
+        _launch("route", (NAMES[ids.dtype], count >= _LONG_ROUTE), ids, *addresses, count, experts)
         return Routes(offsets, places)
     flat = ids.reshape(-1)
     is_skipped = (flat < 0) | (flat >= experts)
@@ -114,12 +104,12 @@ def combine(
     bound = tokens * choices if experts is None else experts
     if standalone.runs_on(rows):
         out, vector = rows.new_empty(tokens, columns, dtype=dtype), vector_of(columns, rows.element_size())
-        types = _NAMES[rows.dtype], _NAMES[dtype], _NAMES[ids.dtype], None if weights is None else _NAMES[weights.dtype]
+        types = NAMES[rows.dtype], NAMES[dtype], NAMES[ids.dtype], None if weights is None else NAMES[weights.dtype]
         factors = (0, 0, 0) if weights is None else (weights.data_ptr(), *weights.stride())
         inputs = rows.data_ptr(), out.data_ptr(), tokens, choices, columns // vector, bound, ids.data_ptr()
         _launch("combine", (*types, vector, parts, is_sorted), rows, *inputs, *ids.stride(), *factors)
         return out
-    total = rows.new_zeros(tokens, columns, dtype=_sum_dtype(rows))
+    total = rows.new_zeros(tokens, columns, dtype=sum_dtype(rows))
     is_skipped = (ids < 0) | (ids >= bound)
     for j in range(choices):
         for part in rows.view(parts, -1, columns):
@@ -140,20 +130,20 @@ def through_gate(changes: Tensor, h: Tensor, slopes: Tensor, weights: Tensor, pl
         out: `slopes`, or a new tensor like it, or the `mT` of a new one of (T * k, I, 2).
     """
     if not changes.numel():
-        return h.new_zeros(places.shape, dtype=_sum_dtype(h))
+        return h.new_zeros(places.shape, dtype=sum_dtype(h))
     if _is_on_cpu(h):
-        dots = h.new_empty(places.shape, dtype=_sum_dtype(h))
+        dots = h.new_empty(places.shape, dtype=sum_dtype(h))
         _native.through_gate(changes, h, slopes, weights, places, out, dots)
         return dots
     if standalone.runs_on(h):
-        dots = h.new_empty(places.shape, dtype=_sum_dtype(h))
+        dots = h.new_empty(places.shape, dtype=sum_dtype(h))
         addresses = [x.data_ptr() for x in (changes, h, slopes, places, out, dots)]
         vector = vector_of(h.shape[1], h.element_size(), *addresses[:3], addresses[4])
-        choices = _NAMES[h.dtype], _NAMES[weights.dtype], vector, not out.is_contiguous()
+        choices = NAMES[h.dtype], NAMES[weights.dtype], vector, not out.is_contiguous()
         sizes = *places.shape, h.shape[1] // vector
         _launch("through_gate", choices, h, *addresses, *sizes, weights.data_ptr(), *weights.stride())
         return dots
-    factors = weights.reshape(-1, 1).index_select(0, _assignments_of_rows(places)).to(_sum_dtype(h))
+    factors = weights.reshape(-1, 1).index_select(0, _assignments_of_rows(places)).to(sum_dtype(h))
     wide = changes.to(factors.dtype)
     dots = (wide * h).sum(1)[places].masked_fill_(places < 0, 0)
     torch.mul(slopes, (wide * factors)[:, None], out=out)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from matmill._call import loss_rows, packed_gradient, quantization, runtime
+from matmill._call.arrays import sum_dtype
 from matmill._call.call import Call
 from matmill._call.loss_rows import Criterion
 
@@ -35,10 +36,6 @@ def chunk_rows(tokens: int, features: int, classes: int, x: Tensor) -> int:
         unit *= 2
     chunks = -(-tokens // (max(most // unit, 1) * unit))
     return tokens if tokens <= most else min(-(-tokens // (chunks * unit)) * unit, tokens)
-
-
-def sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def empty_results(product: Call, wanted: Sequence[bool]) -> tuple[Tensor, Gradients]:

@@ -5,15 +5,14 @@ mean of its logits under the smoothed target. Its loss is (peak - picked) + tota
 parts of a vocabulary can be joined. Those of an ignored row are zeros, and so is its gradient.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from matmill._call import standalone
-from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES
+from matmill._call.standalone import NAMES
 
-_NAMES = dict(zip(TORCH_DTYPES, DTYPE_NAMES, strict=True))
 # Logits that torch's operations take at once: within a core's cache, and enough to hide a GPU's launches.
 _CPU_PIECE, _GPU_PIECE = 2**18, 2**24
 
@@ -27,12 +26,6 @@ class Criterion(NamedTuple):
     scale: float = 1.0  # positive
     first: int = 0  # the class of the weight's first row, if that is a shard
     classes: int = 0  # in the whole vocabulary
-
-
-def _step(machine: Any, name: str, *choices: Any) -> Any:
-    from matmill._backends.cuda import loss_rows  # importing matmill does not load the back ends
-
-    return getattr(loss_rows, name)(machine, *choices)
 
 
 def gain_of(dtype: torch.dtype) -> float:
@@ -128,7 +121,7 @@ def reduce(
         return _reduce_in_pieces(z, target, criterion, statistics, factors, dz)
     ways = criterion.softcap is not None, criterion.label_smoothing > 0, dz is not None
     return standalone.launch(
-        _step, ("cross_entropy", _NAMES[z.dtype], z.shape[1], *ways, sm_limit), z.get_device(),
+        "loss_rows", "cross_entropy", (NAMES[z.dtype], z.shape[1], *ways, sm_limit), z.get_device(),
         z.data_ptr(), z.stride(0), *z.shape, target.data_ptr(), criterion.ignore_index, criterion.first,
         criterion.classes, 0 if factors is None else factors.data_ptr(), statistics.data_ptr(), statistics.stride(0),
         *map(standalone.float_bits, (*_numbers(criterion), gain_of(z.dtype))),
@@ -142,7 +135,7 @@ def rescale(sums: Tensor, factor: Tensor, dtype: torch.dtype, may_destroy: bool)
     result = torch.empty_like(sums, dtype=dtype, memory_format=torch.contiguous_format)
     if standalone.runs_on(sums) and sums.numel() and sums.is_contiguous() and sums.data_ptr() % 16 == 0:
         addresses = sums.data_ptr(), factor.data_ptr(), result.data_ptr()
-        standalone.launch(_step, ("rescale", _NAMES[dtype]), sums.get_device(), *addresses, sums.numel())
+        standalone.launch("loss_rows", "rescale", (NAMES[dtype],), sums.get_device(), *addresses, sums.numel())
     elif sums.is_cpu:  # where torch would compute the whole product first
         size = _CPU_PIECE * torch.get_num_threads()
         for source, target in zip(sums.reshape(-1).split(size), result.view(-1).split(size), strict=True):

@@ -5,14 +5,17 @@ A kernel's step is written in terms of numbered inputs, as a plan's are, and eac
 
 import functools
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
 
 from matmill import _native
 from matmill._call.arguments import IS_NVIDIA
-from matmill._plan.plan import Plan, Step
+from matmill._call.arrays import STORED_CODES
+from matmill._plan.plan import Plan
+
+NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in STORED_CODES}  # by which steps know the types
 
 
 def runs_on(x: Tensor) -> bool:
@@ -26,12 +29,18 @@ def float_bits(value: float) -> int:
 
 
 @functools.cache
-def _program(build: Callable[..., Step], choices: tuple[Hashable, ...], device: int) -> _native.Program:
-    from matmill._planner import loading  # importing matmill does not load the planner
+def _program(module: str, name: str, choices: tuple[Hashable, ...], device: int) -> _native.Program:
+    # Importing matmill loads neither the back ends nor the planner.
+    from matmill._backends.cuda import expert_rows, loss_rows
+    from matmill._planner import loading
 
+    build = getattr({"expert_rows": expert_rows, "loss_rows": loss_rows}[module], name)
     return loading.load(Plan("cuda", "", "", (build(loading.machine_of(device), *choices),)), device)
 
 
-def launch(build: Callable[..., Step], choices: tuple[Any, ...], device: int, *inputs: int) -> None:
-    """Enqueues `build(machine, *choices)` on the current stream. Its input i is `slots.numbered(...)[i]`."""
-    _program(build, choices, device).launch(device, inputs)
+def launch(module: str, name: str, choices: tuple[Any, ...], device: int, *inputs: int) -> None:
+    """Enqueues the step `module.name(machine, *choices)` of _backends/cuda on the current stream.
+
+    Its input i is `slots.numbered(...)[i]`.
+    """
+    _program(module, name, choices, device).launch(device, inputs)

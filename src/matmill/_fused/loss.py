@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from matmill._call import loss_chunks
+from matmill._call.arrays import sum_dtype
 from matmill._call.call import Call
-from matmill._call.dispatch import OPERATOR, dispatch_level
+from matmill._call.dispatch import OPERATOR, dispatch_level, needs_gradient
 from matmill._call.loss_rows import Criterion
 from matmill._fused import loss_autograd, loss_checks
 from matmill._fused.loss_autograd import SHARED, TENSORS, Loss, arguments_of, from_arguments
@@ -77,15 +77,14 @@ def _run(*arguments: Any) -> Tensor:
 
 def _run_without_data(*arguments: Any) -> Tensor:
     (product, target, _), reduction = from_arguments(arguments, 1)
-    return target.new_empty(target.shape if reduction == "none" else (), dtype=loss_chunks.sum_dtype(product.a))  # type: ignore[no-any-return]
+    return target.new_empty(target.shape if reduction == "none" else (), dtype=sum_dtype(product.a))  # type: ignore[no-any-return]
 
 
 def _differentiate(keys: Any, *arguments: Any) -> Any:
     """Only a graph with a backward pass holds the inner operators."""
     loss, _ = from_arguments(arguments, 1)
     tensors = loss_autograd.differentiable(loss.product)
-    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    if needs_gradient or forward_state._current_level >= 0 or _is_distributed(loss):
+    if needs_gradient(*tensors) or forward_state._current_level >= 0 or _is_distributed(loss):
         return _run(*arguments)
     with below_autograd():
         return LOSS.redispatch(after_autograd(keys), *arguments)

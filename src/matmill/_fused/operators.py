@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from matmill._call.dispatch import dispatch_level
+from matmill._call.dispatch import dispatch_level, needs_gradient
 from matmill._fused import autocast, autograd, backward, checks, fake, forward
 from matmill._fused.layer import BLOCK, EXPERTS, GATED, Gradients, Layer, Weight, tensors
 from matmill._fused.routing import distributed_for
@@ -42,7 +41,7 @@ def _register_forward(kind: str, operator: Any) -> None:
         layer, (for_gradients,) = layer_of(kind, arguments)
         if distributed := distributed_for(layer):
             return [distributed.run(layer)]
-        needed = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors(layer))
+        needed = needs_gradient(*tensors(layer))
         results = in_operator(autograd.record, layer, operator, keys, (*arguments[:-1], for_gradients or needed))
         return list(results if for_gradients else results[:1])
 

@@ -1,16 +1,12 @@
 """The steps of the kernels that move rows to their experts and back. _call/expert_rows.py gives their inputs."""
 
 from matmill._backends.cuda.builder import matrix_argument
-from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._backends.cuda.nvrtc import kernel_of
 from matmill._plan.machine import Machine
 from matmill._plan.plan import Step, word32, word64
 from matmill._plan.slots import Address, count_of, minimum, numbered
 
 _UNITS = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "::uint4"}
-
-
-def _kernel(name: str, machine: Machine, **choices: int | str) -> Kernel:
-    return Kernel(KERNELS / f"{name}.cu", machine.capability, (constants(**choices),))
 
 
 def _real(dtype: str) -> str:
@@ -27,7 +23,7 @@ def route(machine: Machine, ids: str, is_long: bool) -> Step:
     arguments = {"ids": word64(address), "offsets": word64(offsets), "places": word64(places)}
     arguments |= {"count": word32(count), "experts": word32(experts), "span": word32(span)}
     grid = (count_of(experts, span), 1, 1)
-    return _kernel("route", machine, Id=_id(ids)).step("sort by expert", grid, 1024 if is_long else 128, arguments)
+    return kernel_of("route", machine, Id=_id(ids)).step("sort by expert", grid, 1024 if is_long else 128, arguments)
 
 
 def gather(machine: Machine, unit_bytes: int) -> Step:
@@ -36,7 +32,7 @@ def gather(machine: Machine, unit_bytes: int) -> Step:
     arguments |= {"places": word64(places), "rows": word64(rows), "count": word64(tokens * units)}
     arguments |= {"units": word64(units), "choices": word32(choices)}
     grid = (count_of(tokens * units, 256), 1, 1)
-    return _kernel("gather", machine, Unit=_UNITS[unit_bytes]).step("gather rows", grid, 256, arguments)
+    return kernel_of("gather", machine, Unit=_UNITS[unit_bytes]).step("gather rows", grid, 256, arguments)
 
 
 def combine(
@@ -48,7 +44,7 @@ def combine(
     for name, (data, row, column) in (("ids", others[:3]), ("weights", others[3:])):
         arguments[name] = matrix_argument(Address(data, 0, 0, row, column))
     types = {"In": rows, "Out": out, "Real": _real(rows), "Weight": weights or "float32", "Id": _id(ids)}
-    kernel = _kernel(
+    kernel = kernel_of(
         "combine", machine, **types, VECTOR=vector, HAS_WEIGHTS=bool(weights), PARTS=parts, SORTED=is_sorted
     )
     return kernel.step("add up each token's rows", (count_of(tokens * vectors, 128), 1, 1), 128, arguments)
@@ -60,7 +56,7 @@ def through_gate(machine: Machine, dtype: str, weights: str, vector: int, interl
     arguments = dict(zip(names, map(word64, addresses), strict=True))
     arguments |= {"weights": matrix_argument(Address(data, 0, 0, row, column)), "vectors": word64(vectors)}
     arguments |= {"count": word32(tokens * choices), "choices": word32(choices)}
-    kernel = _kernel(
+    kernel = kernel_of(
         "through_gate", machine, In=dtype, Real=_real(dtype), Weight=weights, VECTOR=vector, INTERLEAVED=interleaved
     )
     return kernel.step("take gradients through the gate", (count_of(tokens * choices, 4), 1, 1), 128, arguments)

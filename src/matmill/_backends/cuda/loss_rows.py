@@ -1,6 +1,6 @@
 """The steps of the loss's kernels. _call/loss_rows.py gives their inputs."""
 
-from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._backends.cuda.nvrtc import kernel_of
 from matmill._plan.machine import Machine
 from matmill._plan.operands import bytes_of
 from matmill._plan.plan import Step, struct, word32, word64
@@ -32,15 +32,17 @@ def cross_entropy(
     together, threads, held = _share(machine, -(-bytes_of(dtype, columns) // 16))
     held = held if differentiates else 0
     blocks = sm_limit if sm_limit and sm_limit < machine.multiprocessors else together * machine.multiprocessors
-    choices = constants(Logit=dtype, CAPPED=capped, SMOOTHED=smoothed, DIFFERENTIATES=differentiates)
+    kernel = kernel_of(
+        "cross_entropy", machine, Logit=dtype, CAPPED=capped, SMOOTHED=smoothed, DIFFERENTIATES=differentiates
+    )
     arguments = {"rows": struct(64, **rows), "numbers": struct(32, **numbers), "held": word32(held)}
-    return Kernel(KERNELS / "cross_entropy.cu", machine.capability, (choices,)).step(
+    return kernel.step(
         "reduce rows of logits", (minimum(rows["count"], blocks), 1, 1), threads, arguments, shared_bytes=16 * held
     )
 
 
 def rescale(machine: Machine, dtype: str) -> Step:
     inputs = dict(zip(("source", "factor", "target", "count"), numbered(4), strict=True))
-    kernel = Kernel(KERNELS / "rescale.cu", machine.capability, (constants(Out=dtype),))
+    kernel = kernel_of("rescale", machine, Out=dtype)
     arguments = {name: word64(value) for name, value in inputs.items()}
     return kernel.step("scale and round", (count_of(inputs["count"], 8 * 256), 1, 1), 256, arguments)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from matmill import _cache, _native
+from matmill._plan.machine import Machine
 from matmill._plan.plan import Argument, Binary, Step
 from matmill._plan.slots import Value
 
@@ -174,3 +175,8 @@ def constants(**values: int | str) -> tuple[str, str]:
         for name, value in values.items()
     ]
     return "constants.h", "\n".join(lines) + "\n"
+
+
+def kernel_of(name: str, machine: Machine, **choices: int | str) -> Kernel:
+    """A kernel of this folder that needs no header but its `constants`."""
+    return Kernel(KERNELS / f"{name}.cu", machine.capability, (constants(**choices),))

@@ -2,6 +2,7 @@
 
 from matmill._backends.cuda.builder import Builder, matrix_argument, sizes
 from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._backends.cuda.tma import UNREAD_MAP
 from matmill._plan.plan import Argument, struct, word32, word64
 from matmill._plan.slots import ADDRESSES, ENTRIES, INNER, OUTER, TILES, K, M, N, Value, count_of
 
@@ -18,7 +19,7 @@ def upload(
     entries = builder.reserve(ENTRIES * (8 * problem.entry_words) + 4 * TILES)
     owners = entries + ENTRIES * (8 * problem.entry_words)
     maps = builder.reserve(ENTRIES * (2 * _MAP_BYTES)) if models else 0
-    a_model, b_model = models or (Argument("words64", (0,) * (_MAP_BYTES // 8)),) * 2
+    a_model, b_model = models or (UNREAD_MAP, UNREAD_MAP)
     arguments = {"entries": word64(entries), "owners": word64(owners), "maps": word64(maps)}
     arguments |= {"tile_m": word32(tile[0]), "tile_n": word32(tile[1]), "a_model": a_model, "b_model": b_model}
     for words in _PIECE_WORDS[:1] if 0 < builder.machine.capability < 70 else _PIECE_WORDS:

@@ -2,8 +2,10 @@
 
 from matmill._backends.cuda.builder import Matrix
 from matmill._plan.operands import bytes_of
-from matmill._plan.plan import Argument
+from matmill._plan.plan import Argument, unread
 from matmill._plan.slots import Value
+
+UNREAD_MAP = unread(Argument("tensor_map", ()))
 
 
 def tensor_map(x: Matrix, box_rows: Value, overrun: int = 0, box_bytes: int = 128) -> Argument:

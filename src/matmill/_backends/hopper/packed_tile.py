@@ -8,12 +8,11 @@ from matmill._backends.cuda import packed
 from matmill._backends.cuda.builder import MOST_GRID_X, Builder
 from matmill._backends.cuda.costs import Costs
 from matmill._backends.cuda.packed_ring import PackedFamily, RingCosts, takes
-from matmill._backends.cuda.tma import tensor_map
+from matmill._backends.cuda.tma import UNREAD_MAP, tensor_map
 from matmill._backends.hopper import KERNELS
 from matmill._backends.hopper.instructions import Wgmma
 from matmill._plan.machine import Machine
 from matmill._plan.operands import bytes_of
-from matmill._plan.plan import Argument
 from matmill._plan.problem import Problem
 
 # A tile's height and width, the terms of a stage, the blocks that share a multiprocessor's registers, and the ways.
@@ -93,7 +92,7 @@ class PackedTile(PackedFamily):
 
     def add_steps(self, builder: Builder) -> None:
         problem, stores_whole = builder.problem, not self.sends_to_meeting(builder.problem)
-        out = Argument("words64", (0,) * 16)
+        out = UNREAD_MAP
         if stores_whole and not problem.gate:
             out = tensor_map(builder.out, self.height, box_bytes=32)
         resident = problem.sm_limit or self.sharers * builder.machine.multiprocessors

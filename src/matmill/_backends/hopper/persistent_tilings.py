@@ -94,9 +94,9 @@ def _gated_shapes(problem: Problem) -> list[Shape]:
     if promotes(problem):
         has_blocks = problem.b_scale and problem.b_scale.rows and not tile_ring.scales_each_column(problem)
         return [Shape(128, _widths(width)) for width in ((256,) if has_blocks else (64, 128, 256))]
-    shapes = [Shape(128, _widths(128), True), Shape(128, _widths(256))]
     if problem.parts == 1:  # a gate's gradient waits for its slopes, which only ping-pong hides
         return [Shape(128, _widths(width), True) for width in (128, 192)]
+    shapes = [Shape(128, _widths(128), True), Shape(128, _widths(256))]
     if not is_k_major(problem.b.transposed()):
         return [*shapes, Shape(64, _widths(128), True)]
     if Store.of(problem, False).is_light and (problem.form == "dense" or is_k_major(problem.a)):

@@ -16,9 +16,8 @@ FAMILIES: list[type[Family]] = [Plain, Gemv, Split, Persistent, CopyFirst, Packe
 
 
 def candidates(problem: Problem, machine: Machine) -> list[Family]:
-    families: list[type[Family]] = (
-        FAMILIES if problem.typical().k else [Plain]
-    )  # without terms there is only the epilogue
+    # A product without terms has only its epilogue.
+    families: list[type[Family]] = FAMILIES if problem.typical().k else [Plain]
     if problem.gate and problem.gate.gating == "gradient":
         families = [Persistent]
     found = [each for family in families for each in family.candidates(problem, machine)]
