@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matmill._call.call import Call
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._fused.layer import Layer, Weight
 from matmill._ops import autocast
@@ -13,8 +12,7 @@ from matmill._ops import autocast
 
 def dtype_for(x: Any) -> torch.dtype | None:
     """The type that autocast gives a layer with this input, if any."""
-    device = autocast.device_type(Call(x)) if isinstance(x, Tensor) and x.dtype in WIDE_FLOATS else None
-    return None if device is None else torch.get_autocast_dtype(device)
+    return autocast.autocast_dtype(x) if isinstance(x, Tensor) and x.dtype in WIDE_FLOATS else None
 
 
 def factor(x: Any, dtype: torch.dtype) -> Any:

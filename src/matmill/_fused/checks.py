@@ -32,7 +32,7 @@ _EIGHT_BITS = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
 def check_dense(name: str, x: Any, device: Any = None) -> None:
     if not isinstance(x, Tensor) or x.layout is not strided or x.is_nested:
-        if name in ("gate", "up", "down") and not isinstance(x, Tensor):
+        if name in ("gate", "up", "down", "weight") and not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}, but must be a torch.Tensor or a packed weight")
         Tensors.check_dense(name, x)
     if device is not None and x.device != device:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from matmill._call.arguments import number
-from matmill._call.arrays import Tensors
 from matmill._call.call import Call
 from matmill._call.decoding import WIDE_FLOATS
+from matmill._fused import checks
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -33,17 +33,12 @@ def checked_settings(reduction: Any, ignore_index: Any, label_smoothing: Any, so
 
 
 def check_kinds(product: Call, target: Any) -> None:
-    Tensors.check_dense("x", product.a)
-    for name, x in (("weight", product.b), ("target", target), ("bias", product.bias)):
-        if x is None and name == "bias":
-            continue
-        if name == "weight" and not isinstance(x, Tensor):
-            raise TypeError(f"weight is a {type(x).__name__}, but must be a torch.Tensor or a packed weight")
-        Tensors.check_dense(name, x)
-        if x.device != product.a.device:
-            raise ValueError(
-                f"x is on {product.a.device} and {name} is on {x.device}; move all the tensors to one device"
-            )
+    checks.check_dense("x", product.a)
+    device = product.a.device
+    checks.check_dense("weight", product.b, device)
+    checks.check_dense("target", target, device)
+    if product.bias is not None:
+        checks.check_dense("bias", product.bias, device)
 
 
 def _check_dtypes(product: Call, target: Tensor) -> None:
@@ -67,14 +62,10 @@ def check_tensors(product: Call, target: Tensor) -> None:
     _check_dtypes(product, target)
     x, bias = product.a, product.bias
     shape = tuple(product.b.shape) if product.format is None else (*product.b.shape[:-1], product.in_features)
-    if x.dim() == 0:
-        raise ValueError("x has shape (), but needs at least one dimension")
+    checks.check_input(x)
     if len(shape) != 2 or shape[0] == 0:
         raise ValueError(f"weight has shape {shape}, but must be (classes, features), with at least one class")
-    if x.shape[-1] != shape[1]:
-        raise ValueError(
-            f"x has shape {tuple(x.shape)} and weight has shape {shape}, but their last dimensions must be equal"
-        )
+    checks.check_inputs_of("weight", shape, x)
     if target.dim() != x.dim() - 1 or target.shape != x.shape[:-1]:
         raise ValueError(
             f"target has shape {tuple(target.shape)}, but x of {tuple(x.shape)} needs {tuple(x.shape[:-1])}"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from matmill._call import expert_rows
 from matmill._call.arrays import Tensors
+from matmill._call.call import Call
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._fused import autocast, checks
 from matmill._fused.forward import with_bias_for
@@ -99,11 +100,16 @@ _register(GATHER, _gather, lambda x, places: x.new_empty(places.numel(), x.shape
 _register(COMBINE, _combine, lambda rows, places, _: rows.new_empty(places.shape[0], rows.shape[1]), _Combine.apply)
 
 
+def multiply_by(weight: Weight, call: Call) -> Any:
+    """A product with this weight, which torch sees if it must. An 8-bit one first quantizes its input."""
+    return (quantized_linear.multiply if is_eight_bit(weight) else multiply)(call, dispatch_level(call))
+
+
 def _product(rows: Tensor, weight: Weight, offsets: Tensor) -> Any:
     call = with_bias_for(weight, rows.dtype).product(rows, passed(), offsets=offsets)._replace(linear=False)
     if weight.format is None:
         call = call._replace(b=call.b.mT, b_scale=None if call.b_scale is None else call.b_scale.mT)
-    return (quantized_linear.multiply if is_eight_bit(weight) else multiply)(call, dispatch_level(call))
+    return multiply_by(weight, call)
 
 
 def _checked_rows(name: str, rows: Any, count: Any, columns: Any, like: Tensor) -> Any:

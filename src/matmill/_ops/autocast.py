@@ -89,20 +89,27 @@ def cast_elementwise(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.float() if x.dtype in _HALVES and x.dtype != dtype else x
 
 
-def device_type(call: Call) -> str | None:
-    """That of the product, if autocast is on there."""
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """That of autocast, if it is on where x lies."""
     if not has_autocast():
         return None
+    device = "cuda" if x.is_cuda else x.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def device_type(call: Call) -> str | None:
+    """That of the product, if autocast is on there."""
     first = call.a[0] if is_grouped(call) else call.a
-    device = "cuda" if first.is_cuda else first.device.type
-    return device if device != "meta" and torch.is_autocast_enabled(device) else None
+    return None if autocast_dtype(first) is None else str(first.device.type)
 
 
 def cast(call: Call) -> Call:
-    device = device_type(call)
-    if device is None or (call.a[0] if is_grouped(call) else call.a).dtype not in (*_HALVES, torch.float32):
+    if not has_autocast():
         return call
-    dtype, fields = torch.get_autocast_dtype(device), list(call)
+    first = call.a[0] if is_grouped(call) else call.a
+    if (dtype := autocast_dtype(first)) is None or first.dtype not in (*_HALVES, torch.float32):
+        return call
+    fields = list(call)
     for codes, convert, to in (
         (FACTORS, cast_factor, dtype),
         (_ELEMENTWISE, cast_elementwise, call.out_dtype or dtype),

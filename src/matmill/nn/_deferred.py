@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from matmill._call.call import Call
+from matmill._fused import autocast
 from matmill._fused.loss import cross_entropy
 from matmill._options import passed
 from matmill.nn._eight_bit import EightBit
@@ -48,13 +49,8 @@ class _Form(NamedTuple):
     inner: float | None = None
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    is_cast = not x.is_meta and x.dtype is not torch.float64 and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_cast else None
-
-
 def defer(layer: Any, x: Tensor) -> "Deferred":
-    dtype = x.dtype if isinstance(layer, EightBit) else _autocast_dtype(x) or x.dtype
+    dtype = x.dtype if isinstance(layer, EightBit) else autocast.dtype_for(x) or x.dtype
     return Deferred(Head(layer, x), _Form(x, dtype), None, None)
 
 
@@ -195,7 +191,7 @@ class Deferred:
         softcap, scale = (None, outer) if inner is None else (outer, outer * inner)
         loss = cross_entropy(head.product(x), target, reduction, ignore_index, label_smoothing, softcap, scale)
         head.has_given_loss = True
-        return loss if _autocast_dtype(x) else loss.to(dtype)
+        return loss if autocast.dtype_for(x) else loss.to(dtype)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from matmill._api import linear, matmul
-from matmill._call.dispatch import dispatch_level
+from matmill._call.dispatch import dispatch_level, needs_gradient
 from matmill._ops.activations import ACTIVATIONS
 from matmill._options import passed
 from matmill.nn._eight_bit import quantized_linear
@@ -17,7 +17,6 @@ from matmill.nn._fusion.operands import (
     are_dense,
     is_stored_transposed,
     multiply_directly,
-    needs_gradient,
     operands_of,
     packing_of,
     weight_of,

@@ -99,7 +99,8 @@ def _unpickle_block(original: type, version: int, passed_over: tuple[str, ...]) 
     """Pickles call this function, so it keeps its arguments, and the name that they store."""
     if version != PICKLE_VERSION:
         raise RuntimeError(
-            f"a fused block has version {version}, but this matmill reads only version 1; upgrade matmill"
+            f"a fused block has version {version}, but this matmill reads only version {PICKLE_VERSION}; "
+            "upgrade matmill"
         )
     key = (_Loading, original, passed_over)
     return object.__new__(

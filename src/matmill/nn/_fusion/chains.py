@@ -84,7 +84,8 @@ class _Reading(Reading):
                         self.named(gated.joined),
                         f"{paths[0]}, {first.width, first.is_interleaved, gate}",
                     )
-                call = f"{function}({INPUT}, {layers}, {down}, {tuple(gating)})"
+                settings = gating.activation, gating.limit, gating.alpha, gating.up_offset
+                call = f"{function}({INPUT}, {layers}, {down}, {settings})"
                 return _Fused(2, call, f"a gated block with {gating.activation or 'no activation'}")
         return None
 

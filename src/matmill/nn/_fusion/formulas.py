@@ -5,7 +5,9 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from matmill._fused.layer import Gating
 
 # A polynomial: the coefficient of each product of atoms. An atom is a layer's result, or a function of a polynomial.
 Terms = dict[tuple[str, ...], float]
@@ -179,15 +181,6 @@ _ACTIVATIONS: dict[str | None, Callable[[Formula], Formula]] = {
     "relu": Formula.relu,
     None: lambda x: x,
 }
-
-
-class Gating(NamedTuple):
-    """The keywords of `gated_linear`."""
-
-    activation: str | None
-    limit: float | None = None
-    alpha: float = 1.0
-    up_offset: float = 0.0
 
 
 @functools.lru_cache(maxsize=64)

@@ -7,18 +7,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from matmill import _ops
 from matmill._call.call import Gate
 from matmill._call.dispatch import dispatch_level
-from matmill._fused import entries, pairs
-from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, Gating, Weight, is_eight_bit
-from matmill._ops import quantized_linear
+from matmill._fused import entries, pairs, unfused
+from matmill._fused.layer import ABSENT, HALVES, INTERLEAVED, WEIGHT_TENSORS, Gating, Weight, is_eight_bit
+from matmill._ops.autocast import autocast_dtype
 from matmill._options import passed
 from matmill.nn._fusion.halves import halves_for_now
 from matmill.nn._fusion.in_steps import gate_in_steps, with_all_derivatives
 from matmill.nn._fusion.operands import (
     are_dense,
-    autocast_dtype,
     is_transformed,
     multiply_directly,
     weight_of,
@@ -27,7 +25,8 @@ from matmill.nn._fusion.operands import (
 
 def _are_alike(gate: Weight, up: Weight) -> bool:
     a, b = gate.values, up.values
-    return bool(a.shape == b.shape and a.dtype is b.dtype and a.stride() == b.stride() and gate[5:] == up[5:])
+    is_packed_alike = gate[WEIGHT_TENSORS:] == up[WEIGHT_TENSORS:]
+    return bool(a.shape == b.shape and a.dtype is b.dtype and a.stride() == b.stride() and is_packed_alike)
 
 
 def can_pair(gate: Any, up: Any) -> bool:
@@ -48,8 +47,7 @@ def _takes(x: Any, weight: Weight) -> bool:
 
 def _in_steps(gating: Gating, x: Tensor, gate: Weight, up: Weight, down: Weight) -> Any:
     def product(x: Tensor, weight: Weight) -> Any:
-        call = weight.product(x, passed())
-        return (quantized_linear.multiply if is_eight_bit(weight) else _ops.multiply)(call, dispatch_level(call))
+        return unfused.multiply_by(weight, weight.product(x, passed()))
 
     g = product(x, gate)
     h = gate_in_steps(gating, *((g, product(x, up)) if gating.joined is None else pairs.split(g, -1, gating.joined)))
@@ -83,7 +81,7 @@ def gated(x: Any, gate_layer: Any, up_layer: Any, down_layer: Any, settings: Seq
     gate, up = weight_of(gate_layer), weight_of(up_layer)
     if gate is None or up is None:
         return None
-    is_direct = _is_direct(x, *gate[:3], *up[:3]) and gate[5:] == up[5:]
+    is_direct = _is_direct(x, *gate[:3], *up[:3]) and gate[WEIGHT_TENSORS:] == up[WEIGHT_TENSORS:]
     if is_direct and (result := _directly(x, gate, up, down_layer, settings)) is not None:
         return result
     is_plain = are_dense(x, gate.values, up.values)

@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from matmill._call.dispatch import AUTOGRAD, dispatch_level
 from matmill._fused.layer import ABSENT, Gating, Weight
 from matmill._ops.activations import ACTIVATIONS
+from matmill._ops.autocast import autocast_dtype
 from matmill._options import chosen, options
 from matmill._torch_internals import is_legacy_batched
-from matmill.nn._fusion.operands import autocast_dtype
 
 
 def gate_in_steps(gating: Gating, g: Tensor, u: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from matmill._call import runtime
 from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._call.call import Call
 from matmill._fused.layer import Weight
-from matmill._torch_internals import forward_state, has_autocast, has_transforms
+from matmill._torch_internals import forward_state, has_transforms
 from matmill.nn._eight_bit import EightBit
 from matmill.nn._inputs import FLOATS
 from matmill.nn._packed import Packed
@@ -75,10 +75,6 @@ def multiply_directly(call: Call) -> Any:
         return None
 
 
-def needs_gradient(*tensors: Any) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 def is_transformed() -> bool:
     """By torch.func, or for forward-mode derivatives."""
     return has_transforms() or forward_state._current_level >= 0  # type: ignore[no-any-return]
@@ -93,9 +89,3 @@ def are_dense(x: Any, *tensors: Any) -> bool:
             if each.layout is not torch.strided:
                 return False
     return x is not None and not x.is_nested and x.dtype in FLOATS
-
-
-def autocast_dtype(x: Any) -> torch.dtype | None:
-    """That of autocast, if it is on where x lies."""
-    device = x.device.type if has_autocast() else "meta"
-    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None

@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from matmill._api import linear, quantize
 from matmill._call.decoding import WIDE_FLOATS
-from matmill._call.dispatch import AUTOGRAD, DIRECT, dispatch_level
+from matmill._call.dispatch import AUTOGRAD, DIRECT, dispatch_level, needs_gradient
 from matmill._ops import compute, quantized_linear, shortcut
+from matmill._ops.autocast import autocast_dtype
 from matmill._ops.schemas import LIBRARY
 from matmill._options import passed
 from matmill._torch_internals import is_exporting, profiler_state
@@ -22,11 +23,9 @@ from matmill.nn._fusion import side_by_side
 from matmill.nn._fusion.operands import (
     Operands,
     are_dense,
-    autocast_dtype,
     is_stored_transposed,
     is_transformed,
     multiply_directly,
-    needs_gradient,
     operands_of,
     packing_of,
     shape_of,
