@@ -5,22 +5,17 @@ import json
 
 import pytest
 import torch
+from support.commands import command
 from support.processes import output_of, start_python
-from typer.testing import CliRunner
 
 import matmill
 from matmill import _cache
-from matmill._cli import app
 from matmill._cli.bench import measure
 from matmill._cli.bench.case import Case
 from matmill._cli.bench.other_cases import Experts, Listed, Quantizing
 from matmill._cli.bench.report import Report
 from matmill._cli.bench.roofline import Roofline
 from matmill._cli.bench.suites import SUITES
-
-
-def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 @pytest.fixture
@@ -32,7 +27,7 @@ def shapes(tmp_path):
 
 def test_bench_checks_prints_and_writes(shapes, tmp_path):
     folder = tmp_path / "new" / "results"
-    result = run("bench", "--shape", "16x24x32", "--batch", 2, "--shapes", shapes, "--output", folder, "--profile")
+    result = command("bench", "--shape", "16x24x32", "--batch", 2, "--shapes", shapes, "--output", folder, "--profile")
     assert result.exit_code == 0, result.output
     for expected in ("[2/2]", "2 of 16x24x32 NT bfloat16", "3x40x64 TN float32", "TFLOPS", "TB/s", "roofline"):
         assert expected in result.output
@@ -59,11 +54,11 @@ def test_bench_checks_prints_and_writes(shapes, tmp_path):
 )
 def test_bench_takes_quantized_cases_and_checks_them(case, monkeypatch, tmp_path):
     monkeypatch.setitem(SUITES, "own", [case])
-    result = run("bench", "own", "--output", tmp_path, "--profile")
+    result = command("bench", "own", "--output", tmp_path, "--profile")
     assert (result.exit_code, str(case) in result.output) == (0, True), result.output
     monkeypatch.setattr(matmill, "matmul", lambda a, b, real=matmill.matmul, **_: real(a, b))
     monkeypatch.setattr(matmill, "quantize", lambda x, real=matmill.quantize, **keywords: real(x * 2, **keywords))
-    assert "is wrong" in run("bench", "own").output
+    assert "is wrong" in command("bench", "own").output
 
 
 @pytest.mark.parametrize(
@@ -76,11 +71,11 @@ def test_bench_takes_quantized_cases_and_checks_them(case, monkeypatch, tmp_path
 )
 def test_bench_takes_grouped_cases_and_checks_them(case, monkeypatch, tmp_path):
     monkeypatch.setitem(SUITES, "own", [case])
-    result = run("bench", "own", "--output", tmp_path)
+    result = command("bench", "own", "--output", tmp_path)
     assert (result.exit_code, str(case) in result.output) == (0, True), result.output
     monkeypatch.setattr(matmill, "grouped_matmul", functools.partial(matmill.grouped_matmul, alpha=1.01))
     monkeypatch.setattr(matmill, "ragged_matmul", functools.partial(matmill.ragged_matmul, activation="relu"))
-    assert "is wrong" in run("bench", "own").output
+    assert "is wrong" in command("bench", "own").output
 
 
 @pytest.mark.parametrize("fault", [0.5, float("nan")])
@@ -91,14 +86,16 @@ def test_one_wrong_element_fails_the_run(fault, monkeypatch):
         return result
 
     monkeypatch.setattr(matmill, "matmul", faulty)
-    result = run("bench", "--shape", "64x64x64")
+    result = command("bench", "--shape", "64x64x64")
     assert (result.exit_code, "64x64x64 NT bfloat16 is wrong" in result.output) == (1, True)
 
 
 @pytest.mark.parametrize("size", [2**24, 2**40])
 def test_bench_goes_on_after_a_shape_that_is_too_large(size, tmp_path):
     large = f"{size}x{size}x{size}"
-    result = run("bench", "--shape", "8x8x8", "--shape", large, "--shape", "8x8x16", "--output", tmp_path, "--profile")
+    result = command(
+        "bench", "--shape", "8x8x8", "--shape", large, "--shape", "8x8x16", "--output", tmp_path, "--profile"
+    )
     assert result.exit_code == 1 and f"matmill: {large} NT bfloat16 is too large for the memory" in result.output
     assert "1 of 3 cases did not finish" in result.output and "allocat" not in result.output
     document = json.loads((tmp_path / "results.json").read_text())
@@ -114,7 +111,7 @@ def test_bench_keeps_its_finished_cases_when_it_is_interrupted(tmp_path, monkeyp
         return real(a, b)
 
     monkeypatch.setattr(matmill, "matmul", interrupted)
-    result = run("bench", "--shape", "8x8x8", "--shape", "8x8x16", "--shape", "8x8x24", "--output", tmp_path)
+    result = command("bench", "--shape", "8x8x8", "--shape", "8x8x16", "--shape", "8x8x24", "--output", tmp_path)
     assert (result.exit_code, "2 of 3 cases did not finish" in result.output) == (130, True), result.output
     assert "Geometric mean" in result.output and (tmp_path / "speedups.png").exists()
     assert len(json.loads((tmp_path / "results.json").read_text())["results"]) == 1
@@ -148,28 +145,28 @@ def test_each_row_names_its_peer_and_a_beaten_roofline_is_flagged(tmp_path):
     ],
 )
 def test_bad_arguments(arguments, message):
-    result = run(*arguments)
+    result = command(*arguments)
     assert (result.exit_code, message in result.output) == (2, True), result.output
 
 
 def test_tune(shapes, own_cache):
-    result = run("tune", "--shapes", shapes)
+    result = command("tune", "--shapes", shapes)
     assert (result.exit_code, "3x40x64 TN float32" in result.output) == (0, True), result.output
-    assert ("1 results in" in run("cache").output) == torch.cuda.is_available()
+    assert ("1 results in" in command("cache").output) == torch.cuda.is_available()
 
 
 @pytest.mark.gpu
 def test_tune_goes_on_after_a_shape_that_is_too_large(shapes, own_cache):
     shapes.write_text(f"m,n,k\n{2**20},8,{2**20}\n8,256,256\n")
-    result = run("tune", "--shapes", shapes)
+    result = command("tune", "--shapes", shapes)
     assert (result.exit_code, f"{2**20}x8x{2**20} NT bfloat16 is too large" in result.output) == (1, True), (
         result.output
     )
-    assert "1 results in" in run("cache").output
+    assert "1 results in" in command("cache").output
 
 
 def test_info_gives_each_back_end_and_a_reason():
-    output = run("info").output
+    output = command("info").output
     assert "cpu: works" in output and "matmill: " not in output
     assert "hopper: works" in output if torch.cuda.is_available() else "hopper: does not work here\n  - " in output
 
@@ -179,10 +176,10 @@ def test_cache_clears_only_what_is_asked_and_only_its_own(own_cache):
     tuning, foreign = _cache.tuning_folder() / "gpu-1sm.json", _cache.kernel_folder() / "notes.bin"
     for path in (tuning, foreign):
         _cache.write_atomically(path, b"{}")
-    assert "kernels: 1 " in run("cache").output
-    assert "kernels: 0 " in run("cache", "--clear").output
+    assert "kernels: 1 " in command("cache").output
+    assert "kernels: 0 " in command("cache", "--clear").output
     assert tuning.exists()
-    assert "tuning: none" in run("cache", "--clear-tuning").output
+    assert "tuning: none" in command("cache", "--clear-tuning").output
     assert foreign.exists()
 
 
