@@ -48,6 +48,24 @@ def test_children_of_a_process_that_has_imported_matmill_share_their_threads_wit
     assert printed(code) == "[2, 2, 0, 2, 2, 4, 4, 2]"
 
 
+def test_a_child_runs_the_packed_products_and_the_fused_layers_that_its_parent_has_run():
+    code = """
+        import matmill
+        def layers():
+            x, ids = torch.ones(512, 256), torch.zeros(512, 1, dtype=torch.int64)
+            w = torch.full((1, 256, 256), 2.0**-8)
+            results = [
+                matmill.linear(x, matmill.pack(w[0], "mxfp4")),
+                matmill.gated_linear(x, w[0], w[0], activation="relu"),
+                matmill.experts(x, ids, x[:, :1], w, w, w, activation="relu"),
+                matmill.linear_cross_entropy(x, w[0], ids[:, 0]).exp() / 256,
+            ]
+            return sum(numpy.allclose(each.numpy(), 1) for each in results)
+        print(layers(), in_child(layers))
+    """
+    assert printed(code) == "4 4"
+
+
 @pytest.mark.parametrize("before", ["", "use_torch()"])
 def test_a_child_that_imports_matmill_itself_has_threads_and_so_has_its_child(before):
     code = f"""

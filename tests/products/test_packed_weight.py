@@ -11,6 +11,7 @@ from support import STORED_FILES
 from support.operator_cases import DEVICES
 from support.packed_cases import E2M1, GROUP_SIZES, NF4, Codes, random_codes, relative_rms
 from support.packed_edges import FORMATS, guarded, weight_of
+from support.tensors import laid_out
 from torch.testing import assert_close
 
 import matmill
@@ -281,6 +282,14 @@ def test_pack_of_nothing_and_in_any_mode(format):
     assert_same(weight, pack(wide, format))
     (matmill.linear(x, weight) - matmill.linear(x, rebuilt)).sum().backward()
     assert not x.grad.any()
+
+
+@each_format
+def test_pack_reads_any_view(format):
+    wide = laid_out((6, 131), "Nu", F32, "cpu", torch.nan).normal_()
+    row = wide[0].as_strided((1, 131), (2**40 + 1, 1))
+    for view in (wide, wide[::2, 1:], wide[:, ::2], wide[0].expand(3, -1), row, torch._neg_view(wide)):
+        assert_same(pack(view, format), pack(torch.tensor(view.tolist()), format))
 
 
 def from_codes(format="int4", **changes):
