@@ -69,7 +69,7 @@ def _found(patterns, name):
 
 
 def write_json(path, content):
-    path.write_text(json.dumps(content, indent=2, sort_keys=True))
+    path.write_text(json.dumps(content, indent=2))
 
 
 def read_tensors(folder):

@@ -120,17 +120,17 @@ def write_gptq(
     """GPTQ's tensors, rounded to nearest. The config does not name the wide layers, except in `dynamic`.
 
     `desc_act` shuffles the inputs among the groups, unless the groups are static. `dynamic` maps patterns, of which
-    the first that matches a name from its start counts, to other settings; a pattern after "-:" leaves layers wide.
-    `zero_biases` gives every quantised layer a bias, as old AutoGPTQ did.
+    the first that matches a name from its start counts, to other settings. A pattern after "-:" leaves layers wide,
+    and goes before the others wherever it stands. `zero_biases` gives every layer a bias, as old AutoGPTQ did.
     """
     draft = Draft(model, folder, skip, also)
     generator = torch.Generator().manual_seed(0)
     defaults = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
     for name in draft.layers:
-        rule = next((rule for rule in dynamic or {} if re.match(re.sub(r"^[+-]:", "", rule), name)), None)
-        if rule and rule.startswith("-:"):
+        rules = [rule for rule in dynamic or {} if re.match(re.sub(r"^[+-]:", "", rule), name)]
+        if any(rule.startswith("-:") for rule in rules):
             continue
-        own = defaults | (dynamic[rule] if rule else {})
+        own = defaults | (dynamic[rules[0]] if rules else {})
         weight = draft.weight(name)
         groups = _groups(weight, own["group_size"])
         if own["desc_act"] and not static_groups:
@@ -171,6 +171,8 @@ def write_awq(model, folder, group_size=128, *, skip=(), also=()):
     # The head goes without saying, and real configs name a router by its last part, or by its last two.
     routers = {"block_sparse_moe.gate": "gate", "mlp.gate": "mlp.gate"}
     kept = {routers.get(".".join(name.split(".")[-2:]), name) for name in draft.kept} - {"lm_head"}
+    # Readers look for these anywhere in a name, so DeepSeek's router, which would match mlp.gate_proj, is not listed.
+    kept = [part for part in kept if not any(part in name for name in draft.layers)]
     config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "version": "gemm", "zero_point": True}
     return draft.finish(config | {"modules_to_not_convert": sorted(kept) or None})
 
