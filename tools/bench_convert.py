@@ -27,7 +27,7 @@ from transformers import AutoModelForCausalLM
 
 from matmill._tuner import timing
 from matmill.nn import convert, revert
-from matmill.nn._convert import Scheme
+from matmill.nn._selection import Scheme
 
 PEER = "unconverted"
 # Of the logits. Random weights amplify rounding far more than trained ones, and two formats round activations too.

@@ -36,7 +36,7 @@ from model_steps import DEVICE, PROMPT, STEPS, Decoding, Prefill, Step, Training
 from matmill._cli.bench.kernels import top_kernels
 from matmill._tuner import timing
 from matmill.nn import convert, revert
-from matmill.nn._convert import Scheme
+from matmill.nn._selection import Scheme
 
 MODELS: dict[str, Callable[[bool], Any]] = {"llama": llama, "moe": moe}
 VARIANTS = ("torch", "matmill", "torch-compiled", "matmill-compiled")

@@ -136,20 +136,23 @@ nb::object quantize_and_multiply(nb::handle record) {
       (call[BIAS] && call[BIAS]->dtype != x.dtype && call[BIAS]->dtype != DType::float32))
     return nb::none();
   Array q = x, scale = x, scratch = x, result;
-  q.dtype = call[B]->dtype, scale.dtype = DType::float32, scale.shape[x.rank - 1] = 1;
+  const bool has_blocks = call.scaled_by(B_SCALE).along_k(*call[B_SCALE]).size > 1;
+  const i64 k = x.shape[x.rank - 1], blocks = has_blocks ? ceil_div(k, SCALE_BLOCK) : 1;
+  q.dtype = call[B]->dtype, scale.dtype = DType::float32, scale.shape[x.rank - 1] = blocks;
   q.make_contiguous(), scale.make_contiguous();
   call.arrays[A] = &q, call.arrays[A_SCALE] = &scale, call.out_dtype = x.dtype, call.options.allow_tf32 = false;
   check(call, result);
   if (result.empty()) return nb::none();
 
   const i64 rows = std::accumulate(x.shape, x.shape + x.rank - 1, i64(1), std::multiplies());
-  const i64 scale_offset = ceil_div(rows * x.shape[x.rank - 1], ALIGNMENT) * ALIGNMENT;
-  scratch.rank = 1, scratch.shape[0] = ceil_div(scale_offset + bytes_of(scale.dtype, rows), bytes_of(x.dtype));
+  const i64 scale_offset = ceil_div(rows * k, ALIGNMENT) * ALIGNMENT;
+  scratch.rank = 1, scratch.shape[0] = ceil_div(scale_offset + bytes_of(scale.dtype, rows * blocks), bytes_of(x.dtype));
   scratch.make_contiguous();
   const nb::object made = call.allocator(result), owner = call.allocator(scratch);
   q.data = scratch.data, scale.data = scratch.data + scale_offset;
 
-  const Problem steps[] = {quantization(x, q, scale, {1, WHOLE_AXIS}, Backend::any), canonical(call, result)};
+  const GroupSize columns = has_blocks ? SCALE_BLOCK : WHOLE_AXIS;
+  const Problem steps[] = {quantization(x, q, scale, {1, columns}, Backend::any), canonical(call, result)};
   ProgramHandle found[2];
   for (int i = 0; x.device != CPU && i < 2; ++i)
     if (!(found[i].program = program_for(signature_of(steps[i])))) return nb::none();

@@ -64,7 +64,9 @@ def _buffer(x: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
 def _logits(product: Call, x: Tensor, z: Tensor) -> None:
     scale = None
     if product.b_scale is not None:
-        x, scale = quantization.quantize(x, product.b.dtype, (1, None), product.options[0])
+        x, scale = quantization.quantize(
+            x, product.b.dtype, quantization.input_block(product.b_scale), product.options[0]
+        )
     runtime.multiply(product._replace(a=x, a_scale=scale, out=z, out_dtype=z.dtype))
 
 
@@ -89,7 +91,7 @@ def run(
     if product.bias is not None and product.bias.dtype is not logits.dtype:
         product = product._replace(bias=product.bias.to(wide))
     if dx is not None and product.b_scale is not None:
-        weight = weight.to(x.dtype).mul_(product.b_scale)
+        weight = quantization.dequantize(weight, product.b_scale, x.dtype)
     alpha = criterion.scale / loss_rows.gain_of(x.dtype)
     for start in range(0, tokens, step):
         rows, count = slice(start, start + step), min(step, tokens - start)

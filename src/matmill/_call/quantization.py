@@ -1,13 +1,16 @@
-"""From the arguments of `quantize` to a call of the native runtime."""
+"""From the arguments of `quantize` to a call of the native runtime, and from 8-bit weights back to wide ones."""
 
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from matmill import _native
 from matmill._call import arguments, runtime
 from matmill._call.arrays import DTYPE_NAMES, TORCH_DTYPES, Kind, Tensors, kind_of
 from matmill._call.call import QuantizeCall
+from matmill._plan.operands import SCALE_BLOCK
 from matmill._plan.problem import BLOCK_EXTENTS
 
 SMALLEST_SCALE = 2.0**-126  # so that it has a reciprocal, and a block of zeros stays zeros
@@ -85,3 +88,23 @@ def quantize(x: Any, dtype: Any, block: Any, backend: str | None) -> tuple[Any, 
     elif not (arguments.is_native(x, backend) and _native.quantize(call)):
         runtime.triton_launcher().quantize(call)
     return q, scale
+
+
+def input_block(weight_scale: Tensor, k_is_last: bool = True) -> tuple[int, int | None]:
+    """How an 8-bit layer quantizes its input: by rows, and in blocks along K if its weight has those."""
+    has_blocks = weight_scale.dim() > 1 and weight_scale.shape[-1 if k_is_last else -2] > 1
+    return 1, SCALE_BLOCK if has_blocks else None
+
+
+def dequantize(qweight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Every float type holds the 8-bit values exactly, so it rounds once, and needs little other memory."""
+    values, scale = qweight.to(dtype, copy=True), torch.atleast_2d(weight_scale)
+    if scale.shape[-2] not in (1, values.shape[-2]):
+        scale = scale.repeat_interleave(SCALE_BLOCK, -2)[..., : values.shape[-2], :]
+    if scale.shape[-1] in (1, values.shape[-1]):
+        return values.mul_(scale)
+    whole = values.shape[-1] // SCALE_BLOCK
+    values[..., : whole * SCALE_BLOCK].unflatten(-1, (whole, SCALE_BLOCK)).mul_(scale[..., :whole, None])
+    if whole < scale.shape[-1]:
+        values[..., whole * SCALE_BLOCK :].mul_(scale[..., whole:])
+    return values

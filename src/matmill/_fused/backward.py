@@ -8,10 +8,10 @@ from torch import Tensor
 from matmill._call import expert_rows, gated, runtime
 from matmill._call.arrays import Tensors
 from matmill._call.call import Call
+from matmill._call.quantization import dequantize
 from matmill._fused import pairs
 from matmill._fused.layer import HALVES, INTERLEAVED, Gradients, Layer, Weight, inputs_of, is_eight_bit, of_gate_and_up
 from matmill._ops.fake import is_transposed
-from matmill._ops.quantized_linear import dequantize
 from matmill._options import Passed
 
 Found = dict[str, Tensor]  # by the fields of Gradients, and on the way by other names too

@@ -16,21 +16,14 @@ from matmill._call.call import Call, Gate
 from matmill._fused import pairs
 from matmill._fused.layer import BLOCK, EXPERTS, GATED, WEIGHT_TENSORS, Gating, Layer, Weight, hidden_size, is_eight_bit
 from matmill._options import Passed
-from matmill._plan.operands import SCALE_BLOCK
 
 _MOST_INDEXED = 64  # assignments
 # About as many bytes can be read in the time that it takes to sort the rows.
 _SPARE_BYTES_ON_GPU, _SPARE_BYTES_ON_CPU = 24_000_000, 2_000_000
 
 
-def _has_blocks(weight: Weight) -> bool:
-    """Whether an 8-bit weight's scales change along K."""
-    return bool(weight.scales.dim() and weight.scales.shape[-1] > 1)
-
-
 def _quantized(x: Tensor, weight: Weight, options: Passed) -> tuple[Tensor, Tensor]:
-    block = (1, SCALE_BLOCK if _has_blocks(weight) else None)
-    return quantization.quantize(x, weight.values.dtype, block, options[0])
+    return quantization.quantize(x, weight.values.dtype, quantization.input_block(weight.scales), options[0])
 
 
 def with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
@@ -45,10 +38,8 @@ def _multiply(call: Call, weight: Weight) -> Any:
     """For an 8-bit weight it quantizes a, unless that comes with its scale."""
     if weight.scales is None or weight.format is not None or call.a_scale is not None:
         return runtime.multiply(call)
-    if call.out_dtype is call.a.dtype and not _has_blocks(weight):
-        result = _native.quantize_and_multiply(call)
-        if result is not None:
-            return result
+    if call.out_dtype is call.a.dtype and (result := _native.quantize_and_multiply(call)) is not None:
+        return result
     q, scale = _quantized(call.a, weight, call.options)
     return runtime.multiply(call._replace(a=q, a_scale=scale))
 

@@ -1,4 +1,4 @@
-"""The product of an 8-bit layer, which first quantizes each row of x. Its derivatives ignore that rounding.
+"""The product of an 8-bit layer, which first quantizes x. Its derivatives ignore that rounding.
 
 Its Call has the wide x as `a`, and no `a_scale`.
 """
@@ -13,24 +13,12 @@ from torch.compiler import is_dynamo_compiling
 from matmill import _native
 from matmill._call.call import ARRAYS, Call
 from matmill._call.dispatch import AUTOGRAD, OPERATOR
+from matmill._call.quantization import dequantize, input_block
 from matmill._ops import autograd, batching, compute, derivatives, fake
 from matmill._ops.activations import ACTIVATIONS
 from matmill._ops.routing import distributed_for
 from matmill._ops.schemas import QUANTIZED_LINEAR, dispatch, tensors
-from matmill._plan.operands import SCALE_BLOCK
 from matmill._torch_internals import disable_autocast, forward_state, profiler_event
-
-
-def dequantize(qweight: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Every float type holds the 8-bit values exactly, so it rounds once, and needs little other memory."""
-    values, scale = qweight.to(dtype, copy=True), torch.atleast_2d(weight_scale)
-    if scale.shape[-2] not in (1, values.shape[-2]):
-        scale = scale.repeat_interleave(SCALE_BLOCK, -2)[..., : values.shape[-2], :]
-    if scale.shape[-1] in (1, values.shape[-1]):
-        return values.mul_(scale)
-    for block in range(scale.shape[-1]):
-        values[..., block * SCALE_BLOCK : (block + 1) * SCALE_BLOCK].mul_(scale[..., block, None])
-    return values
 
 
 def call_of(
@@ -69,7 +57,7 @@ def _in_two_steps(way: Any, call: Call) -> Any:
     dtype, bias = call.a.dtype, call.bias
     if bias is not None and bias.dtype is not dtype:  # as under autocast
         bias = bias.float()
-    q, scale = way.quantize(call.a, call.b.dtype, 1, None, *call.options)
+    q, scale = way.quantize(call.a, call.b.dtype, *input_block(call.b_scale, call.linear), *call.options)
     return way.multiply(call._replace(a=q, a_scale=scale, bias=bias, out_dtype=dtype))
 
 

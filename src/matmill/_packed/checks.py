@@ -12,7 +12,7 @@ from matmill._call.decoding import CODE_BITS, WIDE_FLOATS
 from matmill._plan.operands import FORMATS, Format
 
 
-def _one_of(choices: Any) -> str:
+def one_of(choices: Any) -> str:
     *others, last = (str(each).removeprefix("torch.") for each in choices)
     return f"{', '.join(others)} or {last}" if others else last
 
@@ -20,7 +20,7 @@ def _one_of(choices: Any) -> str:
 def format_of(name: Any) -> Format:
     if not isinstance(name, str) or name not in FORMATS:
         error = ValueError if isinstance(name, str) else TypeError
-        raise error(f"format is {name!r}, but must be {_one_of(map(repr, FORMATS))}")
+        raise error(f"format is {name!r}, but must be {one_of(map(repr, FORMATS))}")
     return FORMATS[name]
 
 
@@ -32,7 +32,7 @@ def group_size_of(format: str, size: Any, k: int) -> int:
         return sizes[0]
     is_whole = isinstance(size, Integral) and not isinstance(size, bool)
     if not is_whole or min(size, k) not in sizes:
-        wanted = _one_of(each or f"the row ({k} or more)" for each in choices)
+        wanted = one_of(each or f"the row ({k} or more)" for each in choices)
         raise (ValueError if is_whole else TypeError)(
             f"group_size is {size!r}, but the format {format!r} takes {wanted}"
         )
@@ -58,7 +58,7 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...]) -> None:
     Tensors.check_dense(name, x)
     Tensors.check_plain(name, x)
     if x.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {x.dtype}, but must be {_one_of(dtypes)}")
+        raise TypeError(f"{name} has dtype {x.dtype}, but must be {one_of(dtypes)}")
 
 
 def check_matrices(name: str, x: Any, dtypes: tuple[torch.dtype, ...]) -> None:

@@ -11,9 +11,11 @@ from matmill._api import quantize
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.frozen import FrozenParameter, thawed
+from matmill._call.quantization import dequantize, input_block
 from matmill._native import quantize_and_multiply
 from matmill._ops.quantized_linear import directly, multiply
 from matmill._options import passed
+from matmill._plan.operands import SCALE_BLOCK
 from matmill.nn._inputs import is_making_graph
 from matmill.nn._quantized import Quantized, check_version
 
@@ -30,15 +32,26 @@ class EightBitWeight(NamedTuple):
     def shape(self) -> torch.Size:
         return self.qweight.shape
 
+    @property
+    def block(self) -> tuple[int, int | None]:
+        """The rows and the columns that share a scale. Only a checkpoint's weight has other than one row."""
+        has_rows = self.weight_scale.shape[-2] == self.qweight.shape[-2]
+        return 1 if has_rows else SCALE_BLOCK, input_block(self.weight_scale)[1]
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """With a scale to each row it need ask for no shape, which torch.fx could not tell."""
-        return self.qweight.to(dtype, copy=True).mul_(self.weight_scale)
+        if isinstance(self.qweight, torch.fx.Proxy):  # it can tell no shape
+            return self.qweight.to(dtype, copy=True).mul_(self.weight_scale)
+        return dequantize(self.qweight, self.weight_scale, dtype)
+
+    def as_parameters(self) -> "EightBitWeight":
+        with torch.inference_mode(False):
+            return EightBitWeight(*(nn.Parameter(each, requires_grad=False) for each in self))
 
 
-def eight_bit_weight(wide: Tensor, dtype: torch.dtype) -> EightBitWeight:
+def eight_bit_weight(wide: Tensor, dtype: torch.dtype, block: tuple[int, int | None] = (1, None)) -> EightBitWeight:
     """One scale to a row is the fastest, and costs distilgpt2 no perplexity in int8."""
     with torch.inference_mode(False), torch.no_grad():
-        return EightBitWeight(*(nn.Parameter(each, requires_grad=False) for each in quantize(wide, dtype)))
+        return EightBitWeight(*quantize(wide, dtype, block)).as_parameters()
 
 
 def quantized_linear(
@@ -64,7 +77,7 @@ class EightBit(Quantized):
 
     _TENSORS = ("qweight", "weight_scale")
     qweight: Tensor  # (N, K)
-    weight_scale: Tensor  # (N, 1)
+    weight_scale: Tensor  # (N, 1), or from a checkpoint one for each block of 1 x 128 or 128 x 128
     # The version of the state. As a parameter it has the dtype that the weight would have now, and it comes before the
     # other two, because a model's dtype is commonly read from its first parameter.
     _extra_state: Tensor
@@ -95,12 +108,16 @@ class EightBit(Quantized):
     def _held(self) -> EightBitWeight:
         return EightBitWeight(self.qweight, self.weight_scale)
 
+    def take_from(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        state.pop(prefix + "_extra_state", None)
+        return {"weight": EightBitWeight(*(state.pop(prefix + name) for name in self._TENSORS))}
+
     def _wide_dtype(self) -> torch.dtype:
         dtype = self._extra_state.dtype
         return self._last_dtype if dtype is torch.int32 else dtype
 
     def _quantized_alike(self, wide: Tensor) -> EightBitWeight:
-        return eight_bit_weight(wide, self.qweight.dtype)
+        return eight_bit_weight(wide, self.qweight.dtype, self._held().block)
 
     def store(self, weight: Any, wide_dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
@@ -126,7 +143,7 @@ class EightBit(Quantized):
             self._last_dtype = version.dtype
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         if "_weight_dtype" in state:  # a pickle of the first release
             self.store(self._held(), vars(self).pop("_weight_dtype"))
         self._freeze()

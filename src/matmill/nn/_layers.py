@@ -11,7 +11,8 @@ import torch.fx
 from torch import Tensor, nn
 
 from matmill._api import linear, matmul
-from matmill.nn._eight_bit import EightBit, eight_bit_weight
+from matmill._packed.weight import PackedWeight
+from matmill.nn._eight_bit import EightBit, EightBitWeight, eight_bit_weight
 from matmill.nn._inputs import can_multiply
 from matmill.nn._packed import Packed
 
@@ -146,4 +147,11 @@ def quantize_layer(layer: Any, form: Form, weight: Any) -> None:
     wide_dtype = layer.weight.dtype
     change_class(layer, form)
     vars(layer).pop("_spared_dtype", None)
+    layer.store(weight, wide_dtype)
+
+
+def hold(layer: Any, weight: PackedWeight | EightBitWeight, wide_dtype: torch.dtype) -> None:
+    """As `quantize_layer`, for a weight of either kind from a checkpoint."""
+    form, weight = (PACKED, weight) if isinstance(weight, PackedWeight) else (EIGHT_BIT, weight.as_parameters())
+    change_class(layer, form)
     layer.store(weight, wide_dtype)

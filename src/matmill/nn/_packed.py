@@ -104,12 +104,16 @@ class Packed(Quantized):
     def _held(self) -> PackedWeight:
         return PackedWeight(self._tensors(), *self._packing, self._weight_dtype)
 
+    def take_from(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        own: Any = [None if self._buffers[name] is None else state.pop(prefix + name) for name in self._TENSORS]
+        return {"weight": PackedWeight(tuple(own[:-1]), *self._packing, self._weight_dtype)}
+
     def _wide_dtype(self) -> torch.dtype:
         return self._weight_dtype
 
     def _quantized_alike(self, wide: Tensor) -> PackedWeight:
         format, group_size, k = self._packing
-        return packed_weight(wide, format, group_size if wide.shape[-1] == k else None)
+        return packed_weight(wide, format, group_size if wide.shape[-1] == k else None, self.zeros is None)
 
     def _version_numbers(self) -> list[int]:
         format, group_size, k = self._packing
@@ -156,7 +160,7 @@ class Packed(Quantized):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self._check_version(self._buffers, "")
         if torch.float8_e4m3fn in self._dtypes_for("scales"):
             self.scales = self.scales.view(torch.float8_e4m3fn)

@@ -1,5 +1,6 @@
 """What all quantized layers share: the read-only `weight`, moving without casting, and the checks on a state."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, NoReturn, Protocol, Self
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from matmill._call.frozen import thawed
 from matmill._torch_internals import is_symbolic_tracing
 from matmill.nn._inputs import FLOATS, can_multiply, is_making_graph, is_tracing
+from matmill.nn._libraries import HoldsCodes
 from matmill.nn._read_only import ReadOnlyWeight
 
 # The key by which the state of each kind of layer is known, and what to tell a layer of another kind.
@@ -49,7 +51,7 @@ class ChecksState(nn.Module):
         raise NotImplementedError
 
 
-class Quantized(ChecksState):
+class Quantized(ChecksState, HoldsCodes):
     """A subclass goes before a converted class among the bases, and has other tensors in place of `weight`.
 
     `weight` stays among the parameters as None, so that torch's parametrizations get far enough for us to refuse them.
@@ -126,8 +128,12 @@ class Quantized(ChecksState):
         shape, strides = ((k, n), (1, k)) if transposed else ((n, k), (k, 1))
         weight = ReadOnlyWeight(shape, strides, dtype, tensors[0].device, dequantized)
         weight.held, weight.codes, weight.form = held, tensors[0], (self._scheme(), transposed)  # for a tied layer
+        weight.assign = functools.partial(self.register_parameter, "weight")
         weight._is_param = True  # isinstance() then takes it for a Parameter
         return weight
+
+    def quantized_names(self) -> tuple[str]:
+        return ("weight",)
 
     def weight_identity(self) -> Hashable:
         """The same for layers that share their weight."""
@@ -194,6 +200,12 @@ class Quantized(ChecksState):
         self._check_version(state, prefix)
         for name in self._TENSORS:
             stored, own = state.get(prefix + name), getattr(self, name)
+            is_whole = all(prefix + each in state for each in (self._TENSORS[0], self._TENSORS[-1]))
+            if is_whole and (stored is None) != (own is None):
+                raise RuntimeError(
+                    f"the state has {'no ' * (stored is None)}{prefix}{name}, unlike its layer; load it into a model "
+                    "that was made in the same way"
+                )
             if not isinstance(stored, Tensor) or own is None:
                 continue
             if stored.dtype not in self._dtypes_for(name):

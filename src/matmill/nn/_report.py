@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from matmill.nn import _loss_choice
-from matmill.nn._convert import module_names, never_called, obstacle_of
+from matmill.nn import _loss_choice, _notes
 from matmill.nn._experts.conversion import is_experts, reported
 from matmill.nn._fusion.summary import fusion_lines, name_lines
 from matmill.nn._inputs import place_of
 from matmill.nn._layers import Linear, has_own_forward, is_conv1d
 from matmill.nn._packed import Packed
 from matmill.nn._quantized import Quantized
+from matmill.nn._selection import module_names, never_called, obstacle_of
 
 
 class _Weight(NamedTuple):
@@ -93,7 +93,7 @@ def report(model: nn.Module) -> Report:
     coverage = covered / total if total else 0.0
     head = f"matmill multiplies {coverage:.1%} of the {total:,} elements of this model's weights, embeddings aside."
     lines = [head, *_section("On matmill", ours), *fusion_lines(names), *_section("Not on matmill", others)]
-    return Report(coverage, "\n".join([*lines, *_loss_choice.lines(names)]))
+    return Report(coverage, "\n".join([*lines, *_loss_choice.lines(names), *_notes.lines(names)]))
 
 
 report.__module__ = "matmill.nn"

@@ -10,6 +10,7 @@ from torch import nn
 
 from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._packed.weight import PackedWeight
+from matmill.nn._accelerate import OFFLOADED, has_other_forward, offloaded
 from matmill.nn._experts.interface import (
     bias_names,
     departure,
@@ -64,11 +65,13 @@ def _difference(module: Any, quantize: str | None, group_size: int | None) -> st
 
 
 def _why_wide(module: Any, adapted: Collection[nn.Module]) -> str | None:
+    if offloaded([module]):
+        return OFFLOADED
     if module in adapted:
         return "PEFT adapts their parameters"
     if not all(type(module._parameters.get(name)) in (*ORDINARY_TENSORS, type(None)) for name in projections(module)):
         return "they are sharded"
-    if "forward" in vars(module) or (isinstance(module, Experts) and not original_class(module)):
+    if has_other_forward(module) or (isinstance(module, Experts) and not original_class(module)):
         return "something has wrapped or parametrized them"
     if any(module._parameters.get(name) is None for name in projections(module)):
         return "a weight is not a parameter"
@@ -104,7 +107,7 @@ class Conversion:
         self, names: Names, skipped: Collection[nn.Module], quantize: str | None, group_size: int | None
     ) -> None:
         self._names, self._scheme, self._group_size = names, quantize, group_size
-        self._taken: list[Any] = []
+        self.taken: list[Any] = []  # those to convert
         self._packed: dict[Hashable, Stack] = {}
         self.wanted: list[Any] = []  # those that `quantize` asks for
         self.to_quantize: list[Any] = []  # those of them that can be
@@ -116,7 +119,7 @@ class Conversion:
             if obstacle := _obstacle(module) or (is_quantized and _difference(module, quantize, group_size)):
                 self.notes[module] = f"left alone ({obstacle})"
                 continue
-            self._taken.append(module)
+            self.taken.append(module)
             if quantize is not None and not is_quantized:
                 self.wanted.append(module)
                 if reason := _why_wide(module, adapted):
@@ -151,7 +154,7 @@ class Conversion:
                 elif stack is None:
                     stacks[identity] = quantized_stack(matrices(module, name), str(self._scheme), None)
             quantize_experts(module, {name: stacks[identity] for name, identity in own.items()})
-        for module in (each for each in self._taken if each not in self.to_quantize):
+        for module in (each for each in self.taken if each not in self.to_quantize):
             if not isinstance(module, Experts):
                 reroute(module)
                 change_class(module, Experts)

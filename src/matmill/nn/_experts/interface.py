@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from matmill.nn._accelerate import has_other_forward
 from matmill.nn._experts.stand_in import on_trial, stand_in
 
 _MODULE = "transformers.integrations.moe"
@@ -68,7 +69,7 @@ def departure(module: Any) -> str | None:
     dispatcher = type(module).forward
     if not is_dispatcher(dispatcher):
         return "a subclass with its own forward"
-    if "forward" in vars(module) and not is_parallelizer(module.forward):
+    if has_other_forward(module) and not is_parallelizer(module.forward):
         return "forward is replaced on the instance"
     current = implementation(module, dispatcher)
     if current is dispatcher.__wrapped__:
@@ -97,7 +98,7 @@ def _class_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 def reroute(module: Any) -> None:
     """Makes the old forward of a parallelized module call that of its present class."""
-    if "forward" in vars(module) and not isinstance(module.config, Rerouted):
+    if has_other_forward(module) and not isinstance(module.config, Rerouted):
         sys.modules[_MODULE].ALL_EXPERTS_FUNCTIONS.register(_IMPLEMENTATION, _class_forward)
         module.config = Rerouted(module.config)
 

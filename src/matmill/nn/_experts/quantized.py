@@ -1,6 +1,6 @@
 """Experts whose weights are quantized, and lie in buffers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn, Self
 
 import torch
@@ -17,11 +17,13 @@ from matmill.nn._experts.weights import (
     check_shape,
     check_stored,
     key,
+    quantized_like,
     quantized_stack,
     taken_apart,
 )
 from matmill.nn._experts.wide import Experts, change_class
 from matmill.nn._inputs import is_making_graph, is_tracing
+from matmill.nn._libraries import HoldsCodes
 from matmill.nn._packed import PACKED_FORMATS
 from matmill.nn._quantized import ChecksState
 from matmill.nn._read_only import ReadOnlyWeight
@@ -58,7 +60,7 @@ def _read_only(name: str) -> property:
     return property(weight)
 
 
-class QuantizedExperts(Experts, ChecksState):
+class QuantizedExperts(Experts, ChecksState, HoldsCodes):
     """The wide weights stay among the parameters as None, which keeps their places."""
 
     __module__ = "matmill._layers"  # as pickles name it
@@ -89,7 +91,9 @@ class QuantizedExperts(Experts, ChecksState):
         return self._buffers[_KEYS[name][0]]
 
     def _held(self, name: str) -> Stack:
-        tensors: Any = tuple([self._buffers.get(each) for each in _KEYS[name][:-1]])
+        return self._stack(name, tuple([self._buffers.get(each) for each in _KEYS[name][:-1]]))
+
+    def _stack(self, name: str, tensors: Any) -> Stack:
         scheme, group_size, k = self._encodings[name]
         if scheme in DTYPES:
             return EightBitWeight(*tensors[:2])
@@ -125,6 +129,15 @@ class QuantizedExperts(Experts, ChecksState):
         change_class(self, kind)
         del self._encodings, self._weight_dtype, self._were_trainable
 
+    def quantized_names(self) -> Collection[str]:
+        return self._encodings
+
+    def take_from(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        own = {
+            each: state.pop(prefix + each) for name in self._encodings for each in _KEYS[name] if each in self._buffers
+        }
+        return {name: self._stack(name, tuple(map(own.get, _KEYS[name][:-1]))) for name in self._encodings}
+
     def extra_repr(self) -> str:
         return f"quantize={self._encodings['down_proj'][0]!r}"
 
@@ -142,11 +155,9 @@ class QuantizedExperts(Experts, ChecksState):
             return super().register_parameter(name, param)
         if param is None or type(param).__name__ == "DTensor":
             _refuse_change(name)
-        scheme, group_size, k = self._encodings[name]
         if not hasattr(param, "stack") or taken_apart(param.stack)[0] != self._encodings[name]:
             wide = (param.clone() if isinstance(param, ReadOnlyWeight) else param).detach()
-            wide = wide.mT if self.is_transposed else wide
-            return self.store(name, quantized_stack(wide, scheme, group_size if wide.shape[-1] == k else None))
+            return self.store(name, quantized_like(wide.mT if self.is_transposed else wide, self._held(name)))
         return self.store(name, param.stack)
 
     def __delattr__(self, name: str) -> None:

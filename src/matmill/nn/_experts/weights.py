@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from matmill._api import quantize
+from matmill._call.quantization import scale_shape
 from matmill._packed import checks
 from matmill._packed.weight import PackedWeight
 from matmill.nn._eight_bit import DTYPES, EightBitWeight
@@ -49,19 +50,31 @@ def taken_apart(stack: Stack) -> tuple[Encoding, tuple[Any, ...]]:
     if isinstance(stack, PackedWeight):
         scheme = next(scheme for scheme, format in PACKED_FORMATS.items() if format == stack.format)
         return Encoding(scheme, stack.group_size, k), stack._tensors
-    return Encoding("int8" if stack.qweight.dtype is torch.int8 else "fp8", k, k), (*stack, None, None)
+    scheme = "int8" if stack.qweight.dtype is torch.int8 else "fp8"
+    return Encoding(scheme, stack.block[1] or k, k), (*stack, None, None)
+
+
+def _eight_bit_stack(wide: Tensor, dtype: torch.dtype, block: tuple[int, int | None]) -> EightBitWeight:
+    with torch.inference_mode(False), torch.no_grad():
+        codes = wide.new_empty(wide.shape, dtype=dtype)
+        scales = wide.new_empty(scale_shape(wide.shape, block), dtype=torch.float32)
+        for expert in range(0 if wide.is_meta else len(wide)):
+            codes[expert], scales[expert] = quantize(wide[expert], dtype, block)
+    return EightBitWeight(codes, scales)
 
 
 def quantized_stack(wide: Tensor, scheme: str, group_size: int | None) -> Stack:
     """Beside the result, it needs memory for no more than one expert."""
     if scheme in PACKED_FORMATS:
         return packed_weight(wide, PACKED_FORMATS[scheme], group_size, symmetric=True)
-    with torch.inference_mode(False), torch.no_grad():
-        codes = wide.new_empty(wide.shape, dtype=DTYPES[scheme])
-        scales = wide.new_empty((*wide.shape[:2], 1), dtype=torch.float32)
-        for expert in range(0 if wide.is_meta else len(wide)):
-            codes[expert], scales[expert] = quantize(wide[expert], codes.dtype)
-    return EightBitWeight(codes, scales)
+    return _eight_bit_stack(wide, DTYPES[scheme], (1, None))
+
+
+def quantized_like(wide: Tensor, stack: Stack) -> Stack:
+    if isinstance(stack, EightBitWeight):
+        return _eight_bit_stack(wide, stack.qweight.dtype, stack.block)
+    group_size = stack.group_size if wide.shape[-1] == stack.shape[-1] else None
+    return packed_weight(wide, stack.format, group_size, symmetric=stack._tensors[2] is None)
 
 
 def check_stored(state: Mapping[str, Any], prefix: str, projection: str, encoding: Encoding, own: Any) -> None:

@@ -25,6 +25,8 @@ from matmill.nn._fusion.operands import (
 
 def _are_alike(gate: Weight, up: Weight) -> bool:
     a, b = gate.values, up.values
+    if is_eight_bit(gate) and is_eight_bit(up) and gate.scales.shape != up.scales.shape:
+        return False
     is_packed_alike = gate[WEIGHT_TENSORS:] == up[WEIGHT_TENSORS:]
     return bool(a.shape == b.shape and a.dtype is b.dtype and a.stride() == b.stride() and is_packed_alike)
 

@@ -12,7 +12,7 @@ from matmill._call.arrays import ORDINARY_TENSORS
 from matmill._call.call import Call
 from matmill._fused.layer import Weight
 from matmill._torch_internals import forward_state, has_transforms
-from matmill.nn._eight_bit import EightBit
+from matmill.nn._eight_bit import EightBit, EightBitWeight
 from matmill.nn._inputs import FLOATS
 from matmill.nn._packed import Packed
 
@@ -44,6 +44,11 @@ def operands_of(layer: Any) -> Operands | None:
 def packing_of(layer: Any) -> tuple[Any, ...]:
     """The format, the group size and K."""
     return layer._packing if isinstance(layer, Packed) else _NOT_PACKED
+
+
+def scale_block(operands: Operands) -> tuple[Any, Any] | None:
+    """The rows and the columns that share a scale, in an 8-bit layer."""
+    return None if operands[2] is None else EightBitWeight(operands[0], operands[2]).block
 
 
 def is_stored_transposed(layer: Any) -> bool:

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from matmill._api import linear, quantize
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._call.dispatch import AUTOGRAD, DIRECT, dispatch_level, needs_gradient
+from matmill._call.quantization import input_block
 from matmill._ops import compute, quantized_linear, shortcut
 from matmill._ops.autocast import autocast_dtype
 from matmill._ops.schemas import LIBRARY
@@ -28,6 +29,7 @@ from matmill.nn._fusion.operands import (
     multiply_directly,
     operands_of,
     packing_of,
+    scale_block,
     shape_of,
     weight_from,
 )
@@ -66,7 +68,9 @@ def _operate(x: Tensor, tensors: Sequence[Tensor], places: Sequence[int], *setti
     if x.numel() <= MOST_ROWS * x.size(-1) and (found := side_by_side.joined(tensors)):
         return _together(x, found.operands, packing, options)
     result, each = _empty_result(x, tensors, places), iter(tensors)
-    a, a_scale = compute.quantize(x, tensors[0].dtype, 1, None, *options) if 2 in places else (x, None)
+    a, a_scale = x, None
+    if 2 in places:
+        a, a_scale = compute.quantize(x, tensors[0].dtype, *input_block(tensors[places.index(2)]), *options)
     for out in result.unsafe_split_with_sizes([len(b) for b in tensors[:: len(places)]], -1):
         weight = weight_from(tuple(next(each) if place in places else None for place in range(6)), packing)
         compute.multiply(weight.product(a, options, a_scale)._replace(out=out))
@@ -108,7 +112,7 @@ def _takes(x: Tensor, operands: Operands, k: int) -> bool:
 
 def _are_alike(layers: Sequence[Any], operands: Sequence[Operands]) -> bool:
     kinds = [
-        [shape_of(layer)[1], *packing_of(layer), *[None if x is None else x.dtype for x in own]]
+        [shape_of(layer)[1], *packing_of(layer), *[None if x is None else x.dtype for x in own], scale_block(own)]
         for layer, own in zip(layers, operands, strict=True)
     ]
     return all(each == kinds[0] for each in kinds) and operands[0][-1] is None
@@ -160,7 +164,7 @@ def _with_one_quantizing(x: Tensor, layers: Sequence[Any]) -> Any:
     operands: list[Any] = [operands_of(each) for each in layers]
     if not _are_served(x, layers, operands):
         return None
-    q, scale = quantize(x, operands[0][0].dtype)
+    q, scale = quantize(x, operands[0][0].dtype, input_block(operands[0][2]))
     return [linear(q, b, bias, x_scale=scale, weight_scale=own, out_dtype=x.dtype) for b, bias, own, *_ in operands]
 
 

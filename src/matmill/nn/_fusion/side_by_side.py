@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from matmill._call.arrays import ORDINARY_TENSORS
+from matmill._plan.operands import SCALE_BLOCK
 from matmill._torch_internals import has_at_most
 from matmill.nn._fusion.operands import Operands, operands_of
 
@@ -86,7 +87,8 @@ def _copies(layers: Sequence[Operands]) -> list[Tensor] | None:
         wholes, columns = zip(*map(_column, zip(*layers, strict=True)), strict=True)
         copies, widths = list(zip(*columns, strict=True)), [len(weight) for weight in columns[0]]
         for place, weight in enumerate(columns[0][:-1]):
-            rest = tuple(None if x is None else x[sum(widths[:place]) :] for x in wholes)
+            pairs = zip(wholes, columns, strict=True)
+            rest = tuple(None if x is None else x[sum(map(len, parts[:place])) :] for x, parts in pairs)
             layout = _layout(tensors_of(copies[place:]), len(widths) - place)
             weight.untyped_storage().matmill_joined = Joined(rest, widths[place:], layout)
         return tensors_of(copies)
@@ -106,9 +108,14 @@ def _is_being_read() -> bool:
     return any(frame.f_code.co_name == "_legacy_load" for frame, _ in walk_stack(sys._getframe()))
 
 
+def _have_whole_blocks(layers: Sequence[Operands]) -> bool:
+    """Whether each of their 8-bit scales, once joined, still covers the rows that it did."""
+    return layers[0][2] is None or any(all(len(x[0]) == size * len(x[2]) for x in layers) for size in (1, SCALE_BLOCK))
+
+
 def _should_lay(layers: Sequence[Operands]) -> bool:
     columns = [parts for parts in zip(*layers, strict=True) if any(x is not None for x in parts)]
-    is_possible = layers[0][0] is not None and all(map(_can_lay, columns))
+    is_possible = layers[0][0] is not None and all(map(_can_lay, columns)) and _have_whole_blocks(layers)
     return is_possible and len({x.is_inference() for x in tensors_of(layers)}) == 1 and not joined(tensors_of(layers))
 
 

@@ -1,0 +1,1 @@
+"""Loads and saves models of transformers. Only `entries` may be imported without that package."""

@@ -1,0 +1,128 @@
+"""`from_pretrained`: finds the class and the format, has transformers load the model, and places it."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.integrations.accelerate import accelerate_dispatch, check_and_set_device_map
+
+from matmill.nn._adopting import forget_quantizer
+from matmill.nn._convert import convert
+from matmill.nn._formats.choice import format_for
+from matmill.nn._formats.format import Format
+from matmill.nn._pretrained.jobs import NothingToQuantize, Request
+from matmill.nn._pretrained.quantizer import Order
+from matmill.nn._selection import Scheme
+
+# AutoConfig uses these up, and the model needs them too.
+_OF_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_OF_REMOTE_CODE = ("trust_remote_code", "code_revision")
+_OF_PLACING = ("device_map", "max_memory", "offload_folder", "offload_buffers")
+_ONLY_WIDE = ("distributed_config", "device_mesh", "tp_plan", "tp_size", "gguf_file")
+
+
+def _config(name: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Returns it with the keywords that remain for the model."""
+    rest = dict(keywords)
+    if isinstance(given := rest.pop("config", None), transformers.PreTrainedConfig):
+        return copy.deepcopy(given), rest
+    dtypes = {key: rest.pop(key) for key in ("dtype", "torch_dtype") if key in rest}
+    config, unused = transformers.AutoConfig.from_pretrained(given or name, return_unused_kwargs=True, **rest)
+    return config, unused | dtypes | {
+        key: rest[key] for key in (*_OF_HUB, *_OF_REMOTE_CODE, "gguf_file") if key in rest
+    }
+
+
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for each in cls.__subclasses__():
+        yield from (each, *_subclasses(each))
+
+
+def _loader(config: Any, keywords: dict[str, Any]) -> Any:
+    """The model's class. For a checkpoint's own code it is the Auto class, which alone decides whether to run that."""
+    if not config.architectures:
+        raise ValueError("the checkpoint's config names no architectures; load it with transformers, and convert it")
+    name, remote = config.architectures[0], getattr(config, "auto_map", {})
+    auto = next((key for key, path in remote.items() if key.startswith("AutoModel") and path.endswith(f".{name}")), "")
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        registered = (x for x in _subclasses(transformers.PreTrainedModel) if x.config_class is type(config))
+        found = None if auto else next((each for each in registered if each.__name__ == name), None)
+    if hasattr(transformers, auto) and (found is None or keywords.get("trust_remote_code")):
+        return getattr(transformers, auto)
+    if found is None:
+        raise ValueError(f"the checkpoint's config names {name!r}, which is no model of transformers")
+    keywords.pop("code_revision", None)
+    return found
+
+
+def _take_format(config: Any) -> Format | None:
+    """transformers is not to see the settings, which may be in the config of a model's text part."""
+    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
+    settings = found[0] or found[1]
+    if not settings:
+        return None
+    return format_for(settings.to_dict() if hasattr(settings, "to_dict") else settings)
+
+
+def _listed(keys: Iterable[str]) -> str:
+    first, *others = sorted(keys)
+    return first + (f" and {len(others)} more" if others else "")
+
+
+def _loaded(loader: Any, name: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """The model and transformers' account of it. It would fill what is missing with random numbers."""
+    try:
+        model, info = loader.from_pretrained(
+            name, **keywords | {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        )
+    except SafetensorError as error:
+        raise ValueError(f"a file of {name} is cut short or damaged: {error}") from None
+    if info["missing_keys"]:
+        raise ValueError(f"the checkpoint lacks the tensor {_listed(info['missing_keys'])}")
+    if info["mismatched_keys"] and not keywords.get("ignore_mismatched_sizes"):
+        key, found, wanted = min(info["mismatched_keys"])
+        raise ValueError(f"the checkpoint's {key} has shape {tuple(found)}, but its config needs {tuple(wanted)}")
+    return model, info
+
+
+def load(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, given: dict[str, Any]) -> Any:
+    if given.get("quantization_config") is not None:
+        raise TypeError("quantization_config is for transformers' own quantizers; give matmill `quantize` instead")
+    skip = list(skip) if isinstance(skip, Iterator) else skip
+    config, keywords = _config(name, {key: x for key, x in given.items() if key != "quantization_config"})
+    loader, format, keywords["config"] = _loader(config, keywords), _take_format(config), config
+    parallel = next((key for key in _ONLY_WIDE if keywords.get(key) is not None), None)
+    if parallel and (quantize or format):
+        raise ValueError(f"{parallel} is given, but a quantized model cannot be loaded with it")
+    has_more = "config" in given or "num_hidden_layers" in given
+    has_more = has_more or bool(getattr(config.get_text_config(), "num_nextn_predict_layers", 0))
+    request = Request(quantize, skip, group_size, format, has_more, keywords.get("weights_only", True))
+    order = Order(request, check_and_set_device_map(keywords.get("device_map")), keywords.get("max_memory"))
+    try:
+        if parallel:
+            raise NothingToQuantize
+        own = {key: x for key, x in keywords.items() if key not in _OF_PLACING}
+        own |= {"quantization_config": order, "device_map": order.device_map and "cpu"}
+        with torch.inference_mode(False):  # a backward pass could not save an inference tensor
+            model, info = _loaded(loader, name, own)
+    except NothingToQuantize:
+        model, info = _loaded(loader, name, keywords)
+        convert(model, skip=skip)
+    else:
+        forget_quantizer(model)
+        _finish(model, order, keywords.get("offload_folder"))
+    return (model, info) if given.get("output_loading_info") else model
+
+
+def _finish(model: Any, order: Order, offload_folder: Any) -> None:
+    """Converts the wide layers, and moves them to where they belong. A quantized weight is buffers."""
+    (quantize, skip, group_size, *_), devices = order.request, set((order.device_map or {}).values())
+    if len(devices) == 1 and devices != {"disk"}:
+        model.to(devices.pop())
+    convert(model, quantize=quantize, skip=skip, group_size=group_size)  # type: ignore[arg-type]
+    if devices:
+        accelerate_dispatch(model, None, order.device_map, offload_folder, None, True)

@@ -1,0 +1,232 @@
+"""Turns a quantized model's state into the tensors and the settings of a public format, or says why there is none."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from matmill._call.arrays import ORDINARY_TENSORS
+from matmill.nn._experts.interface import follows_interface
+from matmill.nn._experts.weights import taken_apart
+from matmill.nn._formats import bitsandbytes, compressed_writer, gpt_oss
+from matmill.nn._formats.compressed_writer import Scheme, scheme_of
+from matmill.nn._formats.rows import REGROUPED, SHORT_GROUPS, Rows, gathered, in_groups_of, rows_of
+from matmill.nn._inputs import place_of
+from matmill.nn._layers import is_conv1d, loaded_class, plain_class
+from matmill.nn._libraries import HoldsCodes
+from matmill.nn._pretrained.contents import is_transposed, owner_of
+from matmill.nn._pretrained.routes import Routes
+
+Tensors = dict[str, Tensor]
+_ALL_EXPERTS = r"re:.*experts\.\d+\..*"  # transformers knows the experts' group by such a pattern
+
+
+def _refuse(name: str, reason: str) -> NoReturn:
+    raise ValueError(
+        f"save_pretrained cannot write {name.removesuffix('.weight')}, as {reason}. Nothing has been written. Save "
+        "model.state_dict() instead, with torch.save or safetensors"
+    )
+
+
+class _Model(NamedTuple):
+    """Its weights have the keys that they would have if they were wide."""
+
+    model: Any
+    weights: dict[str, Rows]
+    wide: Tensors
+
+    def experts(self) -> dict[str, Rows]:
+        return {key: rows for key, rows in self.weights.items() if len(rows.shape) == 3}
+
+    def layers(self) -> dict[str, Rows]:
+        return {key: rows for key, rows in self.weights.items() if len(rows.shape) == 2}
+
+    def wide_layers(self) -> list[str]:
+        """The names of all that some reader takes for a linear layer, which a router may be."""
+        modules = ((name, each) for name, each in self.model.named_modules() if not isinstance(each, nn.Embedding))
+        return [name for name, each in modules if (x := each._parameters.get("weight")) is not None and x.dim() == 2]
+
+    def wide_experts(self) -> list[str]:
+        return [
+            name for name, x in self.model.named_modules() if follows_interface(x) and not isinstance(x, HoldsCodes)
+        ]
+
+
+def _taken_apart(model: Any, state: Tensors) -> _Model:
+    weights, owners = {}, dict[Any, str]()
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")):
+            _refuse(name, "it has an adapter, which PEFT's own save_pretrained writes and its merge_and_unload merges")
+        if not isinstance(module, HoldsCodes):
+            continue
+        try:
+            found = module.take_from(state, f"{name}.")
+        except KeyError as error:
+            _refuse(name, f"the given state_dict lacks {error}")
+        for own_name, weight in found.items():
+            key, codes = f"{name}.{own_name}", taken_apart(weight)[1][0]
+            if type(codes) not in ORDINARY_TENSORS or codes.is_meta:
+                _refuse(key, "it is sharded, or on the meta device")
+            if (other := owners.setdefault(place_of(codes), name)) != name:
+                _refuse(key, f"it is tied to {other}, and no public format ties quantized weights")
+            weights[key] = rows_of(weight)
+            _, size, k = weights[key].encoding
+            if k % size:
+                _refuse(key, f"its groups of {size} do not divide its {k} inputs")
+    for key in model._keys_to_ignore_on_save or ():
+        state.pop(key, None)
+    return _Model(model, weights, remove_tied_weights_from_state_dict(state, model))
+
+
+@contextlib.contextmanager
+def _usual_names(model: Any) -> Iterator[None]:
+    """transformers would write the names of the checkpoint that the model came from, which may have had any."""
+    own = vars(model).pop("_weight_conversions", None)
+    try:
+        yield
+    finally:
+        if own is not None:
+            model._weight_conversions = own
+
+
+def _renamings(whole: _Model) -> dict[str, str] | None:
+    """The key that each layer's weight has on the hub. None if some are joined or split there."""
+    names = [*(key.removesuffix(".weight") for key in whole.layers()), *whole.wide_layers()]
+    probes = {
+        f"{name}.weight": torch.empty(whole.model.get_submodule(name).weight.shape, device="meta") for name in names
+    }
+    by_identity = {id(x): key for key, x in revert_weight_conversion(whole.model, dict(probes)).items()}
+    found = {key: by_identity[id(x)] for key, x in probes.items() if id(x) in by_identity}
+    return found if found.keys() >= whole.layers().keys() else None
+
+
+def _renamed_wide(whole: _Model) -> Tensors:
+    """Wide experts stay stacked, as transformers 5.17 would silently drop single ones in a quantized checkpoint."""
+    modules = tuple(f"{name}." for name in whole.wide_experts())
+    stacked = {key: x for key, x in whole.wide.items() if key.startswith(modules)}
+    others = {key: x for key, x in whole.wide.items() if key not in stacked}
+    return stacked | revert_weight_conversion(whole.model, others)  # type: ignore[no-any-return]
+
+
+def _one_by_one(whole: _Model) -> dict[str, Rows]:
+    """Each expert's matrices, by the keys that they have on the hub."""
+    model, found = whole.model, dict[str, Rows]()
+    routes = Routes(model, get_model_conversion_mapping(model), [*whole.weights, *whole.wide])
+    for key, rows in whole.experts().items():
+        is_stored_so = not is_transposed(module := owner_of(model, key)[0]) and not module.has_bias
+        parts: list[Any] = [
+            revert_weight_conversion(model, {key: x}) if is_stored_so and x is not None else {} for x in rows.tensors
+        ]
+        ways = [routes.route(each) for each in parts[0]]
+        if not ways or not all(each and each.key == key and each.stacks and each.keeps_rows for each in ways):
+            _refuse(key, "the checkpoints of this model do not hold its experts as linear layers")
+        found |= {each: Rows(rows.encoding, *(part.get(each) for part in parts)) for each in parts[0]}
+    return found
+
+
+def _check_bitsandbytes(whole: _Model, wide: list[str]) -> None:
+    passed_over = [*wide, *(whole.model._keep_in_fp32_modules or ())]
+    for key, rows in whole.weights.items():
+        if rows.encoding.scheme != "nf4":
+            _refuse(key, f"it is {rows.encoding.scheme!r} and others are 'nf4', which no one format holds together")
+        if rows.encoding.group_size not in (64, 128):
+            _refuse(key, f"its {rows.shape[-1]} inputs are fewer than a block of bitsandbytes has")
+    for key in whole.layers():
+        cls: Any = plain_class(type(owner_of(whole.model, key)[0]))
+        if not (cls is nn.Linear or is_conv1d(cls or type)) or not should_convert_module(key[:-7], passed_over):
+            _refuse(key, "transformers would not load it as a layer of bitsandbytes")
+
+
+def _check_compressed(whole: _Model) -> None:
+    for key, rows in whole.weights.items():
+        scheme, size, k = rows.encoding
+        if is_conv1d(type(owner_of(whole.model, key)[0])):
+            _refuse(key, "compressed-tensors has no Conv1D layers")
+        if scheme in ("mxfp4", "nvfp4") and k % (size := scheme_of(rows).group_size or k):
+            _refuse(key, f"its groups of {size} do not divide its {k} inputs")
+        if scheme == "nvfp4" and len(rows.shape) == 3:
+            _refuse(key, "transformers would silently misread experts in NVFP4")
+        if rows.global_scale is not None and gathered(rows.global_scale, rows.shape[0], 0) is None:
+            _refuse(key, "its rows have several global scales")
+
+
+def _in_like_groups(weights: dict[str, Rows]) -> tuple[dict[str, Rows], dict[str, Scheme]]:
+    """transformers may take one group size for all layers, so integers get their smallest. Loading undoes that."""
+    found, schemes = dict(weights), {key: scheme_of(rows) for key, rows in weights.items()}
+    for name in REGROUPED:
+        sizes = {key: x.encoding.group_size for key, x in weights.items() if x.encoding.scheme == name}
+        sizes = {key: size for key, size in sizes.items() if size in SHORT_GROUPS}
+        if any(schemes[key].strategy == "group" for key in sizes):
+            smallest = min(sizes.values())
+            found |= {key: in_groups_of(weights[key], smallest) for key in sizes}
+            schemes |= {key: schemes[key]._replace(strategy="group", group_size=smallest) for key in sizes}
+    return found, schemes
+
+
+def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, list[str]], wide: list[str]) -> Any:
+    """`names` has those by which a config may call each layer."""
+    matrices, schemes = _in_like_groups(matrices)
+    layers: dict[Scheme, list[str]] = defaultdict(list)
+    for key in (each for each in schemes if each in names):
+        layers[schemes[key]] += names[key]
+    targets = dict(sorted(layers.items(), key=lambda each: -len(each[1])))
+    for first in list(targets)[:1]:
+        targets[first] = ["Linear"]
+    of_experts = {scheme: key for key, scheme in schemes.items() if key not in names}
+    if len(of_experts) > 1:
+        _refuse(list(of_experts.values())[1], "transformers would silently read all experts with one scheme")
+    groups = [*targets.items(), *((each, [_ALL_EXPERTS]) for each in of_experts if list(targets) != [each])]
+    tensors = {
+        key + part: x
+        for key, rows in matrices.items()
+        for part, x in compressed_writer.tensors(rows, schemes[key]).items()
+    }
+    return tensors, compressed_writer.config(groups, wide)
+
+
+def _untying(whole: _Model) -> dict[str, Any]:
+    """A head that was given a weight of its own, to be quantized, must not be tied again."""
+    ties = whole.model.get_expanded_tied_weights_keys(all_submodels=True)
+    if not (untied := [key for key in (*ties, *ties.values()) if key in whole.weights]):
+        return {}
+    if not ties.keys() <= whole.weights.keys() or whole.model.config.sub_configs:
+        _refuse(untied[0], "its config ties it to another weight")
+    return {"tie_word_embeddings": False}
+
+
+def published(model: Any, state: Tensors, wants_usual_names: bool) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors to write, and what to change in the config. It empties `state` of the quantized weights."""
+    with _usual_names(model), torch.no_grad():
+        whole = _taken_apart(model, state)
+        settings, schemes = _untying(whole), {rows.encoding.scheme for rows in whole.weights.values()}
+        renamings = _renamings(whole) if wants_usual_names else None
+        tensors = whole.wide if renamings is None else _renamed_wide(whole)
+
+        def aliases(name: str) -> list[str]:
+            return list(dict.fromkeys([name, (renamings or {}).get(f"{name}.weight", name).removesuffix(".weight")]))
+
+        wide = [alias for name in whole.wide_layers() for alias in aliases(name)]
+        names = {f"{own[-1]}.weight": own for own in (aliases(key.removesuffix(".weight")) for key in whole.layers())}
+        if model.config.model_type == "gpt_oss" and schemes == {"mxfp4"} and not names and not whole.wide_experts():
+            _check_compressed(whole)
+            own = {key + part: x for key, rows in whole.weights.items() for part, x in gpt_oss.tensors(rows).items()}
+            return tensors | own, settings | {"quantization_config": gpt_oss.config(wide)}
+        if "nf4" in schemes:
+            _check_bitsandbytes(whole, wide)
+        else:
+            _check_compressed(whole)
+        matrices = dict(zip(names, whole.layers().values(), strict=True)) | _one_by_one(whole)
+        if "nf4" in schemes:
+            parts = {key: bitsandbytes.tensors(rows, model.dtype) for key, rows in matrices.items()}
+            own = {key + part: x for key, found in parts.items() for part, x in found.items()}
+            config = bitsandbytes.config(wide, model.dtype)
+        else:
+            own, config = _as_compressed(whole, matrices, names, wide)
+        return tensors | own, settings | {"quantization_config": config}
