@@ -138,3 +138,28 @@ def test_the_state_in_a_released_pretrained_folder_loads():
     folder = DATA / "pretrained-int8-v1"
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     check_state(matmill.nn.convert(model, quantize="int8"), folder / "model.safetensors", "pretrained-int8")
+
+
+@torch.no_grad()
+def check_folder(folder, name):
+    model = matmill.nn.from_pretrained(folder)
+    released = safetensors.load_file(DATA / "states-v1" / "logits.safetensors")[name]
+    assert (model(TOKENS).logits - released).norm() < 0.01 * released.norm()
+    return model
+
+
+def test_a_released_pretrained_folder_loads():
+    model = check_folder(folder := DATA / "pretrained-int8-v1", "pretrained-int8")
+    assert_close(dict(model.state_dict()), safetensors.load_file(folder / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:matmill.nn.convert")
+@pytest.mark.parametrize("build", [experts, linear_router, tied_head])
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_a_released_state_loads_from_a_pretrained_folder(build, quantize, tmp_path):
+    """That release left `save_pretrained` as transformers has it."""
+    name = f"{build.__name__}-{quantize}"
+    model = matmill.nn.convert(build(), quantize=quantize)
+    model.load_state_dict(safetensors.load_file(DATA / "states-v1" / f"{name}.safetensors"))
+    transformers.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path)
+    assert_close(dict(check_folder(tmp_path, name).state_dict()), dict(model.state_dict()), rtol=0, atol=0)

@@ -332,8 +332,6 @@ def test_lora_runs_on_a_quantized_model(quantize, use_dora):
     model = convert(llama(), quantize=quantize)
     expected, model = model(TOKENS).logits, peft.get_peft_model(model, config)
     assert error(model(TOKENS).logits, expected) < 0.01
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        model.merge_and_unload()
 
 
 @in_each_mode

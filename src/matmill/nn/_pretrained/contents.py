@@ -35,6 +35,12 @@ def _shape_of(model: Any, key: str) -> tuple[int, ...]:
     return (*experts, columns, rows) if is_transposed(module) else (*experts, rows, columns)
 
 
+def _check_experts(keys: list[str], count: int) -> None:
+    """The keys differ only in their experts' numbers."""
+    if lacking := {_EXPERT.sub(str(expert), keys[0]) for expert in range(count)}.difference(keys):
+        raise ValueError(f"the checkpoint lacks {min(lacking)}, or holds it unlike the other experts")
+
+
 class Source(NamedTuple):
     key: str  # that the weight would have in the checkpoint, were it wide
     route: Route
@@ -73,6 +79,18 @@ class Contents:
                 self._unplaced += own
         self.weights: list[list[Source]] = list(weights.values())
 
+    def check_wide_stacks(self) -> None:
+        """transformers would only log which experts it cannot stack."""
+        stacks: dict[str, dict[str | None, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for key, route in self._wide.items():
+            if route.stacks:
+                stacks[route.key][route.pattern].append(key)
+        for by_pattern in stacks.values():
+            for keys in by_pattern.values():
+                _check_experts(keys, max(map(len, by_pattern.values())))
+                if odd := [key for key in keys if self._tensors[key].shape != self._tensors[keys[0]].shape]:
+                    raise ValueError(f"the checkpoint's {odd[0]} and {keys[0]} have different shapes")
+
     def _names(self, key: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(each.removesuffix(".weight") for each in (key, self._routes.renamed(key))))
 
@@ -108,15 +126,15 @@ class Contents:
             if not keys:
                 raise ValueError(f"the checkpoint's {first} is quantized, but it has no quantized {pattern} beside it")
             count = _shape_of(self._model, route.key)[0] if route.stacks else 1
-            wanted = [_EXPERT.sub(str(expert), keys[0]) for expert in range(count)] if route.stacks else keys[:1]
-            if keys != wanted:
-                if lacking := [each for each in wanted if each not in keys]:
-                    raise ValueError(f"the checkpoint lacks the quantized tensors of {lacking[0]}")
+            if route.stacks:
+                _check_experts(keys, count)
+            if len(keys) > count:
                 raise ValueError(f"the checkpoint has {keys[count]}, but its config has only {count} of those")
 
     def _read_one(self, source: Source, device: Any) -> Rows:
         module, name = owner_of(self._model, source.route.key)
-        layer_class = nn.Linear if source.route.converter else type(module)
+        # Experts and routers were linear layers to whatever wrote the checkpoint.
+        layer_class = type(module) if isinstance(module, nn.Linear | nn.Embedding) else nn.Linear
         k, dtype = _shape_of(self._model, source.route.key)[-1], getattr(module, name).dtype
         return self._format.weight(
             Stored(self._tensors, source.key, self._names(source.key), layer_class, k, dtype, device)

@@ -73,6 +73,7 @@ class Job:
         tensors = _tensors_in(files, request.weights_only)
         self._format = request.format or Released(tensors)
         self._contents = Contents(model, self._format, tensors, Routes(model, conversions, self._shapes))
+        self._contents.check_wide_stacks()
         if not self._contents.weights and request.format is None and request.quantize is None:
             raise NothingToQuantize
         if self._contents.weights or request.format:

@@ -32,7 +32,7 @@ def save(original: Callable[..., Any], model: Any, arguments: Any, keywords: Any
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, but save_pretrained writes a folder")
     if state is None and _accelerate.offloaded(model.modules()):
-        from accelerate.utils import get_state_dict_offloaded_model
+        from accelerate.utils.modeling import get_state_dict_offloaded_model
 
         state = get_state_dict_offloaded_model(model)
     state = dict(model.state_dict() if state is None else state)
