@@ -70,6 +70,10 @@ def test_experts(tmp_path, quantize):
     check(quantized("mixtral", quantize, intermediate_size=320), tmp_path, may_raise=quantize not in ("int4", "mxfp4"))
 
 
+def test_experts_with_one_group_to_a_row(tmp_path):
+    check(quantized("qwen3_moe", "int4", hidden_size=128, moe_intermediate_size=64), tmp_path)
+
+
 @pytest.mark.parametrize("quantize", ["int8", "int4", "nvfp4", "nf4"])
 def test_wide_experts_beside_quantized_layers(tmp_path, quantize):
     check(quantized("mixtral", quantize, skip="*.experts"), tmp_path, skip="*.experts")
@@ -86,6 +90,14 @@ def test_conv1d_in_nf4(tmp_path):
     pytest.importorskip("bitsandbytes")
     found = stock_weights(tmp_path, False)["transformer.h.0.mlp.c_fc.weight"]
     assert_close(found.T, model.transformer.h[0].mlp.c_fc.weight.clone())
+
+
+def test_a_model_that_initializes_its_layers_through_their_parents(tmp_path):
+    config = transformers.T5Config(d_model=128, d_ff=256, num_heads=2, num_layers=1, vocab_size=128)
+    convert(model := transformers.T5EncoderModel(config), quantize="int4").save_pretrained(tmp_path)
+    assert_close(from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+    pytest.importorskip("transformers", minversion="5.27"), pytest.importorskip("compressed_tensors")
+    assert_close(type(model).from_pretrained(tmp_path).state_dict(), weights(model))
 
 
 def test_several_schemes(tmp_path):

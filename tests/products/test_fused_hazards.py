@@ -89,9 +89,10 @@ def test_rows_and_experts_past_2_to_the_31(layer, device):
 
 @pytest.mark.parametrize("layer", ["gated", "many tokens", "loss"])
 def test_more_than_65535_tokens(layer, device):
+    """Five rows repeat, so a long sum's rounding errors do not cancel. Losing the tokens past 65,535 would be 0.7%."""
     case, rows = case_of(layer, device, F32, h=8), torch.randint(5, (66000,), device=device)
     names = {"x", "target", "expert_ids", "expert_weights"} & set(case)
-    check(case | {name: case[name][rows] for name in names}, slack=32)
+    check(case | {name: case[name][rows] for name in names}, slack=128)
 
 
 @each_layer

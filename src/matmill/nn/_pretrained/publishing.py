@@ -1,6 +1,7 @@
 """Turns a quantized model's state into the tensors and the settings of a public format, or says why there is none."""
 
 import contextlib
+import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -31,7 +32,7 @@ _ALL_EXPERTS = r"re:.*experts\.\d+\..*"  # transformers knows the experts' group
 def _refuse(name: str, reason: str) -> NoReturn:
     raise ValueError(
         f"save_pretrained cannot write {name.removesuffix('.weight')}, as {reason}. Nothing has been written. Save "
-        "model.state_dict() instead, with torch.save or safetensors"
+        "model.state_dict() instead, with torch.save or safetensors, or keep that weight wide with `skip`"
     )
 
 
@@ -127,7 +128,9 @@ def _one_by_one(whole: _Model) -> dict[str, Rows]:
         ways = [routes.route(each) for each in parts[0]]
         if not ways or not all(each and each.key == key and each.stacks and each.keeps_rows for each in ways):
             _refuse(key, "the checkpoints of this model do not hold its experts as linear layers")
-        found |= {each: Rows(rows.encoding, *(part.get(each) for part in parts)) for each in parts[0]}
+        for each, codes in parts[0].items():  # transformers 5.17 drops every axis of size 1
+            own: Any = (part[each].reshape(len(codes), -1) if part else None for part in parts)
+            found[each] = Rows(rows.encoding, *own)
     return found
 
 
@@ -170,6 +173,19 @@ def _in_like_groups(weights: dict[str, Rows]) -> tuple[dict[str, Rows], dict[str
     return found, schemes
 
 
+def _needs_wide_weights(whole: _Model) -> bool:
+    """Whether transformers would fail while it loads packed layers, as it initializes them through their parents."""
+    try:
+        with torch.device("meta"):
+            skeleton = type(whole.model)(copy.deepcopy(whole.model.config))
+        for key in whole.layers():
+            delattr(*owner_of(skeleton, key))
+        skeleton.initialize_weights()
+    except (AttributeError, TypeError):
+        return True
+    return False
+
+
 def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, list[str]], wide: list[str]) -> Any:
     """`names` has those by which a config may call each layer."""
     matrices, schemes = _in_like_groups(matrices)
@@ -188,7 +204,10 @@ def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, li
         for key, rows in matrices.items()
         for part, x in compressed_writer.tensors(rows, schemes[key]).items()
     }
-    return tensors, compressed_writer.config(groups, wide)
+    config = compressed_writer.config(groups, wide)
+    if len(targets) == 1 and _needs_wide_weights(whole):  # with several schemes it cannot dequantize either
+        config["dequantize"] = True
+    return tensors, config
 
 
 def _untying(whole: _Model) -> dict[str, Any]:
