@@ -61,7 +61,7 @@ def write(root: Path, formats: list[Any], tiny: bool, layers: int) -> str:
         if format not in FOREIGN:
             matmill.nn.convert(twin(wide), quantize=format).save_pretrained(root / format)
             continue
-        (make, settings), tensors = FOREIGN[format], {}
+        (make, settings), tensors = FOREIGN[format], dict[str, torch.Tensor]()
         for key, x in wide.state_dict().items():
             parts = make(*x.shape) if key.endswith("_proj.weight") else {"weight": x.cpu()}
             tensors |= {key.removesuffix("weight") + name: part for name, part in parts.items()}

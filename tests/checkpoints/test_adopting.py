@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.checkpoint_checks import assert_has_weights_of, assert_same_bits, distance, logits
+from support.checkpoint_checks import assert_has_weights_of, assert_same_bits, distance, edited_config, logits
 from support.checkpoint_models import tiny, transformers
 from support.checkpoint_writers import write_bitsandbytes, write_compressed, write_fine_fp8
 from support.nn_cases import on_each_device
@@ -63,6 +63,22 @@ def test_after_compressed_tensors_has_decompressed_it(tmp_path):
 def test_four_bits_that_are_not_nf4(tmp_path):
     write_bitsandbytes(tiny("llama"), tmp_path, quant_type="fp4")
     assert_points_to_from_pretrained(load(tmp_path, device_map="cpu"), tmp_path)
+
+
+def test_rotations_that_transformers_has_dropped(tmp_path):
+    write_compressed(tiny("llama"), tmp_path, "W4A16")
+    with edited_config(tmp_path) as config:
+        config["quantization_config"]["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
+    with pytest.warns(UserWarning, match="applies no rotations"):
+        convert(load(tmp_path))
+
+
+def test_a_model_that_two_libraries_have_quantized_is_not_saved(tmp_path):
+    write_compressed(tiny("llama"), tmp_path, "W4A16")
+    with pytest.warns(UserWarning, match="some are skipped"):
+        model = convert(load(tmp_path), quantize="int4", skip="*.o_proj")
+    with pytest.raises(ValueError, match=r"quantizer still has some of its layers.*state_dict"):
+        model.save_pretrained(tmp_path)
 
 
 def test_a_dequantized_model_is_converted(tmp_path):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.checkpoint_checks import QUANTIZE, TOKENS, assert_same_bits, distance, logits, weights
+from support.checkpoint_checks import QUANTIZE, TOKENS, assert_same_bits, distance, edited_tensors, logits, weights
 from support.checkpoint_models import tiny, transformers
 from support.checkpoint_writers import read_tensors, write_awq, write_fine_fp8, write_gptq
 from support.nn_cases import on_each_device
@@ -122,3 +122,35 @@ def test_preparing_for_training_as_with_bitsandbytes():
 def test_quantized_experts_cannot_be_adapted(settings):
     with pytest.raises(TypeError, match=r"target_parameters has .*experts\.\w+_proj, which is quantized"):
         adapted(convert(tiny("mixtral"), quantize="int4"), **settings)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "nvfp4"])
+def test_modules_to_save_are_wide_and_train(tmp_path, quantize):
+    def base():
+        return convert(tiny("mixtral", num_hidden_layers=1), quantize=quantize)
+
+    model = adapted(base(), ATTENTION, modules_to_save=["lm_head", "experts"], init_lora_weights=True)
+    assert distance(model, base()) < 0.05
+    model(TOKENS, labels=TOKENS).loss.backward()
+    copies = [x for name, x in model.named_parameters() if "modules_to_save" in name]
+    assert [x.dim() for x in copies] == [3, 3, 2] and all(x.grad.any() for x in copies)
+    torch.optim.SGD(copies, lr=1).step()
+    model.save_pretrained(tmp_path)
+    assert distance(peft.PeftModel.from_pretrained(base(), tmp_path), model) < 0.01 < distance(base(), model)
+
+
+@pytest.mark.parametrize("lies_beside_its_base", [False, True])
+def test_an_adapter_s_folder_loads_with_its_base(tmp_path, lies_beside_its_base):
+    write_gptq(tiny("llama"), base := tmp_path / "base")
+    model = adapted(from_pretrained(base), ATTENTION)
+    model.save_pretrained(folder := base if lies_beside_its_base else tmp_path / "adapter")
+    assert distance(from_pretrained(folder), model) < 0.02
+    with edited_tensors(base) as tensors:
+        del tensors["model.norm.weight"]
+    with pytest.raises(ValueError, match=r"lacks the tensor model\.norm"):
+        from_pretrained(folder)
+
+
+def test_an_initialization_that_changes_the_base_is_refused():
+    with pytest.raises(RuntimeError, match="init_lora_weights"):
+        adapted(convert(tiny("llama"), quantize="int4"), ATTENTION, init_lora_weights="olora")

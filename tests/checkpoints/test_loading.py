@@ -16,7 +16,7 @@ from support.checkpoint_checks import (
     logits,
     weights,
 )
-from support.checkpoint_models import tiny, transformers
+from support.checkpoint_models import CONFIGS, tiny, transformers
 from support.checkpoint_writers import (
     SCHEMES,
     shard,
@@ -201,3 +201,30 @@ def test_early_settings_of_bitsandbytes_name_no_method(tmp_path):
     with edited_config(tmp_path) as config:
         del config["quantization_config"]["quant_method"]
     assert_has_weights_of(from_pretrained(tmp_path), reference)
+
+
+def test_an_early_config_of_compressed_tensors(tmp_path):
+    reference = write_compressed(tiny("llama"), tmp_path, "W8A8")
+    with edited_config(tmp_path) as config:
+        config["compression_config"] = config.pop("quantization_config")
+    assert_has_weights_of(from_pretrained(tmp_path), reference)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_float8_experts_that_are_stored_as_stacks(tmp_path, is_transposed):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+    text = CONFIGS["qwen3_moe"] | {"num_hidden_layers": 1, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"out_hidden_size": 256})
+    wide = transformers.Qwen3VLMoeForConditionalGeneration(config)
+    write_fine_fp8(wide, tmp_path, skip=["visual"])
+    key = "model.language_model.layers.0.mlp.experts.down_proj"
+    expected = {}
+    with edited_tensors(tmp_path) as tensors:
+        for name in (key, key.replace("down", "gate_up")):
+            experts, n, k = wide.get_parameter(name).shape
+            codes, scales = torch.randn(experts, n, k).to(torch.float8_e4m3fn), torch.rand(experts, n // 128, k // 128)
+            expected[name] = codes.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+            tensors[name], tensors[f"{name}_scale_inv"] = (x.mT if is_transposed else x for x in (codes, scales))
+    found = weights(from_pretrained(tmp_path))
+    assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)

@@ -138,19 +138,22 @@ def watch():
 matmill.nn.from_pretrained(sys.argv[1], quantize="int4", num_hidden_layers=1)
 samples, done = [anonymous()], threading.Event()
 threading.Thread(target=watch).start()
-model = matmill.nn.from_pretrained(sys.argv[1], quantize="int4")
+placing = {"device_map": "auto", "max_memory": {"cpu": "8MB"}, "offload_folder": sys.argv[1]} if sys.argv[2:] else {}
+model = matmill.nn.from_pretrained(sys.argv[1], quantize="int4", **placing)
 done.set()
-print(max(samples) - samples[0], sum(x.nbytes for x in model.state_dict().values()))
+print(max(samples) - samples[0], sum(x.nbytes for x in model.state_dict().values() if not x.is_meta))
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_the_wide_model_is_never_in_memory(tmp_path):
+@pytest.mark.parametrize("arguments", [[], ["offload"]], ids=str)
+def test_memory_holds_the_final_model_and_a_few_tensors(tmp_path, arguments, monkeypatch):
     """Each stack of experts is made in memory, from tensors that are mapped."""
     wide = tiny("mixtral", num_hidden_layers=24, num_local_experts=8)
     wide.save_pretrained(tmp_path)
-    peak, final = map(int, output_of(start_python(PEAK, tmp_path)).split()[-2:])
-    assert peak < final + 10 * max(x.nbytes for x in wide.parameters()) < 0.6 * sum(x.nbytes for x in wide.parameters())
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that freed memory does not count
+    peak, final = map(int, output_of(start_python(PEAK, tmp_path, *arguments)).split()[-2:])
+    assert peak < final + 6 * max(x.nbytes for x in wide.parameters())
 
 
 def test_transformers_is_imported_only_when_it_is_needed():

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support.checkpoint_checks import QUANTIZE, assert_same_bits, logits, weights
+from support.checkpoint_checks import QUANTIZE, TOKENS, assert_same_bits, logits, weights
 from support.checkpoint_models import tiny, transformers
 from support.checkpoint_writers import (
     read_tensors,
@@ -136,6 +136,31 @@ def test_shards_replace_those_of_an_earlier_model(tmp_path):
     (model := quantized("llama", "int4")).save_pretrained(tmp_path, max_shard_size="100KB")
     assert_same_bits(from_pretrained(tmp_path), model)
     assert not (tmp_path / "model.safetensors").exists() and (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("earlier", "later"), [(None, "int4"), ("wide", None)])
+def test_another_variant_keeps_its_config(tmp_path, earlier, later):
+    tiny("llama").save_pretrained(tmp_path, variant=earlier, max_shard_size="1MB")
+    with pytest.raises(FileExistsError, match="another variant"):
+        (model := quantized("llama", "int4")).save_pretrained(tmp_path, variant=later)
+    model.save_pretrained(tmp_path, variant=earlier)
+    assert_same_bits(from_pretrained(tmp_path, variant=earlier), model)
+
+
+@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_transformers_loads_it_with_another_head(tmp_path, auto):
+    pytest.importorskip("compressed_tensors")
+    (model := quantized("llama", "int8-weights", skip=["*.o_proj", "lm_head"])).save_pretrained(tmp_path)
+    other = getattr(transformers, auto).from_pretrained(tmp_path)
+    assert other(TOKENS[:1])[0].isfinite().all()
+    found, expected = other.base_model.state_dict(), weights(model.model)
+    assert_close({key: found[key].float() for key in expected}, expected, rtol=2**-6, atol=0)
+
+
+def test_load_state_dict_points_to_from_pretrained(tmp_path):
+    (model := quantized("llama", "nf4")).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"load that by matmill\.nn\.from_pretrained"):
+        model.load_state_dict(read_tensors(tmp_path), strict=False)
 
 
 def test_copies_save_too(tmp_path):

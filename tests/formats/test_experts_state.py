@@ -73,12 +73,6 @@ def test_eight_bit_experts_take_the_form_that_the_state_holds(assign):
     assert module.down_proj.requires_grad
 
 
-def test_save_pretrained_writes_the_state(tmp_path):
-    model = convert(cases.model("Qwen3Moe"), quantize="int4")
-    model.save_pretrained(tmp_path)
-    assert_same(safetensors.load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
-
-
 # experts-v1/ was made from `one_in_each_form()`, and is never to be written again. It has the model's state, its bare
 # pickle, and each module's output for one input.
 

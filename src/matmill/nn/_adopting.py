@@ -1,5 +1,6 @@
 """Takes over the layers that transformers has loaded from compressed-tensors or bitsandbytes, with their weights."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -76,6 +77,10 @@ class Adoption:
         method = getattr(config.quant_method, "value", config.quant_method)
         if method not in ("compressed-tensors", "bitsandbytes") or getattr(config, "load_in_8bit", False):
             raise ValueError(f"transformers has loaded it with its quantizer for {method}")
+        with contextlib.suppress(OSError):  # transformers drops the settings that it does not apply, such as rotations
+            settings = model.config.get_config_dict(model.name_or_path, local_files_only=True)[0]
+            if method == CompressedTensors.NAME:
+                CompressedTensors(settings.get("quantization_config") or {})
         if not layers and not getattr(config, "dequantize", False):
             raise ValueError("transformers has given them kernels of its own, or has dequantized them")
         if any(isinstance(x, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")) for x in model.modules()):

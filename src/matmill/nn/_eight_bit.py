@@ -142,8 +142,7 @@ class EightBit(Quantized):
         if (version := self._parameters.get("_extra_state")) is not None and version.is_floating_point():
             self._last_dtype = version.dtype
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+    def restore(self, state: dict[str, Any]) -> None:
         if "_weight_dtype" in state:  # a pickle of the first release
             self.store(self._held(), vars(self).pop("_weight_dtype"))
         self._freeze()

@@ -129,7 +129,7 @@ def _converted_class(original: Any, form: Form) -> type[nn.Module]:
         return _unpickle, (original, form), self.__getstate__()
 
     members = {"__module__": "matmill.nn", "__reduce_ex__": reduce, "_original": original, "_transposed": transposed}
-    return type(name, bases, members)
+    return type(name, bases, members | ({} if form == WIDE else {"_wide_class": bases[1]}))
 
 
 def plain_class(cls: type) -> type | None:

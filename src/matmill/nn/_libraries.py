@@ -11,9 +11,17 @@ import torch
 from torch import nn
 
 
-def is_peft_merging() -> bool:
+def _is_within(module: str, *functions: str) -> bool:
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    return any(x.f_code.co_name in ("merge", "unmerge") and x.f_globals["__name__"].startswith("peft.") for x in frames)
+    return any(x.f_code.co_name in functions and x.f_globals.get("__name__", "").startswith(module) for x in frames)
+
+
+def is_peft_merging() -> bool:
+    return _is_within("peft.", "merge", "unmerge")
+
+
+def is_peft_initializing() -> bool:
+    return _is_within("peft.", "update_layer")
 
 
 def take_over_saving() -> None:
@@ -47,9 +55,20 @@ class HoldsCodes(nn.Module):
         """Removes its quantized weights from a state that it has saved, and returns them by those names."""
         raise NotImplementedError
 
+    def make_trainable(self) -> None:
+        """Dequantizes them, and stays on matmill."""
+        raise NotImplementedError
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Finishes a copy or an unpickled module, which has just been given this state."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """The copy that PEFT makes for `modules_to_save` is there to be trained."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.restore(state)
         take_over_saving()
+        if _is_within("peft.utils.other", "update"):
+            self.make_trainable()
 
     def named_parameters(self, *arguments: Any, **keywords: Any) -> Any:
         """PEFT looks here for its `target_parameters`, and would pass over those that it does not find."""

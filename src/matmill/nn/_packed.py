@@ -159,8 +159,7 @@ class Packed(Quantized):
             state["_buffers"] = self._buffers | {"scales": self.scales.view(torch.uint8)}
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+    def restore(self, state: dict[str, Any]) -> None:
         self._check_version(self._buffers, "")
         if torch.float8_e4m3fn in self._dtypes_for("scales"):
             self.scales = self.scales.view(torch.float8_e4m3fn)

@@ -59,6 +59,7 @@ class Quantized(ChecksState, HoldsCodes):
 
     _TENSORS: ClassVar[tuple[str, ...]]  # those that keep their bits; the first has the codes
     _transposed: bool  # whether the weight would be (K, N)
+    _wide_class: Any  # that it would have, had it only been converted
     bias: Tensor | None
 
     # What a subclass provides.
@@ -135,6 +136,18 @@ class Quantized(ChecksState, HoldsCodes):
     def quantized_names(self) -> tuple[str]:
         return ("weight",)
 
+    def dequantized(self, is_trainable: bool) -> nn.Parameter:
+        """The weight as the original layer had it."""
+        with torch.inference_mode(False), torch.no_grad():
+            wide = self._held().dequantize(self._wide_dtype())
+            return nn.Parameter((wide.mT if self._transposed else wide).contiguous(), is_trainable)
+
+    def make_trainable(self) -> None:
+        weight = self.dequantized(True)
+        self.forget()
+        self._parameters["weight"] = weight
+        self.__class__ = self._wide_class
+
     def weight_identity(self) -> Hashable:
         """The same for layers that share their weight."""
         return id(getattr(self, self._TENSORS[0])), self._transposed, self._wide_dtype()
@@ -194,6 +207,8 @@ class Quantized(ChecksState, HoldsCodes):
 
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Loading would cast a tensor of another dtype silently, and with strict=False pass over another kind."""
+        if isinstance(weight := state.get(prefix + "weight"), Tensor) and weight.itemsize == 1:
+            raise RuntimeError(f"{prefix}weight is of a quantized checkpoint; load that by matmill.nn.from_pretrained")
         for name, fault in _KINDS.items():
             if prefix + name in state and name not in self._TENSORS:
                 raise RuntimeError(f"{prefix}{name} {fault}")

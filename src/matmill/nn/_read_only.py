@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from matmill._torch_internals import disable_function_subclasses, tree_leaves, tree_map_only
-from matmill.nn._libraries import is_peft_merging
+from matmill.nn._libraries import is_peft_initializing, is_peft_merging
 
 # These reach a tensor's memory without being dispatched.
 _COPIES = (Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__)
@@ -16,6 +16,8 @@ _WRITES = (Tensor.data.__set__, Tensor.data_ptr, Tensor.__dlpack__, Tensor.share
 
 
 def _refuse_write() -> NoReturn:
+    if is_peft_initializing():
+        raise RuntimeError("this init_lora_weights of PEFT changes the base, so add the adapter before quantizing")
     raise RuntimeError(
         "the weight of a quantized layer cannot be changed in place, nor has it an address; assign a new Parameter "
         "to layer.weight, or name the layer in `skip`"

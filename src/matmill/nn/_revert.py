@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
 from matmill.nn import _loss_choice, _notes
@@ -35,9 +34,7 @@ def _wide_weights(layers: list[Quantized], is_trainable: bool) -> dict[nn.Module
     by_codes: dict[Hashable, nn.Parameter] = {}
     for layer in layers:
         if (key := layer.weight_identity()) not in by_codes:
-            with torch.inference_mode(False), torch.no_grad():
-                wide = layer._held().dequantize(layer._wide_dtype())
-                by_codes[key] = nn.Parameter((wide.mT if layer._transposed else wide).contiguous(), is_trainable)
+            by_codes[key] = layer.dequantized(is_trainable)
     return {layer: by_codes[layer.weight_identity()] for layer in layers}
 
 

@@ -129,6 +129,9 @@ class QuantizedExperts(Experts, ChecksState, HoldsCodes):
         change_class(self, kind)
         del self._encodings, self._weight_dtype, self._were_trainable
 
+    def make_trainable(self) -> None:
+        self.widen({name: self.dequantized(name, True) for name in self._encodings}, Experts)
+
     def quantized_names(self) -> Collection[str]:
         return self._encodings
 
@@ -203,10 +206,9 @@ class QuantizedExperts(Experts, ChecksState, HoldsCodes):
         as_bytes = {name: x.view(torch.uint8) for name, x in float8.items()}
         return super().__getstate__() | {"_buffers": self._buffers | as_bytes, "_float8": list(float8)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        buffers = state["_buffers"]
-        buffers.update({name: buffers[name].view(torch.float8_e4m3fn) for name in state.pop("_float8")})
-        super().__setstate__(state)
+    def restore(self, state: dict[str, Any]) -> None:
+        buffers = self._buffers
+        buffers.update({name: state["_buffers"][name].view(torch.float8_e4m3fn) for name in vars(self).pop("_float8")})
         self.check_state(buffers, "")
 
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:

@@ -10,7 +10,7 @@ from matmill.nn._formats.rows import Rows
 
 
 class Released(Format):
-    NAME = "matmill's 8-bit state"
+    NAME = "a checkpoint whose config.json has no quantization_config"
 
     def __init__(self, keys: Container[str]) -> None:
         super().__init__({})

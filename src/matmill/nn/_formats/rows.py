@@ -98,8 +98,8 @@ def _compact(x: Tensor, times: int) -> Tensor:
 
 
 def _placed(x: Tensor | None, device: Any) -> Tensor | None:
-    """`contiguous` alone would leave any stride to an axis of size 1."""
-    return None if x is None else x.to(device).contiguous().view(-1).view(x.shape)
+    """`contiguous` alone would leave any stride to an axis of size 1. A view would keep its base when it is moved."""
+    return None if x is None else x.to(device).contiguous().view(-1).view(x.shape).detach()
 
 
 def weight_of(rows: Rows, dtype: torch.dtype, device: Any) -> Stack:

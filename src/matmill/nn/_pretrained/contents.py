@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -50,7 +49,7 @@ class Source(NamedTuple):
 class Contents:
     """`weights` has the checkpoint's quantized weights, in lists of those that are converted together."""
 
-    def __init__(self, model: Any, format: Format, tensors: Mapping[str, Tensor], routes: Routes) -> None:
+    def __init__(self, model: Any, format: Format, tensors: dict[str, Tensor], routes: Routes) -> None:
         self._model, self._format, self._tensors, self._routes = model, format, tensors, routes
         self.taken: set[str] = set()  # the keys that transformers is not to load
         self._unplaced: list[str] = []
@@ -73,11 +72,21 @@ class Contents:
         for key, own in parts.items():
             if (route := routes.route(key)) and route.key in matrices:
                 own += [key] if self._wide.pop(key, None) else []  # bitsandbytes may store its bytes as floats
+                route = self._untransposed(route, key, own) if route.may_transpose else route
                 weights[route.key].append(Source(key, route, sum(tensors[each].nbytes for each in own)))
                 self.taken.update(own)
             else:
                 self._unplaced += own
         self.weights: list[list[Source]] = list(weights.values())
+
+    def _untransposed(self, route: Route, key: str, own: list[str]) -> Route:
+        """Stacks with a byte for each element, and their scales, can be turned. Only their shape tells if they must."""
+        experts, n, k = _shape_of(self._model, route.key)
+        if n == k or key not in own or any(self._tensors[each].dim() != 3 for each in own):
+            return route
+        if self._tensors[key].shape == (experts, k, n):
+            self._tensors |= {each: self._tensors[each].mT for each in own}
+        return Route(route.key)
 
     def check_wide_stacks(self) -> None:
         """transformers would only log which experts it cannot stack."""
@@ -92,7 +101,9 @@ class Contents:
                     raise ValueError(f"the checkpoint's {odd[0]} and {keys[0]} have different shapes")
 
     def _names(self, key: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(each.removesuffix(".weight") for each in (key, self._routes.renamed(key))))
+        """By which the config may call the layer: the checkpoint's, the model's, and that of earlier models."""
+        keys = (key, self._routes.renamed(key), f"{self._model.base_model_prefix}.{key}")
+        return tuple(dict.fromkeys(each.removesuffix(".weight") for each in keys))
 
     def check(self, may_have_more: bool) -> None:
         """`may_have_more` says whether the checkpoint may have quantized layers that the model lacks."""

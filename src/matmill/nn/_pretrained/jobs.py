@@ -1,7 +1,9 @@
 """What happens to a model's weights between the making of its skeleton and the end of transformers' loading."""
 
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +39,7 @@ class Request(NamedTuple):
     format: Format | None  # that the config names
     may_have_more: bool  # whether the checkpoint may have layers that the model lacks
     weights_only: bool
+    offload_folder: Any
 
 
 def _tensors_in(files: Iterable[str], weights_only: bool) -> dict[str, Tensor]:
@@ -103,6 +106,16 @@ class Job:
     def _device(self, key: str) -> Any:
         return "cpu" if self.device_map is None else get_device(self.device_map, key, valid_torch_device=True)
 
+    def _keep(self, key: str, weight: Stack) -> None:
+        """One that accelerate is to offload to the disk waits there, in a file that is mapped and has no name."""
+        self._weights[key], folder = weight, self._request.offload_folder
+        if folder and self.device_map and get_device(self.device_map, key) == "disk":
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            for x in (each for each in taken_apart(weight)[1] if each is not None):
+                with tempfile.NamedTemporaryFile(dir=folder) as file:
+                    mapped = torch.from_file(file.name, shared=True, size=x.nbytes, dtype=torch.uint8)
+                x.data = mapped.view(x.dtype).view(x.shape).copy_(x.data)
+
     def read_stored(self) -> None:
         """A weight that no layer of matmill can hold is dequantized at once, so that transformers can tie it."""
         widened = []
@@ -116,7 +129,7 @@ class Job:
                         f"{scheme!r}, and nothing is quantized again; leave quantize out"
                     )
                 if key in self._holdable:
-                    self._weights[key] = weight_of(rows, dtype, self._device(key))
+                    self._keep(key, weight_of(rows, dtype, self._device(key)))
                 else:
                     wide = weight_of(rows, dtype, "cpu").dequantize(dtype)
                     setattr(module, name, nn.Parameter((wide.mT if is_transposed(module) else wide).contiguous()))
@@ -144,7 +157,7 @@ class Job:
         try:
             self._check_shape(key, wide)
             if self._error is None:
-                self._weights[key] = self._quantized(key, wide.to(self._device(key)))
+                self._keep(key, self._quantized(key, wide.to(self._device(key))))
         except ValueError as error:
             name = key.rpartition(".")[0]
             self._error = ValueError(f"{key} cannot be quantized: {error}. To leave it wide, name {name!r} in `skip`")

@@ -1,6 +1,7 @@
 """`from_pretrained`: finds the class and the format, has transformers load the model, and places it."""
 
 import copy
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from transformers.integrations.accelerate import accelerate_dispatch, check_and_set_device_map
+from transformers.integrations.peft import maybe_load_adapters
 
 from matmill.nn._adopting import forget_quantizer
 from matmill.nn._convert import convert
@@ -61,9 +63,11 @@ def _loader(config: Any, keywords: dict[str, Any]) -> Any:
 
 def _take_format(config: Any) -> Format | None:
     """transformers is not to see the settings, which may be in the config of a model's text part."""
-    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    settings = found[0] or found[1]
-    if not settings:
+    parts, names = (config, config.get_text_config(decoder=True)), ("quantization_config", "compression_config")
+    found = [
+        vars(each).pop(name, None) for name in names for each in parts
+    ]  # the second is compressed-tensors' old one
+    if not (settings := next(filter(None, found), None)):
         return None
     return format_for(settings.to_dict() if hasattr(settings, "to_dict") else settings)
 
@@ -90,9 +94,23 @@ def _loaded(loader: Any, name: Any, keywords: dict[str, Any]) -> tuple[Any, Any]
 
 
 def load(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, given: dict[str, Any]) -> Any:
+    """For an adapter's folder it loads the base first, as transformers would forget what that lacked."""
     if given.get("quantization_config") is not None:
         raise TypeError("quantization_config is for transformers' own quantizers; give matmill `quantize` instead")
-    skip = list(skip) if isinstance(skip, Iterator) else skip
+    skip, hub = list(skip) if isinstance(skip, Iterator) else skip, {key: given[key] for key in _OF_HUB if key in given}
+    adapter, base, own = maybe_load_adapters(os.fspath(name), hub, **given.get("adapter_kwargs") or {})
+    keywords = dict(given)
+    if adapter is not None and base == adapter:
+        keywords["adapter_kwargs"] = {"subfolder": "no adapter"}  # so that transformers finds none
+    elif adapter is not None:
+        keywords = {key: x for key, x in given.items() if key not in ("revision", "subfolder", "adapter_kwargs")}
+    model, info = _load_base(base, quantize, skip, group_size, keywords)
+    if adapter is not None:
+        model.load_adapter(adapter, given.get("adapter_name"), adapter_kwargs=hub | own)
+    return (model, info) if given.get("output_loading_info") else model
+
+
+def _load_base(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, given: dict[str, Any]) -> Any:
     config, keywords = _config(name, {key: x for key, x in given.items() if key != "quantization_config"})
     loader, format, keywords["config"] = _loader(config, keywords), _take_format(config), config
     parallel = next((key for key in _ONLY_WIDE if keywords.get(key) is not None), None)
@@ -100,7 +118,9 @@ def load(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, 
         raise ValueError(f"{parallel} is given, but a quantized model cannot be loaded with it")
     has_more = "config" in given or "num_hidden_layers" in given
     has_more = has_more or bool(getattr(config.get_text_config(), "num_nextn_predict_layers", 0))
-    request = Request(quantize, skip, group_size, format, has_more, keywords.get("weights_only", True))
+    request = Request(
+        quantize, skip, group_size, format, has_more, keywords.get("weights_only", True), keywords.get("offload_folder")
+    )
     order = Order(request, check_and_set_device_map(keywords.get("device_map")), keywords.get("max_memory"))
     try:
         if parallel:
@@ -114,15 +134,15 @@ def load(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, 
         convert(model, skip=skip)
     else:
         forget_quantizer(model)
-        _finish(model, order, keywords.get("offload_folder"))
-    return (model, info) if given.get("output_loading_info") else model
+        _finish(model, order)
+    return model, info
 
 
-def _finish(model: Any, order: Order, offload_folder: Any) -> None:
+def _finish(model: Any, order: Order) -> None:
     """Converts the wide layers, and moves them to where they belong. A quantized weight is buffers."""
     (quantize, skip, group_size, *_), devices = order.request, set((order.device_map or {}).values())
     if len(devices) == 1 and devices != {"disk"}:
         model.to(devices.pop())
     convert(model, quantize=quantize, skip=skip, group_size=group_size)  # type: ignore[arg-type]
     if devices:
-        accelerate_dispatch(model, None, order.device_map, offload_folder, None, True)
+        accelerate_dispatch(model, None, order.device_map, order.request.offload_folder, None, True)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -27,6 +28,7 @@ from matmill.nn._pretrained.routes import Routes
 
 Tensors = dict[str, Tensor]
 _ALL_EXPERTS = r"re:.*experts\.\d+\..*"  # transformers knows the experts' group by such a pattern
+_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
 
 
 def _refuse(name: str, reason: str) -> NoReturn:
@@ -65,6 +67,8 @@ def _taken_apart(model: Any, state: Tensors) -> _Model:
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")):
             _refuse(name, "it has an adapter, which PEFT's own save_pretrained writes and its merge_and_unload merges")
+        if vars(module).get("hf_quantizer") is not None:
+            _refuse(name or "the model", "transformers' quantizer still has some of its layers, and matmill others")
         if not isinstance(module, HoldsCodes):
             continue
         try:
@@ -205,9 +209,21 @@ def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, li
         for part, x in compressed_writer.tensors(rows, schemes[key]).items()
     }
     config = compressed_writer.config(groups, wide)
-    if len(targets) == 1 and _needs_wide_weights(whole):  # with several schemes it cannot dequantize either
+    if len(targets) == 1 and "pack" in config["format"] and _needs_wide_weights(whole):  # it dequantizes one scheme
         config["dequantize"] = True
     return tensors, config
+
+
+def _for_other_heads(prefix: str, wide: list[str], names: dict[str, list[str]]) -> Any:
+    """Another class may load the folder, with or without the prefix, and with a new head that is wide."""
+    own = {*wide, *chain(*names.values())}
+
+    def both_ways(some: list[str]) -> list[str]:
+        others = (x.removeprefix(f"{prefix}.") if x.startswith(f"{prefix}.") else f"{prefix}.{x}" for x in some)
+        return some + [each for each in others if prefix and each not in own]
+
+    heads = [head for head in _HEADS if not any(each.split(".")[0] == head for each in own)]
+    return both_ways(wide) + heads, {key: both_ways(some) for key, some in names.items()}
 
 
 def _untying(whole: _Model) -> dict[str, Any]:
@@ -233,6 +249,7 @@ def published(model: Any, state: Tensors, wants_usual_names: bool) -> tuple[Tens
 
         wide = [alias for name in whole.wide_layers() for alias in aliases(name)]
         names = {f"{own[-1]}.weight": own for own in (aliases(key.removesuffix(".weight")) for key in whole.layers())}
+        wide, names = _for_other_heads(model.base_model_prefix, wide, names)
         if model.config.model_type == "gpt_oss" and schemes == {"mxfp4"} and not names and not whole.wide_experts():
             _check_compressed(whole)
             own = {key + part: x for key, rows in whole.weights.items() for part, x in gpt_oss.tensors(rows).items()}

@@ -25,6 +25,12 @@ class Route(NamedTuple):
         return bool(self.converter) and type(self.converter.operations[0]).__name__ == _ON_ROWS[0]
 
     @property
+    def may_transpose(self) -> bool:
+        """Whether it only swaps the last two axes of a stack, if its shape asks for that."""
+        operations = self.converter.operations if self.converter else []
+        return len(operations) == 1 and vars(operations[0]) == {"dim0": 1, "dim1": 2, "check_dims": True}
+
+    @property
     def keeps_rows(self) -> bool:
         """Whether it only stacks, joins or splits whole rows, which a quantized weight can follow."""
         operations = self.converter.operations if self.converter else []
