@@ -403,6 +403,18 @@ def test_later_changes_to_settings_functions_and_classes_count(monkeypatch):
     check_like(models[2][:1], references[2][:1], x)
 
 
+def test_blocks_of_one_class_are_each_fused_for_what_they_have():
+    first = block_of(clamped)
+    blocks = [first, copy.deepcopy(first), *(SwiGLU() for _ in range(6))]
+    blocks[1].limit, blocks[3].act, blocks[4].act, blocks[5].act = 0.25, nn.GELU(), nn.GELU("tanh"), nn.Tanh()
+    blocks[6].w3 = nn.Linear(32, 1)
+    models, x = convert(nn.ModuleList(copy.deepcopy(blocks)), skip="7.act"), torch.randn(5, 32)
+    assert [fusions(each) for each in models[:7]] == [fusions(convert(copy.deepcopy(each))) for each in blocks[:7]]
+    assert [runs_fused(each, x) for each in models] == [True] * 5 + [False] * 3
+    for model, reference in zip(models, blocks, strict=True):
+        check_like(model, reference, x)
+
+
 def test_a_method_that_replaces_a_decorated_one_does_not_get_its_decorator():
     model, x = convert(copy.deepcopy(reference := block_of(FUSED["decorated"][0]))), torch.randn(5, 32)
     type(reference).forward = chunked

@@ -12,7 +12,7 @@ from matmill.nn import _loss_choice
 from matmill.nn._accelerate import following_classes
 from matmill.nn._adopting import Adoption
 from matmill.nn._eight_bit import DTYPES, eight_bit_weight
-from matmill.nn._fusion.blocks import fuse, unfuse
+from matmill.nn._fusion.blocks import fuse
 from matmill.nn._layers import (
     EIGHT_BIT,
     PACKED,
@@ -121,9 +121,7 @@ def convert(
             if not isinstance(layer, Quantized):
                 change_class(layer, WIDE)
         chosen.experts.finish()
-        for module in (each for each in names if each not in skipped):
-            unfuse(module)  # as its layers may have changed since an earlier call
-            fuse(module, skipped)
+        fuse((each for each in names if each not in skipped), skipped)
     if any(isinstance(each, HoldsCodes) for each in names):
         check_states_first(model)
         take_over_saving()

@@ -69,7 +69,7 @@ class Bitsandbytes(Format):
         scales = _scales(stored, state, n * k // size).view(n, -1)
         if state["nested_offset"] is None and stored.dtype.itemsize == 2 and scales.to(stored.dtype).eq(scales).all():
             scales = scales.to(stored.dtype)  # as they were the largest values of a 16-bit weight
-        return stored.rows("nf4", size, _swapped(as_bytes(words.to(stored.device).flatten())).view(n, -1), scales)
+        return stored.rows("nf4", size, stored.rewritten(_swapped, as_bytes(words.flatten()).view(n, -1), 0, n), scales)
 
 
 def tensors(rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:

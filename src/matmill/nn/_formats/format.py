@@ -1,9 +1,10 @@
 """What the readers of all formats share: checked access to the settings and the tensors of a checkpoint."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ Shape = Sequence[int | None]  # None is any size
 Settings = Mapping[str, Any]
 # Tensors for quantizing activations and the KV cache, in any format.
 PASSED_OVER = re.compile(r"\.((input|output|activation)|q|k|v|kv|kv_cache|prob)_(global_scale|scale|zero_point)$")
+_PIECE_BYTES = 2**21
 
 
 def setting(settings: Any, name: str, default: Any, *allowed: Any) -> Any:
@@ -78,6 +80,21 @@ class Stored(NamedTuple):
         x = self.get(part, dtypes, shape, *([shape[:-1], shape[:-2]][: 1 + (shape[-2] == 1)] if shape[-1] == 1 else ()))
         return spread(x.reshape(shape), height, n, -2)
 
+    def rewritten(self, function: Callable[[Tensor], Tensor], source: Tensor, axis: int, n: int) -> Tensor:
+        """The n rows of bytes that `function` makes, on the device. They follow that axis of the source.
+
+        On a CPU most of the time would go to page faults. So it works in pieces, and takes NumPy's huge pages.
+        """
+        if (source := source.to(self.device)).device.type != "cpu" or source.nbytes <= _PIECE_BYTES:
+            return function(source)
+        step = ceil_div(source.shape[axis], 32 * ceil_div(source.nbytes, _PIECE_BYTES)) * 32
+        codes, start = None, 0
+        for piece in map(function, source.split(step, axis)):
+            codes = torch.from_numpy(numpy.empty((n, piece.shape[1]), numpy.uint8)) if codes is None else codes
+            codes[start : (start := start + len(piece))] = piece
+        assert codes is not None
+        return codes
+
     def rows(self, scheme: str, group_size: int | None, *tensors: Any) -> Rows:
         """In groups that our kernels take. None is the row."""
         k = self.in_features
@@ -106,7 +123,7 @@ def check_order(stored: Stored, part: str, group_size: int) -> None:
     k = stored.in_features
     if stored.has(part):
         found = stored.get(part, (torch.int32, torch.int64), (k,))
-        if not torch.equal(found, torch.arange(k, dtype=found.dtype, device=found.device) // group_size):
+        if not numpy.array_equal(found.cpu().numpy(), numpy.arange(k) // group_size):
             stored.refuse(
                 f"has a {part.lstrip('_')} that does not follow groups of {group_size}, as with act-order (desc_act or "
                 "actorder='group'), but matmill takes only groups of neighbouring inputs"

@@ -3,12 +3,14 @@
 import functools
 import weakref
 from abc import ABCMeta
-from collections.abc import Container, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import nn
 
 from matmill.nn._fusion import side_by_side
+from matmill.nn._fusion.likeness import likeness
 from matmill.nn._fusion.methods import methods_to_fuse
 from matmill.nn._fusion.reading import Findings, is_layer
 from matmill.nn._fusion.siblings import Siblings
@@ -81,7 +83,7 @@ class _Loading(Block):
         unfuse(self)
         self.__setstate__(state)
         if _is_complete(self):
-            fuse(self, {module_at(self, name) for name in passed_over}, is_loaded=True)
+            fuse([self], {module_at(self, name) for name in passed_over}, is_loaded=True)
 
 
 def _is_complete(module: nn.Module | None) -> bool:
@@ -138,11 +140,11 @@ def reasons(module: nn.Module) -> list[str]:
     return list(findings.notes)
 
 
-def fuse(module: nn.Module, skipped: Container[nn.Module], is_loaded: bool = False) -> None:
-    findings, cls = Findings(skipped), type(module)
+def _fused_class(module: nn.Module, findings: Findings) -> type | None:
+    cls = type(module)
     methods = [] if _obstacle(module) else list(methods_to_fuse(module, cls, findings))
     if not methods:
-        return
+        return None
     names = {each: name for name, each in module.named_modules()}
     fusions = [fusion for method in methods for fusion in method.fusions]
     summaries = tuple(
@@ -164,8 +166,28 @@ def fuse(module: nn.Module, skipped: Container[nn.Module], is_loaded: bool = Fal
     if (made := _classes.get(key)) is None:
         members |= {"_fusion_constants": tuple(values.values())} | {each.name: each.built(values) for each in methods}
         made = _classes[key] = _subclass(Block, cls, members)
-    object.__setattr__(module, "__class__", made)
-    module._lay_siblings(is_loaded)  # type: ignore[operator]
+    return made
+
+
+def fuse(modules: Iterable[nn.Module], skipped: Container[nn.Module], is_loaded: bool = False) -> None:
+    """Anew, as their layers may have changed since an earlier call."""
+    readings: dict[type, dict[frozenset[str], dict[Hashable, type | None]]] = defaultdict(lambda: defaultdict(dict))
+    for module in modules:
+        unfuse(module)
+        if not module._modules:
+            continue
+        earlier = readings[type(module)]  # by the attributes that they looked at
+        for names, classes in earlier.items():
+            if (key := likeness(module, names, skipped)) in classes:
+                cls = classes[key]
+                break
+        else:
+            cls = _fused_class(module, findings := Findings(skipped))
+            if names := frozenset(findings.attributes):
+                earlier[names][likeness(module, names, skipped)] = cls
+        if cls:
+            object.__setattr__(module, "__class__", cls)
+            module._lay_siblings(is_loaded)  # type: ignore[operator]
 
 
 def unfuse(module: nn.Module) -> None:

@@ -69,9 +69,9 @@ def is_layer(x: Any) -> bool:
     return is_ours and _is_called_plainly(x) and not has_own_forward(cls) and operands_of(x) is not None
 
 
-def _is_literal(x: Any) -> bool:
+def is_literal(x: Any) -> bool:
     if type(x) in (tuple, list):
-        return all(map(_is_literal, x))
+        return all(map(is_literal, x))
     return x is None or type(x) in (bool, int, str) or (type(x) is float and math.isfinite(x))
 
 
@@ -105,6 +105,7 @@ class Findings:
     constants: dict[int, Any] = field(default_factory=dict)  # by their ids: the objects that new code names
     taken: set[ast.AST] = field(default_factory=set)  # the calls of layers that belong to a fusion
     notes: dict[str, None] = field(default_factory=dict)  # why something is not fused
+    attributes: set[str] = field(default_factory=set)  # the names of all that have been looked up
 
 
 class Reading:
@@ -142,7 +143,7 @@ class Reading:
     def plain(self, x: Any) -> Any:
         """As an argument of arithmetic."""
         if isinstance(x, Found):
-            if not _is_literal(x.value):
+            if not is_literal(x.value):
                 raise UnknownError
             self.assume(f"{self.named(conditions.is_same)}({x.path}, {x.value!r})")
             x = x.value
@@ -214,6 +215,7 @@ class Reading:
 
     def _member(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Found):
+            self.findings.attributes.add(name)
             value, path = _attribute(owner.value, name), owner.path
             if path.isidentifier() and isinstance(owner.value, nn.Module) and name in owner.value._modules:
                 is_child = f"{name!r} in {path}._modules and {name!r} not in {path}.__dict__"
@@ -298,7 +300,7 @@ class Reading:
         signature = inspect.signature(function)
         names = signature.bind(*arguments, **keywords).arguments
         names |= {
-            name: x.default for name, x in signature.parameters.items() if name not in names and _is_literal(x.default)
+            name: x.default for name, x in signature.parameters.items() if name not in names and is_literal(x.default)
         }
         with self._deeper():
             returned = self._run(tree.body, Scope(function, names, is_outermost=False))

@@ -19,8 +19,10 @@ _EXPERT = re.compile(r"(?<=\.)\d+(?=(\.\D[^.]*)+$)")  # the last number in a key
 
 def owner_of(model: Any, key: str) -> tuple[Any, str]:
     """The module that has the tensor, and its name there."""
-    path, _, name = key.rpartition(".")
-    return model.get_submodule(path), name
+    *path, name = key.split(".")
+    for step in path:  # get_submodule would take ten times as long
+        model = model._modules[step]
+    return model, name
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -56,7 +58,7 @@ class Contents:
         self._wide: dict[str, Route] = {}
         matrices = {key for key, x in model.named_parameters(remove_duplicate=False) if x.dim() in (2, 3)}
         parts = defaultdict(list)
-        for key in sorted(tensors, key=dot_natural_key):
+        for key in tensors:
             if (route := routes.route(key)) and route.key in matrices and tensors[key].dtype not in FLOATS:
                 parts[key].append(key)
             elif route:
@@ -69,7 +71,7 @@ class Contents:
             else:
                 self._unplaced.append(key)
         weights = defaultdict(list)
-        for key, own in parts.items():
+        for key, own in sorted(parts.items(), key=lambda each: dot_natural_key(each[0])):
             if (route := routes.route(key)) and route.key in matrices:
                 own += [key] if self._wide.pop(key, None) else []  # bitsandbytes may store its bytes as floats
                 route = self._untransposed(route, key, own) if route.may_transpose else route

@@ -185,7 +185,7 @@ def _needs_wide_weights(whole: _Model) -> bool:
         for key in whole.layers():
             delattr(*owner_of(skeleton, key))
         skeleton.initialize_weights()
-    except (AttributeError, TypeError):
+    except (AttributeError, LookupError, TypeError):
         return True
     return False
 
