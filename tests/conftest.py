@@ -10,6 +10,7 @@ import matmill
 from matmill import _native
 from matmill._backends.triton import planner
 from matmill._plan.problem import ceil_div
+from matmill._tuner import timing
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -41,6 +42,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    """They only make the CPU's timings fairer, and no test relies on those."""
+    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(

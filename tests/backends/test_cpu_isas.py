@@ -9,12 +9,14 @@ import pytest
 from support.native_builds import (
     CPU_SOURCES,
     NATIVE,
+    SANITIZED_ISA,
     SANITIZERS,
     TESTS,
     compiled,
     made_once,
     needs,
     objects,
+    plain_flags,
     run,
     sanitized,
 )
@@ -31,7 +33,7 @@ SIMDE = (
     "-mavx2",
     "-mfma",
     "-mf16c",
-    "-O1",
+    "-Og",
     "-Wno-psabi",
 )
 PATHS = ["blocked", "skinny-across", "skinny-along", "skinny-packed", "small"]
@@ -43,15 +45,14 @@ def every_path_of(isa):
 
 
 def build(compiler, **flags_by_stem):
-    parts = objects(compiler, SOURCES, lambda source: flags_by_stem.get(source.stem, ()))
+    parts = objects(compiler, SOURCES, lambda source: flags_by_stem.get(source.stem, plain_flags(source)))
     return made_once("check", compiler, "-fopenmp", "-static", *parts)
 
 
 @needs("g++", "g++")
 def test_under_the_sanitizers():
-    isa = "avx2" if "avx2" in _native.CPU_ISAS else "portable"
     checker = made_once("check", "g++", "-fopenmp", *SANITIZERS, *sanitized(SOURCES))
-    assert run(checker, isa).splitlines() == every_path_of(isa)
+    assert run(checker, SANITIZED_ISA).splitlines() == every_path_of(SANITIZED_ISA)
 
 
 @needs("g++", "g++")
@@ -70,7 +71,7 @@ def test_avx512_under_simde():
 @needs("aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu")
 @needs("qemu-aarch64", "qemu-user")
 def test_neon_under_qemu():
-    checker = build("aarch64-linux-gnu-g++", portable=("-O0",))
+    checker = build("aarch64-linux-gnu-g++", neon=(), portable=("-O0",))
     assert run("qemu-aarch64", "-cpu", "cortex-a53", checker, "neon").splitlines() == every_path_of("neon")
 
 

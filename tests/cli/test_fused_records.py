@@ -134,7 +134,6 @@ def test_a_replayed_call_and_its_copies_have_the_recorded_signature_and_are_chec
 
 
 def test_every_command_takes_them(record, tmp_path, own_cache, monkeypatch):
-    monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     monkeypatch.setattr(tuner, "_ENTRANTS", 2)
     gated, *_, indexed, ragged = STORED.splitlines(keepends=True)
     record.write_text(gated + indexed + ragged)

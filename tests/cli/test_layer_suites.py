@@ -25,7 +25,6 @@ TRAINED = [replace(GATED, gradients=True), replace(EXPERTS, gradients=True), LOS
 
 def bench(monkeypatch, cases, *arguments):
     monkeypatch.setitem(SUITES, "own", cases)
-    monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     monkeypatch.setattr(layer_workers, "compile_ahead", lambda *_: None)
     return CliRunner().invoke(app, ["bench", "own", *map(str, arguments)])
 
@@ -111,6 +110,5 @@ def test_the_compiled_peer_compiles_once_for_all_its_sets(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **named: compile_it(function, backend=backend, **named))
     monkeypatch.setattr(timing, "rotation", lambda *_: 2)
-    monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     assert measure.measure("own", replace(EXPERTS, m=2, against=("compiled",)), CPU).peer == "compiled"
     assert len(graphs) == 1

@@ -24,7 +24,6 @@ CPU = torch.device("cpu")
 
 def bench(monkeypatch, cases, *arguments):
     monkeypatch.setitem(SUITES, "own", cases)
-    monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     return CliRunner().invoke(app, ["bench", "own", *map(str, arguments)])
 
 
@@ -72,7 +71,6 @@ def test_every_candidate_rotates_through_as_many_bytes_of_its_own(monkeypatch):
 
 
 def test_the_cpu_takes_the_sets_in_turn(monkeypatch):
-    monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     timing.compare({"one": (taken := []).append}, range(3), CPU, rounds=3, sample_us=0)
     assert taken == [0, 1, 2] * 2
 

@@ -3,12 +3,15 @@
 import pytest
 from support.edge_cases import EDGES, TF32_EDGES
 from support.plans import check_every_plan
+from support.tensors import INTERPRETED
 
 import matmill
 
 
 @pytest.mark.parametrize("edge", EDGES, ids=str)
 def test_every_plan_is_exact_and_stays_inside_its_tensors(edge, device):
+    if INTERPRETED and edge.m * edge.n > 2**20:  # which spares it the operands and their reference
+        pytest.skip("too long for the interpreter")
     a, b, keywords = edge.arguments(device)
     check_every_plan(a, b, **keywords)
 

@@ -22,7 +22,8 @@ from support.tensors import (
 import matmill
 
 F32, I8, I32, E4M3 = torch.float32, torch.int8, torch.int32, torch.float8_e4m3fn
-ALIGNED = [(48, 16, 16), (144, 272, 80), (16, 16, 400)]
+ROWS = 80 if INTERPRETED else 144  # more than one tile; the interpreter is slow at each
+ALIGNED = [(48, 16, 16), (ROWS, 272, 80), (16, 16, 400)]
 AWKWARD = [(1, 1, 1), (0, 16, 16), (16, 0, 16), (16, 16, 0), (1, 48, 32), (33, 1, 64), (17, 65, 35)]
 
 
@@ -84,7 +85,7 @@ def test_each_problem_has_its_own_layouts(dtype, device):
 )
 def test_the_epilogue_and_scales(options, device):
     arguments = lists_of(
-        [Edge(*sizes, **options) for sizes in [*ALIGNED, *AWKWARD, (144, 144, 272), (1, 144, 272)]], device
+        [Edge(*sizes, **options) for sizes in [*ALIGNED, *AWKWARD, (ROWS, 144, 272), (1, 144, 272)]], device
     )
     check(**arguments)
     assert all(map(surroundings_intact, arguments["out"]))

@@ -6,11 +6,15 @@ import math
 import pytest
 import torch
 from support.loss_cases import cut_into, errors, exact, inputs, results, unfused
+from support.tensors import dequantized
 from torch.testing import assert_close
 
 import matmill
 from matmill import linear_cross_entropy as fused
 from matmill._call import loss_chunks, loss_rows
+from matmill._call.call import Call
+from matmill._fused.loss import cross_entropy
+from matmill._options import passed
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 TOLERANCES = {F16: 2e-3, BF16: 1.6e-2, F32: 2e-6, F64: 1e-13}
@@ -119,6 +123,25 @@ def test_packed_weights(device, monkeypatch, format, dtype):
     for reduction in ("mean", "none"):
         expected = exact(x, packed.dequantize(), bias, target, reduction=reduction)
         assert max(errors(results(fused, x, packed, bias, target, reduction=reduction), expected)) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block"),
+    [(torch.int8, (1, None)), (torch.int8, (None, None)), (torch.float8_e4m3fn, (128, 128))],
+    ids=str,
+)
+def test_an_eight_bit_head(device, dtype, block):
+    """Neither size is a multiple of 128, and the blocks' scales differ widely."""
+    x, weight, bias, target = inputs((6,), 160, 300, device=device)
+    weight.data[128:256, :128] /= 16
+    q, scale = matmill.quantize(weight.detach(), dtype, block)
+
+    def head(x, q, target, bias):
+        return cross_entropy(Call(x, q, bias=bias, b_scale=scale, linear=True, options=passed()), target, "sum")
+
+    rounded = dequantized(*matmill.quantize(x.detach(), dtype, (1, block[1]))).requires_grad_()
+    expected = exact(rounded, dequantized(q, scale), bias, target, reduction="sum")
+    assert max(errors(results(head, x, q, bias, target), expected)) < 1e-3
 
 
 def test_the_same_bits_every_time_and_for_any_batch(device):

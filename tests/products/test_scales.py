@@ -10,6 +10,7 @@ from support.plans import check_every_plan, every_plan
 from support.tensors import (
     FLOAT8S,
     HALF,
+    INTERPRETED,
     assert_right,
     blank,
     check,
@@ -154,11 +155,12 @@ def test_int8_sums_are_exact_up_to_k_of_131071(m, device):
 @pytest.mark.parametrize("kinds", [("row", "row"), ("run", "square"), ("run", "run")], ids="-".join)
 @pytest.mark.parametrize("dtype", [I8, E4M3], ids=str)
 @pytest.mark.parametrize("m", [2, 300])
-def test_quantized_random_values_are_accurate_and_repeat_bit_for_bit(m, dtype, kinds, device):
+def test_quantized_random_values_are_accurate_and_repeat_bit_for_bit(m, dtype, kinds, backend, device):
     x, weight = torch.randn(m, 2000, device=device), torch.randn(520, 2000, device=device)
-    (a, a_scale), (b, b_scale) = (
-        matmill.quantize(y, dtype, GROUP_SIZES[g]) for y, g in zip((x, weight), kinds, strict=True)
-    )
+    with matmill.options(backend="cpu" if INTERPRETED else backend):  # the interpreter is slow at so many rows
+        (a, a_scale), (b, b_scale) = (
+            matmill.quantize(y, dtype, GROUP_SIZES[g]) for y, g in zip((x, weight), kinds, strict=True)
+        )
     result = matmill.linear(a, b, x_scale=a_scale, weight_scale=b_scale, out_dtype=F32)
     expected = reference(a, b.mT, a_scale=a_scale, b_scale=b_scale.mT)
     assert (result - expected).norm() / expected.norm() < (3e-7 if dtype == I8 else 2e-4)

@@ -10,10 +10,14 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from matmill import _native
+
 TESTS = Path(__file__).parents[1]
 NATIVE = TESTS.parent / "native"
 FLAGS = ("-O2", "-ffp-contract=off", "-fopenmp", "-fPIC", f"-I{NATIVE}")
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0", "-g1")
+# AVX-512 shares its templates with AVX2, and few machines could run it.
+SANITIZED_ISA = next(isa for isa in _native.CPU_ISAS if isa != "avx512")
 CPU_SOURCES = [*sorted(NATIVE.glob("cpu/isa/*.cpp")), *sorted(NATIVE.glob("cpu/*.cpp"))]
 
 
@@ -46,7 +50,16 @@ def objects(compiler, sources, flags_of):
         return list(pool.map(lambda source: compiled(compiler, source, flags_of(source)), sources))
 
 
+def plain_flags(source):
+    """Kernels that this CPU cannot run need only be linked."""
+    return ("-O0",) if source.parent.name == "isa" and source.stem not in _native.CPU_ISAS else ()
+
+
 def sanitized(sources):
-    """AVX-512 shares its templates with AVX2, and few machines could run it."""
-    includes = (f"-I{NATIVE / 'capi' / 'include'}",)
-    return objects("g++", sources, lambda x: ("-O0",) if x.stem == "avx512" else (*SANITIZERS, *includes))
+    """The checker's own files, and the kernels of the other instruction sets, are shared with the plain build."""
+
+    def flags_of(source):
+        is_plain = TESTS in source.parents or (source.parent.name == "isa" and source.stem != SANITIZED_ISA)
+        return plain_flags(source) if is_plain else (*SANITIZERS, f"-I{NATIVE / 'capi' / 'include'}")
+
+    return objects("g++", sources, flags_of)

@@ -14,6 +14,7 @@ Inputs = TypeVar("Inputs")
 
 _MOST_SETS = 64
 _MOST_CALLS = 256  # in one graph
+_PAUSE_SECONDS = 0.15  # lets the last library's threads on the CPU fall asleep: OpenBLAS's spin for 0.12 s
 _EAGER_CALLS = 16
 
 
@@ -84,7 +85,7 @@ def _cpu_sampler(function: Callable[[Inputs], object], sets: Sequence[Inputs], s
     turns = itertools.cycle(sets)
 
     def sample() -> float:
-        time.sleep(0.15)  # lets the last library's threads fall asleep: OpenBLAS's spin for 0.12 s
+        time.sleep(_PAUSE_SECONDS)
         function(next(turns))
         calls, start = 0, time.perf_counter()
         while (elapsed := (time.perf_counter() - start) * 1e6) < sample_us or not calls:
