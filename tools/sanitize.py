@@ -75,6 +75,7 @@ class Product:
     addends: tuple[str, ...] = ()
     blocks: tuple[Block, Block] | None = None  # of the scales
     sm_limit: int = 0  # so that a block takes several tiles
+    symmetric: bool = False
 
     def tensors(self, shrink: int = 0) -> Tensors:
         (m, n, k), layouts = (size - shrink for size in self.sizes), self.layouts.split()
@@ -86,6 +87,7 @@ class Product:
             "b": whole_numbers((*b_groups, k, n), self.dtype, layouts[1]),
             "out": whole_numbers((*out_groups, m, n), out_dtype, layouts[2]),
         }
+        found |= {"b": found["a"].mT} if self.symmetric else {}
         shapes = {"c": (m, n), "bias": (*b_groups, n)}
         found |= {name: whole_numbers(shapes[name], out_dtype) for name in self.addends}
         for name, block in zip("ab", self.blocks or (), strict=False):
@@ -95,7 +97,7 @@ class Product:
     def record(self) -> Record:
         function = {"dense": "matmul", "list": "grouped_matmul"}.get(self.form, "ragged_matmul")
         arrays: dict[str, Any] = {name: stored(x) for name, x in self.tensors().items()}
-        return Record.of(function, arrays, backend=backend_of(self), sm_limit=self.sm_limit)
+        return Record.of(function, arrays, backend=backend_of(self), sm_limit=self.sm_limit, symmetric=self.symmetric)
 
     def expected(self, x: Tensors) -> Tensor:
         a, b = (dequantized(x[name], x.get(f"{name}_scale")) for name in "ab")
@@ -117,7 +119,7 @@ class Product:
                 lists: dict[str, Any] = {name: [each[name] for each in there] for name in there[0]}
                 matmill.grouped_matmul(**lists)
             elif self.form == "dense":
-                matmill.matmul(**there[0])
+                matmill.matmul(**there[0] | ({"b": there[0]["a"].mT} if self.symmetric else {}))
             else:
                 matmill.ragged_matmul(**there[0])
         results = (moved(each["out"], "cpu") for each in there)
@@ -238,6 +240,8 @@ CASES: list[Case] = [
     Product("tile_split narrow boxes", "tile-64x32-swap", (24, 131, 203), "T T N"),
     Product("tile_split block scales", "tile-64x64-split2", (67, 67, 523), dtype=I8, blocks=RUNS),
     Product("persistent", "persistent-128x256", (259, 264, 331), addends=BOTH, sm_limit=2),
+    Product("persistent mirror", "persistent-128x256-pairs-triangle", (520, 520, 131), sm_limit=2, symmetric=True),
+    Product("persistent mirror unaligned", "persistent-128x64-triangle", (259, 259, 67), "N T Nu", symmetric=True),
     Product("persistent pairs", "persistent-128x256-pairs", (259, 264, 331), "T N N", sm_limit=2),
     Product("persistent pingpong", "persistent-128x128-pingpong", (259, 264, 203), addends=BIAS, sm_limit=2),
     Product("persistent pingpong pairs", "persistent-128x128-pingpong-pairs", (259, 137, 203), "N T Nu", sm_limit=2),

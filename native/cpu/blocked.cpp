@@ -9,6 +9,8 @@
 // Tasks share nothing, so no thread waits for another. Only the depth of a slice decides the order of a sum, and that
 // is fixed for an instruction set and a type: a row of the result has the same bits whatever is computed beside it.
 //
+// Of a symmetric product, only the strips and the register tiles that reach the lower triangle are multiplied.
+//
 // With block scales, the panels of a slice are packed block by block, and a strip takes one block after another.
 #include <numeric>
 
@@ -44,7 +46,8 @@ Blocking blocking_of(const Job& job) {
     x.block_m = round_up(ceil_div(job.m, parts_m), micro.tile_m);
     x.block_n = round_up(ceil_div(job.n, parts_n), micro.tile_n);
     const i64 tasks = job.batches() * parts_m * parts_n;
-    if (tasks % job.team.workers == 0 || tasks >= 6 * job.team.workers) break;
+    const bool is_even = tasks % job.team.workers == 0 && (!job.symmetric || job.team.workers == 1);
+    if (is_even || tasks >= (job.symmetric ? 8 : 6) * job.team.workers) break;
     ++(x.block_m > columns_each * x.block_n || x.block_n == micro.tile_n ? parts_m : parts_n);
   }
   x.blocks_m = ceil_div(job.m, x.block_m);
@@ -107,6 +110,9 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
   const Accumulators sums = acc_at(carries ? x.totals_offset : x.acc_offset);
 
   for (int j = 0; j < columns; j += x.panels_n) {
+    const i64 diagonal = column + j - row;  // the first of the block's rows that these columns need, if it is symmetric
+    if (job.symmetric && diagonal >= rows) break;
+    const int first = job.symmetric ? std::max<i64>(diagonal, 0) / rows_per_pack * rows_per_pack : 0;
     const int width = std::min(x.panels_n, columns - j);
     const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
     const bool has_a = j > 0 || (side > 0 && x.shares_a), has_b = side > 0 && !x.shares_a && width == columns;
@@ -117,8 +123,10 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
         b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
                              scratch + done / run * run_pitch);
     }
-    for (int i = 0; i < rows; i += micro.tile_m) {
+    for (int i = first; i < rows; i += micro.tile_m) {
       const int height = std::min(micro.tile_m, rows - i);
+      const int used =
+          job.symmetric ? std::min<i64>(round_up(std::max<i64>(i + height - diagonal, 1), micro.tile_n), width) : width;
       const Rows<char> strip = packed_a.from(x.keeps_a ? i : i % rows_per_pack);
       const Slice source = rows_of_a(product, row + i, k, std::min(rows_per_pack, rows - i), depth);
       const Words source_rows = {source.data, source.stride};
@@ -131,10 +139,10 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
         multiply_scaled(job, height, width, words, strip, {scratch, run_pitch},
                         block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
       } else {
-        micro.multiply_panels(height, width, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
+        micro.multiply_panels(height, used, words, in_place ? source_rows : strip, scratch, acc, k > 0, ahead);
       }
-      if (carries) job.sums().carry(height, width, acc, all_totals.from(acc_row), k >= SECTION_K);
-      if (finishes) finish(whole, row + i, column + j, height, width, sums.from(acc_row), x.side_bytes);
+      if (carries) job.sums().carry(height, used, acc, all_totals.from(acc_row), k >= SECTION_K);
+      if (finishes) finish(whole, row + i, column + j, height, used, sums.from(acc_row), x.side_bytes);
     }
   }
 }
@@ -153,6 +161,7 @@ void multiply_blocked(const Job& job) {
       for (int side = 0; side < job.sides(); ++side) multiply_slice(job, x, product, side, row, column, k, scratch);
     if (micro.end) micro.end();
   });
+  if (job.symmetric) mirror(job);
 }
 
 }  // namespace matmill::cpu

@@ -14,6 +14,7 @@ struct Job : Product {
   i64 batch[2];
   const Isa* isa;
   Team team;
+  bool symmetric;
 
   i64 batches() const { return batch[0] * batch[1]; }
   int sides() const { return gate && !weave ? 2 : 1; }  // that are multiplied one after the other
@@ -62,7 +63,8 @@ inline Job job_of(const Problem& x, const Matrices& matrices, const Isa& isa, Te
   return {{matrices, x.m, x.n, x.k, x.alpha, x.beta, x.activation, x.transposed, x.gate, 0},
           {x.batch[0], x.batch[1]},
           &isa,
-          team};
+          team,
+          x.symmetric};
 }
 
 inline Slice rows_of_a(const Product& product, i64 row, i64 k, int count, int depth) {
@@ -113,6 +115,9 @@ void run(const Problem& problem, const Matrices& matrices, Team team, Forced for
 
 // Any job.
 void multiply_blocked(const Job& job);
+
+// Copies the lower triangle of each result to the upper.
+void mirror(const Job& job);
 
 // A few rows, K > 0, and a b whose columns are contiguous (along) or whose rows are (across).
 void multiply_along(const Job& job);

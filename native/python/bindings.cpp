@@ -50,7 +50,7 @@ nb::dict to_python(const Signature& x) {
   fields["multiply_dtype"] = name_of(multiply_dtype(x.layouts[A].dtype, x.layouts[B].dtype));
   fields["accumulator_dtype"] = name_of(x.accumulator_dtype), fields["epilogue_dtype"] = name_of(x.epilogue_dtype);
   fields["allow_tf32"] = x.options.allow_tf32, fields["batch_invariant"] = x.options.batch_invariant;
-  fields["sm_limit"] = x.options.sm_limit;
+  fields["sm_limit"] = x.options.sm_limit, fields["symmetric"] = x.symmetric;
   if (x.gating != Gating::none) fields["gate"] = nb::make_tuple(GATINGS[int(x.gating)], x.has_full_gate);
   return fields;
 }
@@ -104,15 +104,19 @@ nb::object Allocator::operator()(Array& array) const {
   return made;
 }
 
-void launch(const Program& program, const Problem& problem, const Allocator& allocate, const std::vector<i64>& table) {
-  Array workspace;
+nb::object make_workspace(const Program& program, const Problem& problem, const Allocator& allocate, Array& workspace) {
   workspace.data = nullptr;
   workspace.dtype = allocate.like_dtype;  // which is the quickest to ask for
   workspace.device = problem.device;
   workspace.rank = 1;
   workspace.shape[0] = ceil_div(program.workspace_bytes(problem), bytes_of(workspace.dtype));
+  return workspace.empty() ? nb::object() : allocate(workspace);
+}
+
+void launch(const Program& program, const Problem& problem, const Allocator& allocate, const std::vector<i64>& table) {
+  Array workspace;
   // Released on return: torch's allocator hands it out again only to later work on the same stream.
-  const nb::object owner = workspace.empty() ? nb::object() : allocate(workspace);
+  const nb::object owner = make_workspace(program, problem, allocate, workspace);
   const driver::Stream stream = current_stream(problem.device);
   const nb::gil_scoped_release unlocked;  // a launch blocks while the stream's queue is full
   program.launch(problem, workspace.data, stream, table);

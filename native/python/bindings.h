@@ -41,6 +41,10 @@ struct Allocator {
   nanobind::object operator()(Array& array) const;
 };
 
+// Describes the program's workspace, and returns the array that owns it. It is null if there is none.
+nanobind::object make_workspace(const Program& program, const Problem& problem, const Allocator& allocate,
+                                Array& workspace);
+
 // Allocates the workspace, and enqueues the program on the current stream.
 void launch(const Program& program, const Problem& problem, const Allocator& allocate,
             const std::vector<i64>& table = {});
@@ -51,6 +55,7 @@ void run_on_cpu(const Problem& problem);
 void define_expert_rows(nanobind::module_& module);
 
 // lists.cpp
+void define_prepared_lists(nanobind::module_& module);
 nanobind::object multiply_list(nanobind::handle record, nanobind::handle view, bool gradients,
                                nanobind::handle launcher);
 

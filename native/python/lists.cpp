@@ -1,4 +1,4 @@
-// Walks the lists of grouped_matmul.
+// Walks the lists of grouped_matmul and of prepare_grouped.
 #include <nanobind/stl/vector.h>
 
 #include "python/reader.h"
@@ -47,17 +47,92 @@ bool run_on_gpu(const std::vector<Table>& tables, const Allocator& allocate, nb:
   return true;
 }
 
+// Returns false if only Triton's own launcher can run them.
+bool read_all(Reader& call, List& list) {
+  for (Py_ssize_t index = 0, count = nb::len(call.field(A)); index < count; ++index) {
+    if (!call.read(index)) return false;
+    add(list, call);
+  }
+  return true;
+}
+
+void run_all_on_cpu(const std::vector<Problem>& problems) {
+  const int threads = nb::cast<int>(hooks.cpu_threads());
+  const nb::gil_scoped_release unlocked;
+  cpu::multiply_all(problems, threads, forced_on_cpu);
+}
+
+// A list whose tables stay on the GPU.
+class PreparedList {
+ public:
+  explicit PreparedList(const std::vector<std::uintptr_t>& watched) {
+    for (std::uintptr_t address : watched) {
+      const auto* word = reinterpret_cast<const std::uintptr_t*>(address);
+      watched_.push_back({word, *word});
+    }
+  }
+
+  // Returns false if only Triton's own launcher can run one of the tables.
+  bool plan(std::vector<Problem> problems, const Allocator& allocate) {
+    if (problems.front().device == CPU) return on_cpu_ = std::move(problems), true;
+    std::vector<i64> words;
+    for (const Table& table : tables_of(problems)) {
+      const ProgramCache::Entry program = program_for(table.signature);
+      if (!program) return false;
+      const Problem summary = table.write(program->tile[0], program->tile[1], words);
+      Array workspace;
+      const nb::object owner = make_workspace(*program, summary, allocate, workspace);
+      program->send(summary, workspace.data, current_stream(summary.device), words);
+      launches_.push_back({program, summary, workspace.data, owner});
+    }
+    return true;
+  }
+
+  bool run() const {
+    bool has_moved = false;
+    for (const auto& [word, value] : watched_) has_moved |= *word != value;
+    if (has_moved) return false;
+    if (launches_.empty()) return run_all_on_cpu(on_cpu_), true;
+    const driver::Stream stream = current_stream(launches_.front().summary.device);
+    const nb::gil_scoped_release unlocked;
+    for (const Launch& each : launches_) each.program->launch(each.summary, each.workspace, stream);
+    return true;
+  }
+
+ private:
+  struct Launch {
+    ProgramCache::Entry program;
+    Problem summary;
+    char* workspace;
+    nb::object owner;
+  };
+
+  std::vector<std::pair<const std::uintptr_t*, std::uintptr_t>> watched_;
+  std::vector<Problem> on_cpu_;
+  std::vector<Launch> launches_;
+};
+
+nb::object prepare_list(nb::handle record, nb::handle view, const std::vector<std::uintptr_t>& watched) {
+  Reader call(record, view);
+  List list(nb::len(call.field(A)));
+  if (!read_all(call, list)) return nb::not_implemented();
+  PreparedList prepared(watched);
+  const bool is_ready = list.without_a_place().empty() && prepared.plan(std::move(list.problems), call.allocator);
+  return is_ready ? nb::cast(std::move(prepared)) : nb::none();
+}
+
 }  // namespace
+
+void define_prepared_lists(nb::module_& module) {
+  nb::class_<PreparedList>(module, "PreparedList").def("run", &PreparedList::run);
+  module.def("prepare_list", prepare_list);
+}
 
 nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, nb::handle launcher) {
   Reader call(record, view, gradients);
   if (!launcher.is_none()) call.describe_all();
-  const Py_ssize_t count = nb::len(call.field(A));
-  List list(count);
-  for (Py_ssize_t index = 0; index < count; ++index) {
-    if (!call.read(index)) return nb::not_implemented();
-    add(list, call);
-  }
+  List list(nb::len(call.field(A)));
+  if (!read_all(call, list)) return nb::not_implemented();
   const nb::object allocate = launcher.is_none() ? nb::object() : nb::object(launcher.attr("allocate"));
   if (allocate) call.allocator.function = allocate;
   nb::list made;
@@ -69,11 +144,7 @@ nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, nb:
   }
   if (list.problems.front().device != CPU)
     return run_on_gpu(tables_of(list.problems), call.allocator, launcher) ? nb::object(made) : nb::not_implemented();
-  const int threads = nb::cast<int>(hooks.cpu_threads());
-  {
-    const nb::gil_scoped_release unlocked;
-    cpu::multiply_all(list.problems, threads, forced_on_cpu);
-  }
+  run_all_on_cpu(list.problems);
   return made;
 }
 

@@ -207,6 +207,17 @@ Problem indexed(const Call& call, const Array& out) {
   return problem;
 }
 
+// A null address is a made-up one, which tells nothing.
+bool is_symmetric(const Problem& problem) {
+  const Matrix &a = problem.matrices[A], &b = problem.matrices[B];
+  if (a.data != b.data || !a.data || problem.m != problem.n || problem.m < 2 || !problem.k) return false;
+  bool holds = a.dtype == b.dtype && a.row == b.column && a.column == b.row;
+  for (int d = 0; d < 2; ++d) holds &= a.batch[d] == b.batch[d];
+  for (const BatchAxis& axis : problem.outer) holds &= axis.strides[A] == axis.strides[B];
+  for (int x = 0; x < OPERANDS; ++x) holds &= x == A || x == B || x == OUT || !problem.matrices[x].present;
+  return holds;
+}
+
 Problem dense(const Call& call, const Array& out) {
   const Arrays arrays = arrays_of(call, out);
   Problem problem = as_written(call, arrays);
@@ -224,6 +235,7 @@ Problem dense(const Call& call, const Array& out) {
   if (call.gate && !axes.empty()) throw ValueError("the rows of a gated product must lie at one stride; reshape x");
   settle(problem);
   place_axes(problem, axes);
+  problem.symmetric = !call.gate && is_symmetric(problem);
   return problem;
 }
 

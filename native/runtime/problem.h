@@ -95,7 +95,8 @@ struct Problem {
   Form form = Form::dense;
   Kind kind = Kind::product;
   Gate gate;
-  i64 experts;  // of an indexed product
+  i64 experts;     // of an indexed product
+  bool symmetric;  // b is a's transpose, and nothing else tells rows from columns. So one triangle gives the other.
 
   bool empty() const {
     const auto vanishes = [](const BatchAxis& axis) { return axis.size == 0; };

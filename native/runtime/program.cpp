@@ -208,6 +208,12 @@ void Program::launch(const Problem& problem, void* workspace, driver::Stream str
   });
 }
 
+void Program::send(const Problem& problem, void* workspace, driver::Stream stream,
+                   const std::vector<i64>& table) const {
+  const std::vector<i64> values = evaluate(problem, problem.matrices, workspace);
+  upload(uploads_, table, problem.batch[1], values.data(), driver::DeviceScope(problem.device), stream);
+}
+
 void Program::launch(Device device, const Inputs& inputs, driver::Stream stream) const {
   const driver::DeviceScope scope(device);
   i64 values[MAX_SLOTS];

@@ -62,6 +62,9 @@ class Program {
   // piece through the first of those steps that holds all the rest, or else through the last.
   void launch(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table = {}) const;
 
+  // Only the steps that bring a list's table. While the workspace keeps it, launch() needs no `table`.
+  void send(const Problem& problem, void* workspace, driver::Stream stream, const std::vector<i64>& table) const;
+
   // For kernels that compute no Problem, and give the inputs a meaning of their own.
   void launch(Device device, const Inputs& inputs, driver::Stream stream) const;
 

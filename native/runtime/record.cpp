@@ -164,6 +164,7 @@ void record_product(const Call& call, bool in_place, const Problem& problem) {
     fields += field("weight_format", quoted(call.format->name)) + field("group_size", std::to_string(call.group_size));
   fields += field("out_dtype", quoted(name_of(problem.matrices[OUT].dtype)));
   fields += field("activation", quoted(name_of(call.activation)));
+  if (problem.symmetric) fields += field("symmetric", truth(true));
   if (const Gate* gate = call.gate)
     fields += field("gate", quoted(GATINGS[int(gate->gating)])) + field("full_gate", truth(gate->is_full()));
   log->append(call.gate || call.indexed ? 3 : call.format ? 2 : 1, function_of(call, problem), fields, call.options);

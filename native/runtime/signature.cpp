@@ -80,6 +80,7 @@ Signature signature_of(const Problem& problem) {
   signature.options = problem.options;
   signature.gating = problem.gate.gating;
   signature.has_full_gate = problem.gate.is_full();
+  signature.symmetric = problem.symmetric;
   return signature;
 }
 

@@ -42,8 +42,8 @@ struct Signature {
   DType accumulator_dtype, epilogue_dtype;
   Gating gating;
   Options options;
-  bool has_full_gate;
-  bool unused[7];
+  bool has_full_gate, symmetric;
+  bool unused[6];
 
   bool operator==(const Signature& other) const;
   struct Hash {

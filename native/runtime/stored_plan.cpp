@@ -132,6 +132,7 @@ std::vector<Variant> variants_of(const Call& described) {
     call.beta = beta;
     Variant& variant = variants.emplace_back(Variant{canonical(call, *call[OUT]), {}});
     for (Matrix& x : variant.problem.matrices) x.data = nullptr;
+    variant.problem.symmetric = false;  // a plan is for any addresses
     if (variant.problem.device != CPU && !variant.problem.empty())
       variant.requests = {request_for(variant.problem, false), request_for(variant.problem, true)};
   }

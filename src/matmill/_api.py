@@ -12,6 +12,7 @@ from matmill._call import lists, offload, quantization, runtime
 from matmill._call.call import Call
 from matmill._call.dispatch import dispatch_level
 from matmill._call.offsets import int32_offsets
+from matmill._call.prepared import PreparedList
 from matmill._fused import entries
 from matmill._fused.layer import Gating, weight_of
 from matmill._fused.loss import cross_entropy
@@ -145,6 +146,19 @@ def grouped_matmul(
         a, b, c=c, alpha=alpha, beta=beta, bias=bias, activation=activation, a_scale=a_scale, b_scale=b_scale,
         out=out, out_dtype=out_dtype, options=passed(),
     ))  # fmt: skip
+
+
+def prepare_grouped(
+    a: Sequence[torch.Tensor], b: Sequence[torch.Tensor], *, out: Sequence[torch.Tensor], **keywords: Any
+) -> Callable[[], Sequence[torch.Tensor]]:
+    """Checks and plans a call of `grouped_matmul`, whose keywords it takes. Returns a function that runs it.
+
+    That function computes `out` from what the tensors hold then, on the current stream, and returns it. It keeps the
+    tensors alive, has the options that hold now, and has no gradients. Preparing writes nothing, and may synchronise.
+    """
+    if unknown := keywords.keys() - grouped_matmul.__kwdefaults__.keys():  # type: ignore[union-attr]
+        raise TypeError(f"prepare_grouped() got an unexpected keyword argument {min(unknown)!r}")
+    return PreparedList(Call(a, b, out=out, **keywords, options=passed()))
 
 
 def ragged_matmul(

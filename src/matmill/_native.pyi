@@ -46,6 +46,17 @@ def multiply_list(call: tuple[Any, ...], view: Callable[..., Any], gradients: bo
     gradient under `gradients`. With a `launcher` (see _call/triton_launcher.py) it is asked about every array.
     """
 
+class PreparedList:
+    def run(self) -> bool:
+        """Returns False, with nothing written, if a word that it watches has changed."""
+
+def prepare_list(call: tuple[Any, ...], view: Callable[..., Any], watched: list[int], /) -> Any:
+    """Checks a call of `multiply_list` with `out`, and enqueues the upload of its tables. Returns a PreparedList.
+
+    It returns None if the call needs temporaries, and NotImplemented, unchecked, if Triton's launcher must run it.
+    `watched` has the addresses of words. The caller keeps those alive, and all that the call reads and writes.
+    """
+
 def overlaps_itself(array: tuple[Any, ...], /) -> bool: ...
 def quantize(call: tuple[Any, ...], /) -> bool:
     """Runs a QuantizeCall that is not empty. Returns False to leave it to Triton's launcher."""

@@ -1,5 +1,6 @@
 """The private functions and classes of torch that matmill binds. A torch that lacks one loses only what needs it."""
 
+import ctypes
 import functools
 import pkgutil
 from collections.abc import Callable
@@ -150,3 +151,10 @@ def intercept_calls(operator: Any, function: Callable[..., Any]) -> None:
     """From then on, calling the operator from Python calls `function(dispatcher, *arguments)`, if torch allows that."""
     if hasattr(operator, "_op"):
         operator._op = functools.update_wrapper(_Interceptor(function, operator._op), operator._op)
+
+
+def address_of_data_pointer(storage: torch.UntypedStorage) -> int | None:
+    """Where torch keeps it, which is a hundred times quicker to read than to ask for. None if that cannot be found."""
+    start = getattr(storage, "_cdata", None)
+    words = [] if start is None else list((ctypes.c_uint64 * 6).from_address(start))
+    return start + 8 * words.index(storage.data_ptr()) if start and storage.data_ptr() in words else None

@@ -94,6 +94,7 @@ class Problem:
     batch_invariant: bool
     sm_limit: int  # or 0
     gate: Gate | None = None
+    symmetric: bool = False  # b is a's transpose, so one triangle of the result gives the other
 
     # The types of the operands that planners ask for by name.
     a: Layout = field(init=False)
@@ -191,6 +192,8 @@ class Problem:
             extras.insert(0, f"{self.b.dtype} codes")
         if self.activation != "none":
             extras.append(self.activation)
+        if self.symmetric:
+            extras.append("a symmetric result")
         if self.gate:
             extras.append("a gate" if self.parts > 1 else "a gate's slopes")
         return f"{batch}{self.m}x{self.n // self.parts}x{self.k} {self.a.dtype}" + (

@@ -34,7 +34,7 @@ def _describe(problem: Problem) -> Entry:
     layouts = {name: str(layout) for name, layout in problem.present.items()}
     sizes = {"batch": list(problem.batch), "m": problem.m, "n": problem.n, "k": problem.k}
     settings = {"activation": problem.activation, "backend": problem.backend, "allow_tf32": problem.allow_tf32}
-    rarer = {name: value for name in ("batch_invariant", "sm_limit") if (value := getattr(problem, name))}
+    rarer = {name: value for name in ("batch_invariant", "sm_limit", "symmetric") if (value := getattr(problem, name))}
     return sizes | layouts | settings | rarer | ({"gate": str(problem.gate)} if problem.gate else {})
 
 

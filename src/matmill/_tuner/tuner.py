@@ -73,6 +73,8 @@ def rehearsals(call: Call) -> list[Call]:
     rotated = {name: x for name in with_role("factor", "decoding") if (x := getattr(call, name)) is not None}
     size = sum(_span(x) * x.element_size() for x in rotated.values()) * (2 if call.gate else 1)
     calls = [call, *(_with_twins(call, rotated) for _ in range(timing.rotation(size, call.a.device) - 1))]
+    if _native.signature(call)[0]["symmetric"]:
+        calls = [x._replace(b=x.a.as_strided(x.b.shape, x.b.stride())) for x in calls]
     return _with_other_ids(calls) if call.indexed else calls
 
 

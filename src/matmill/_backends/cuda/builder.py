@@ -17,6 +17,7 @@ MOST_GRID_X = 2**31 - 1
 MOST_GRID_YZ = 65535
 RESULTS = OUTER * INNER * M * N
 _COPY_THREADS, _COPY_UNROLL = 256, 4  # of copy.cuh
+_MIRRORED_SIDE = 64  # of a tile of mirror.cu
 _UNSIGNED = {8: "unsigned char", 16: "u16", 32: "u32", 64: "u64"}
 _IN_EPILOGUE = [name for name, operand in OPERANDS.items() if operand.role in ("addend", "result", "scale")]
 
@@ -190,6 +191,15 @@ class Builder:
         kernel = Kernel(KERNELS / source, self.machine.capability, (choices,))
         self.steps.append(kernel.step(purpose, (blocks, 1, 1), _COPY_THREADS, arguments))
         return copy
+
+    def mirror(self, x: Matrix) -> None:
+        """Adds a step that copies the lower triangle of a square `x` to the upper."""
+        vector = x.layout.vector if x.layout.whole_vectors and x.layout.order == "row_major" else 1
+        choices = constants(Element=_UNSIGNED[x.layout.bits], VECTOR=vector)
+        arguments = {"x": x.argument(), "sizes": struct(64, **sizes(OUTER, INNER, M, N))}
+        blocks = count_of(M, _MIRRORED_SIDE) * (count_of(M, _MIRRORED_SIDE) + 1) // 2 * OUTER * INNER
+        kernel = Kernel(KERNELS / "mirror.cu", self.machine.capability, (choices,))
+        self.steps.append(kernel.step("copy the lower triangle to the upper", (blocks, 1, 1), 256, arguments))
 
     def reserve_partials(self, count: int) -> Value:
         return self.reserve(RESULTS * bytes_of(self.problem.accumulator_dtype, count * self.problem.parts))

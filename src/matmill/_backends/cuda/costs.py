@@ -70,6 +70,10 @@ def copy_us(problem: Problem, x: Layout, length: int, machine: Machine) -> float
     return fit.copy_launch_us + transfer_us(size, machine)
 
 
+def mirror_us(problem: Problem, machine: Machine) -> float:
+    return MemoryCosts.on(machine).copy_launch_us + transfer_us(result_bytes(problem), machine)
+
+
 def reduce_us(problem: Problem, partials: int, machine: Machine) -> float:
     if partials == 1:
         return 0

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from matmill._backends.cuda.costs import Costs, result_bytes, smooth_max, transfer_us
+from matmill._backends.cuda.costs import Costs, mirror_us, result_bytes, smooth_max, transfer_us
 from matmill._backends.hopper.persistent_tilings import Tiling
 from matmill._backends.hopper.tile_costs import TileCosts, copies_us, memory_us, rows_of_step, step_us
 from matmill._backends.hopper.tile_ring import tile_k
@@ -45,6 +45,7 @@ class PersistentCosts(Costs):
     pingpong_writes: float  # The share that the result's bytes cost more if only four warps at a time send them.
     last_writes: float  # The share of the last wave's writes that nothing overlaps, with ping-pong.
     last_writes_shared: float  # The same where the consumers share a tile.
+    lone_triangle: float = 0.3  # The share that a step of a triangle's later waves takes longer without pairs.
 
 
 def _step_us(tiling: Tiling, problem: Problem, fill: float, machine: Machine) -> float:
@@ -90,6 +91,8 @@ def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
         factors = (problem.m + problem.n) * problem.k * problem.multiply_bits / 8
         shares_both = min(1, (min(problem.m, problem.n) - 1) // 128 / 8)
         step *= 1 + fit.drift * shares_both * math.log2(max(1, factors / machine.l2_bytes)) * (1 - 1 / waves)
+    if tiling.triangle and not in_pairs:  # its strips differ in length, so their blocks fall out of step
+        step *= 1 + fit.lone_triangle * (1 - 1 / waves)
     loop = ceil_div(problem.k, tile_k(problem)) * step + fit.tile_us + (fit.pair_tile_us if in_pairs else 0)
     store, finish = _epilogue_us(tiling, problem, fit)
     if pingpong:
@@ -97,6 +100,7 @@ def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
     else:
         each = loop + fit.store_exposed * store + fit.finish_exposed * finish
     memory = memory_us(problem, (tiling.shape.tile_m, tiling.tile_n), tiling.cluster_tile, fill, machine)
+    memory *= 0.5 if tiling.triangle else 1
     if pingpong and not tiling.swap:
         memory += fit.pingpong_writes * transfer_us(result_bytes(problem), machine)
     tile_bytes = min(tiling.shape.tile_m, problem.m) * min(tiling.tile_n, problem.n) * problem.out.bits / 8
@@ -110,4 +114,5 @@ def microseconds(tiling: Tiling, problem: Problem, machine: Machine) -> float:
         + fit.store_last_us * tile_bytes / 2**14
         + finish
         + copies_us(problem, machine)
+        + (mirror_us(problem, machine) if tiling.triangle else 0)
     )

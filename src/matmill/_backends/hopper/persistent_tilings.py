@@ -1,7 +1,7 @@
 """The ways in which tile_persistent.cu can cover a product with tiles."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from matmill._backends.hopper import tile_ring
 from matmill._backends.hopper.tile_ring import is_k_major, needs_copy, promotes
@@ -9,6 +9,7 @@ from matmill._backends.hopper.tile_store import Store
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Problem, ceil_div
 
+_LARGEST_TRIANGLE = 1 << 17  # a block counts its way to each tile, a row of tiles at a time
 _NARROWED = 3  # how many of a kernel's narrower tiles are candidates
 
 
@@ -51,6 +52,7 @@ class Tiling:
     tile_n: int
     cluster_size: int = 1
     swap: bool = False
+    triangle: bool = False  # only the tiles that reach the lower triangle of a symmetric result
 
     @property
     def cluster_tile(self) -> tuple[int, int]:
@@ -60,7 +62,16 @@ class Tiling:
     def tiles(self, problem: Problem) -> int:
         """Counting those that only fill a cluster."""
         rows, columns = self.cluster_tile
+        if self.triangle:
+            return problem.batches * self._in_triangle(problem) * self.cluster_size
         return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns) * self.cluster_size
+
+    def _in_triangle(self, problem: Problem) -> int:
+        """As TriangleTasks counts them. A swapped tile's height is dealt out evenly."""
+        size, (height, width) = problem.m, self.cluster_tile[:: -1 if self.swap else 1]
+        if self.swap and is_k_major(problem.b.transposed()):
+            height = ceil_div(size, 8 * self.cluster_size * ceil_div(size, height)) * 8 * self.cluster_size
+        return sum(ceil_div(min(top + height, size), width) for top in range(0, size, height))
 
     def blocks(self, machine: Machine) -> int:
         """The most that run."""
@@ -119,11 +130,12 @@ def _shapes(problem: Problem) -> list[Shape]:
     return [*shapes, Shape(128, _widths(256)), Shape(128, _widths(64))]
 
 
-def _of_shape(shape: Shape, problem: Problem, machine: Machine, cluster_size: int, swap: bool) -> Iterator[Tiling]:
+def _of_every_width(widest: Tiling, problem: Problem, machine: Machine) -> Iterator[Tiling]:
     """Tiles of whole boxes, and the few others that leave the least of their waves empty."""
+    shape = widest.shape
     widths = [width for width in shape.widths if width < 2 * max(problem.n, 64) or width == shape.widths[0] <= 128]
-    found = [Tiling(shape, width, cluster_size, swap) for width in widths]
-    if swap and is_k_major(problem.b.transposed()):  # widths with equal counts of tiles run alike: keep the narrowest
+    found = [replace(widest, tile_n=width) for width in widths]
+    if widest.swap and is_k_major(problem.b.transposed()):  # of widths that give as many tiles, keep the narrowest
         found = list({tiling.tiles(problem): tiling for tiling in reversed(found)}.values())
     found.sort(key=lambda tiling: tiling.waves(problem, machine) * (tiling.tile_n + 32))  # a tile's overheads, roughly
     return (tiling for rank, tiling in enumerate(found) if rank < _NARROWED or tiling.tile_n % 64 == 0)
@@ -135,7 +147,8 @@ def _tilings(problem: Problem, machine: Machine, swap: bool) -> Iterator[Tiling]
         if (shape.tile_m == 64 and problem.m > 512) or (shape.tile_m == 256 and problem.m <= 128):
             continue
         for cluster_size in (1, 2) if has_pairs and shape.may_pair(problem) else (1,):
-            yield from _of_shape(shape, problem, machine, cluster_size, swap)
+            for triangle in (False, True) if problem.symmetric and problem.m <= _LARGEST_TRIANGLE else (False,):
+                yield from _of_every_width(Tiling(shape, shape.most_n, cluster_size, swap, triangle), problem, machine)
 
 
 def _suits(tiling: Tiling, typical: Problem) -> bool:

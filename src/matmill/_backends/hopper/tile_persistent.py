@@ -24,6 +24,7 @@ _BUFFER_BYTES = 16384  # of one buffer for each of the eight consumer warps
 class Persistent(Tiling, Family):
     def __str__(self) -> str:
         ways = {"-pingpong": self.shape.pingpong, "-pairs": self.cluster_size > 1, "-swap": self.swap}
+        ways["-triangle"] = self.triangle
         return f"persistent-{self.shape.tile_m}x{self.tile_n}{''.join(way for way, holds in ways.items() if holds)}"
 
     @classmethod
@@ -64,6 +65,7 @@ class Persistent(Tiling, Family):
             MAY_PAIR=shape.may_pair(problem),
             DEFER=shape.defers(problem, store),
             BUFFERS=buffers,
+            TRIANGLE=self.triangle,
             **store.constants(),
         )
         clusters = minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.cluster_size)
@@ -85,3 +87,5 @@ class Persistent(Tiling, Family):
                 buffers * _BUFFER_BYTES + ring.head_bytes(stages) + stages * ring.stage_bytes,
             )
         )
+        if self.triangle:
+            builder.mirror(out)

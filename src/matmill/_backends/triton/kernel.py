@@ -169,6 +169,18 @@ def _store(at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
 
 
 @triton.jit
+def _store_both_triangles(out: tl.tuple, rows: tl.tensor, columns: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    """Of a symmetric result, from the lower. Only a tile on the diagonal has masks that keep its stores narrow."""
+    x, lower, upper = _narrowed(x, out[0].dtype.element_ty), _at(out, rows, columns), _at(out, columns, rows)
+    if tl.min(rows) > tl.max(columns):
+        tl.store(lower, x, inside)
+        tl.store(upper, tl.trans(x), tl.trans(inside))
+    else:
+        tl.store(lower, x, inside & (rows[:, None] >= columns[None, :]))
+        tl.store(upper, tl.trans(x), tl.trans(inside) & (rows[None, :] > columns[:, None]))
+
+
+@triton.jit
 def _store_gated(
     x: tl.tensor,
     out: tl.tuple,
@@ -200,6 +212,7 @@ def _finish(
     ACTIVATION: tl.constexpr,
     GROUP_SIZES: tl.constexpr,
     GATE: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
 ) -> None:
     c, bias, out, scales, alpha, beta, gate = results
     inside = (rows[:, None] < sizes[0]) & (columns[None, :] < sizes[1])
@@ -212,7 +225,10 @@ def _finish(
             x += beta * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype)
         if HAS_BIAS:
             x += tl.load(_at(bias, rows, columns), inside, 0).to(x.dtype)
-        _store(_at(out, rows, columns), _activated(x, ACTIVATION), inside)
+        if SYMMETRIC:
+            _store_both_triangles(out, rows, columns, _activated(x, ACTIVATION), inside)
+        else:
+            _store(_at(out, rows, columns), _activated(x, ACTIVATION), inside)
     elif GATE.gating == "gradient":
         _store(_at(out, rows, columns), x * tl.load(_at(c, rows, columns), inside, 0).to(x.dtype), inside)
         _store(_at(gate[1], rows, columns), x * tl.load(_at(gate[0], rows, columns), inside, 0).to(x.dtype), inside)
@@ -269,6 +285,7 @@ def product(
     ENTRY_WORDS: tl.constexpr,  # of a list's table
     SLICE: tl.constexpr,  # whether the outer batch counts slices of K, of `beta` terms each
     LOOPS: tl.constexpr,  # whether there may be fewer blocks than tiles
+    SYMMETRIC: tl.constexpr,  # whether the tiles above the diagonal are left to those below it
 ) -> None:
     IS_LISTED: tl.constexpr = FORM == "list"
     waves = tl.cdiv(tl.cast(tile_count, tl.int32) - tl.program_id(0), tl.num_programs(0))
@@ -318,7 +335,9 @@ def product(
         if FORM == "ragged_sum":
             begin, end = _bounds_of_group(offsets, matrix)
             a, b, k = (a[0] + begin * a[2], a[1], a[2]), (b[0] + begin * b[1], b[1], b[2]), (end - begin).to(tl.int64)
-        blank = False  # past the last offset, empty, or without an expert
+        blank = False  # past the last offset, empty, without an expert, or above the diagonal
+        if SYMMETRIC:
+            blank = column >= row + TILE_M
         if FORM == "indexed":
             blank = (expert < 0) | (expert >= experts)
         if FORM == "ragged_rows" or FORM == "ragged_sum":
@@ -352,8 +371,30 @@ def product(
                     again = _accumulate(
                         factors, few, columns, sizes, 16, "ieee", A_TYPE, B_TYPE, ACCUMULATOR, GROUP_SIZES, PACKING
                     )[0]
-                    _finish(again, results, few, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES, GATE)
+                    _finish(
+                        again,
+                        results,
+                        few,
+                        columns,
+                        sizes,
+                        C.present,
+                        BIAS.present,
+                        ACTIVATION,
+                        GROUP_SIZES,
+                        GATE,
+                        SYMMETRIC,
+                    )
             else:
                 _finish(
-                    accumulators, results, rows, columns, sizes, C.present, BIAS.present, ACTIVATION, GROUP_SIZES, GATE
+                    accumulators,
+                    results,
+                    rows,
+                    columns,
+                    sizes,
+                    C.present,
+                    BIAS.present,
+                    ACTIVATION,
+                    GROUP_SIZES,
+                    GATE,
+                    SYMMETRIC,
                 )

@@ -169,6 +169,7 @@ class Tiling(Configuration):
             "ENTRY_WORDS": problem.entry_words,
             "SLICE": self.slices > 1,
             "LOOPS": bool(problem.sm_limit),
+            "SYMMETRIC": problem.symmetric,
         }
         purpose = f"multiply {self.tile_m}x{self.tile_n} tiles"
         if self.slices > 1:
@@ -232,7 +233,9 @@ def _has_registers(problem: Problem, results: int, tile_k: int) -> bool:
 
 
 def _tile_count(tiling: Tiling, problem: Problem) -> int:
-    return problem.batches * ceil_div(problem.m, tiling.tile_m) * ceil_div(problem.n, tiling.tile_n)
+    """Those that are multiplied, or for a symmetric result about as many."""
+    down, across = ceil_div(problem.m, tiling.tile_m), ceil_div(problem.n, tiling.tile_n)
+    return problem.batches * ((down * across + max(down, across)) // 2 if problem.symmetric else down * across)
 
 
 def _ways_to_slice(tiling: Tiling, problem: Problem, machine: Machine) -> list[int]:

@@ -46,6 +46,7 @@ class Case:
     scales: str | None = None  # one for each row of a and column of b, or "blocks" of 1x128 in a and 128x128 in b
     batch_invariant: bool = False
     sm_limit: int | None = None
+    symmetric: bool = False  # b is the transpose of a
     eager = False  # whether the host's time counts; if not, the calls are timed in a graph
 
     def __str__(self) -> str:
@@ -55,6 +56,7 @@ class Case:
             f"alpha={alpha:g}": alpha != 1,
             f"beta={beta:g}": beta,
             f"stride {self.pitch}": self.pitch,
+            "symmetric": self.symmetric,
             "TF32": self.allow_tf32,
             "+scales": self.scales == "rows",
             "+block scales": self.scales == "blocks",
@@ -89,7 +91,7 @@ class Case:
 
     @property
     def input_bytes(self) -> int:
-        return self.batch * (self.m + self.n) * self.k * bytes_of(self.dtype)
+        return self.batch * (self.m + self.n * (not self.symmetric)) * self.k * bytes_of(self.dtype)
 
     @property
     def bytes(self) -> int:
@@ -120,7 +122,7 @@ class Case:
     def make_inputs(self, device: torch.device) -> Inputs:
         """Standard normal values, or integers from -20 to 19. A fused case is scaled to where gelu bends."""
         a = self._matrix(self.m, self.k, self.layout[0], self.dtype, device)
-        b = self._matrix(self.k, self.n, self.layout[1], self.dtype, device)
+        b = a.mT if self.symmetric else self._matrix(self.k, self.n, self.layout[1], self.dtype, device)
         if self.scales:
             fused = {"bias": self._matrix(1, self.n, "N", self.out_dtype, device), "activation": "gelu_tanh"}
             return Inputs(a, b, self._scales(device) | (fused if self.fused else {}))

@@ -77,6 +77,22 @@ class Listed(Case):
 
 
 @dataclass(frozen=True)
+class Prepared(Listed):
+    """The same by `prepare_grouped`, which has its tables ready, as cuBLAS has."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} prepared"
+
+    def make_inputs(self, device: torch.device) -> Inputs:
+        x: Any = super().make_inputs(device)
+        with matmill.options(**self.options):
+            return Inputs(x.a, x.b, x.keywords | {"run": matmill.prepare_grouped(x.a, x.b, **x.keywords)})
+
+    def run(self, x: Inputs) -> Any:
+        return x.keywords["run"]()
+
+
+@dataclass(frozen=True)
 class Experts(Case):
     """One of the three `ragged_matmul` calls that train a layer of `batch` experts of (N, K), on M rows in all."""
 

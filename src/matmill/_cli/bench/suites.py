@@ -9,7 +9,7 @@ from matmill import _native
 from matmill._cli.bench.case import SCALES, Case
 from matmill._cli.bench.layer_case import Layer
 from matmill._cli.bench.layers import ExpertLayer, GatedBlock, Loss
-from matmill._cli.bench.other_cases import Experts, Listed, Quantizing, SingleTile
+from matmill._cli.bench.other_cases import Experts, Listed, Prepared, Quantizing, SingleTile
 from matmill._cli.bench.packed_case import Packed
 from matmill._cli.bench.sweep import sweep
 from matmill._plan.operands import FORMATS
@@ -98,6 +98,11 @@ SUITES: dict[str, list[Case]] = {
         Case(4096, 4096, 4096, "float32", "NN", allow_tf32=True),
         Case(4096, 4096, 4096, "float64", "NN"),
     ],
+    "symmetric": [
+        *(Case(m, m, k, symmetric=True) for m, k in ((4096, 4096), (4096, 14336), (2048, 8192), (1024, 4096))),
+        Case(4096, 4096, 4096, layout="TN", symmetric=True),
+        Case(4096, 4096, 4096, "float32", symmetric=True),
+    ],
     "int8": [
         Case(m, n, k, "int8", batch=16, scales="rows")
         for n, k in ((1280, 8192), (8192, 1024))
@@ -114,7 +119,8 @@ SUITES: dict[str, list[Case]] = {
         *(Quantizing(8192, 8192, 0, to="float8_e4m3fn", block=block) for block in ((1, None), (1, 128), (128, 128))),
     ],
     "grouped": [
-        Listed(48, 16, 32 if dtype == "int8" else 8, dtype, "NT" if dtype == "int8" else "NN", count)
+        kind(48, 16, 32 if dtype == "int8" else 8, dtype, "NT" if dtype == "int8" else "NN", count)
+        for kind in (Listed, Prepared)
         for dtype in ("float16", "float32", "float64", "int8")
         for count in (20, 100)
     ],
@@ -137,6 +143,9 @@ SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["d
 SUITES["triton"] = [replace(case, backend="triton") for case in SUITES["dense"]]
 _WITHOUT_GPU = _packed_suites(_packed_on_cpu)
 SUITES |= _packed_suites(_packed) | {"packed-cpu": _WITHOUT_GPU["packed"]}
+_WITHOUT_GPU["symmetric"] = [
+    Case(m, m, k, dtype, symmetric=True) for dtype in ("float32", "float64") for m, k in ((4096, 4096), (768, 3072))
+]
 SUITES |= {name: [*cases] for name, cases in _LAYERS.items()}
 _WITHOUT_GPU |= {name: [replace(x, against=("separate",)) for x in cases] for name, cases in _SMALL_LAYERS.items()}
 

@@ -134,6 +134,7 @@ class Record:
     group_size: int = 0
     gate: str | None = None  # one of _native.GATINGS
     full_gate: bool = False
+    symmetric: bool = False  # b lies in the memory of a, as its transpose
 
     @classmethod
     def of(cls, function: str, arrays: dict[str, Stored | None], **settings: Any) -> Self:
@@ -172,8 +173,11 @@ class Record:
             fits = x.shape and x.shape == q.shape and len(scale.shape) == len(x.shape) and 0 not in x.shape
             if not fits or len(settings["block"]) != 2 or any(each not in BLOCK_EXTENTS for each in settings["block"]):
                 raise ValueError("its shapes and its block are not those of a call of quantize")
+        settings["symmetric"] = _one_of({"symmetric": False} | fields, "symmetric", (False, True))
         record = cls.of(function, arrays, sm_limit=limit, **settings, **packing, **gate)
-        record.problem()  # checks the rest
+        problem = record.problem()  # checks the rest
+        if record.symmetric and not getattr(problem, "symmetric", False):
+            raise ValueError("it is called symmetric, but is not a bare product of a and its transpose")
         return record
 
     @property
@@ -189,7 +193,8 @@ class Record:
         arrays, seconds = {}, dict[str, Any]()
         for number, (name, x) in enumerate(self.arrays, 1):
             is_turned = self.is_indexed and not self.weight_format and OPERANDS[name].rows == "k" and len(x.shape) > 1
-            arrays[name], second = place(name, x.transposed() if is_turned else x, number)
+            memory = 1 if self.symmetric and name == "b" else number  # the first is that of a
+            arrays[name], second = place(name, x.transposed() if is_turned else x, memory)
             seconds |= {} if x.second is None else {name: second}
         backend = None if self.backend in ("any", "cpu") else self.backend
         if self.function == "quantize":

@@ -33,6 +33,7 @@ class Recorded(Case):
         options: dict[str, Any] = {name: getattr(record, name) for name in ("allow_tf32", "batch_invariant")}
         options |= {"backend": None if record.backend == "any" else record.backend, "sm_limit": record.sm_limit or None}
         options["scales"] = "rows" if any(OPERANDS[name].role == "scale" for name in arrays) else None
+        options["symmetric"] = record.symmetric
         return cls(m, n, a.shape[-1], a.dtype, layout, batch, record=record, **options)
 
     def __str__(self) -> str:
@@ -80,6 +81,8 @@ class Recorded(Case):
         for name, x in self.record.arrays:
             memory = self._random(name, x.dtype, x.offset + x.span, device)
             keywords[name] = memory.as_strided(x.shape, tuple(map(abs, x.strides)), x.offset)
+        if self.record.symmetric:
+            keywords["b"] = keywords["a"].as_strided(keywords["b"].shape, keywords["b"].stride())
         keywords["out_dtype"] = getattr(torch, self.out_dtype)
         if self.record.activation != "none":
             keywords["activation"] = self.record.activation

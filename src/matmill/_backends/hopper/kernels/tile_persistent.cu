@@ -120,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(384, 1)
   Ring ring{buffers + PRODUCER_WARP * BUFFERS * PIECE_BYTES + schedule.head_bytes, schedule};
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int cluster_size = MAY_PAIR ? blocks_in_cluster() : 1, rank = MAY_PAIR ? cluster_rank() : 0;
-  const Tasks tasks{{result, schedule, tables, maps_of_list, cluster_size, rank, cluster_index_x(), cluster_count_x()}};
+  const Tasks tasks{result, schedule, tables, maps_of_list, cluster_size, rank, cluster_index_x(), cluster_count_x()};
 
   ring.init(warp, cluster_size);
   if (!Tiles::HAS_ENTRIES && warp == PRODUCER_WARP && elect_one())

@@ -1,5 +1,7 @@
 // The tasks of a persistent block: those from `first` on, `stride` apart. The kernel knows the forms only through
 // these.
+//
+// Constants: TRIANGLE, whether the result is symmetric, and a later step copies its lower triangle to the upper.
 #pragma once
 #include "tile_ring.cuh"
 
@@ -33,6 +35,52 @@ struct DenseTasks : Walk {
   DEVICE int columns(Tile tile) const { return min(schedule.width(), int(common.sizes.n) - tile.n); }
 };
 
+// The tiles that reach the lower triangle. They are walked in the Schedule's bands of strips: first the columns that
+// all strips of a band have, and then each strip's others.
+struct TriangleTasks : DenseTasks {
+  DEVICE u32 height() const { return (SWAPPED ? schedule.used_n : schedule.used_m) * cluster_size; }
+  DEVICE u32 width() const { return SWAPPED ? schedule.used_m : schedule.used_n; }
+  DEVICE u32 strips() const { return count_of(common.sizes.m, height()); }
+  DEVICE u32 length(u32 strip) const { return count_of(min((strip + 1) * height(), u32(common.sizes.m)), width()); }
+
+  DEVICE u32 tiles_of(u32 strip, u32 end) const {
+    u32 total = 0;
+#pragma unroll 1
+    for (; strip < end; ++strip) total += length(strip);
+    return total;
+  }
+  DEVICE u32 count() const { return tiles_of(0, strips()) * u32(common.sizes.outer * common.sizes.inner); }
+
+  DEVICE Task operator[](u32 index) const {
+    Tile tile{};
+    if (common.sizes.outer * common.sizes.inner > 1) {
+      const u32 each = tiles_of(0, strips());
+      tile.batch = common.sizes.batch(index / each), index %= each;
+    }
+    u32 strip = 0, rows;
+#pragma unroll 1
+    for (;; strip += rows) {
+      rows = min(schedule.band_rows.value, strips() - strip);
+      const u32 in_band = tiles_of(strip, strip + rows);
+      if (index < in_band || strip + rows == strips()) break;
+      index -= in_band;
+    }
+    const u32 shared = length(strip), last = strip + rows - 1;
+    u32 across = index / rows;
+    if (across < shared) {
+      strip += index % rows;
+    } else {
+#pragma unroll 1
+      for (across = index - shared * (rows - 1); across >= length(strip) && strip < last; ++strip)
+        across -= length(strip) - shared;
+    }
+    const u32 down = strip * cluster_size + rank;
+    tile.m = (SWAPPED ? across : down) * schedule.used_m, tile.n = (SWAPPED ? down : across) * schedule.used_n;
+    return {tile, 0, int(common.sizes.m), 0, int(common.sizes.k)};
+  }
+  DEVICE Task for_warp(u32 index) const { return (*this)[index]; }
+};
+
 // Each shuffle of lane 0 tells the compiler that a value is the same in all lanes, which spares registers.
 template <class Scheduler>
 struct GroupedTasks : Walk {
@@ -54,4 +102,4 @@ struct GroupedTasks : Walk {
   DEVICE int columns(Tile) const { return schedule.width(); }
 };
 
-using Tasks = Either<Tiles::HAS_TABLES, GroupedTasks<Tiles>, DenseTasks>;
+using Tasks = Either<Tiles::HAS_TABLES, GroupedTasks<Tiles>, Either<TRIANGLE, TriangleTasks, DenseTasks>>;
