@@ -3,6 +3,7 @@
     python tools/calibrate.py measure FILE                                       # on the GPU; each appends to FILE
     python tools/calibrate.py measure FILE --seed 3 --count 350 --least-mb 30
     python tools/calibrate.py measure FILE --seed 5 --models
+    python tools/calibrate.py measure FILE --seed 7 --count 150 --long-sums
     python tools/calibrate.py measure FILE --count 250 --packed
     python tools/calibrate.py fit h100                                           # anywhere; needs SciPy
     python tools/calibrate.py compare                                            # on the GPU
@@ -34,6 +35,7 @@ from matmill import _api, _cache, _native
 from matmill._backends.cuda.costs import Costs
 from matmill._backends.cuda.packed_ring import RingCosts
 from matmill._backends.hopper import planner
+from matmill._backends.hopper.sliced import Sliced
 from matmill._call import runtime, triton_launcher
 from matmill._call.call import Call
 from matmill._cli.bench.case import LAYOUTS, Case
@@ -95,6 +97,17 @@ def random_case(rng: random.Random) -> Case:
     return replace(case, fused=case.batch == 1 and kind != "wide type" and rng.random() < 0.12)
 
 
+def random_long_sum(rng: random.Random) -> Case:
+    """Too few large tiles to fill the GPU, as in a weight's gradient, or in a small batch through a wide layer."""
+    between, layout = functools.partial(_between, rng), rng.choices(LAYOUTS, (3, 4, 4, 0.3))[0]
+    m = between(256, 1536, rng.choice((64, 128))) if layout[0] == "T" else between(72, 1536)
+    case = Case(m, between(192, 6144, rng.choice((64, 128, 256))), between(1536, 32768, 64), layout=layout)
+    if layout == "NT" and rng.random() < 0.35:
+        case = replace(case, dtype=rng.choice(("int8", "float8_e4m3fn")), scales="rows")
+    fits = max(m, 128) * case.n < 2.1e6 and case.operations < 5e10
+    return replace(case, fused=rng.random() < 0.1) if fits else random_long_sum(rng)
+
+
 def random_packed_case(rng: random.Random) -> Case:
     """Mostly of a few rows, and half of them in int4."""
     between = functools.partial(_between, rng)
@@ -128,7 +141,9 @@ def _rehearsals(case: Case) -> list[Call]:
 def _contenders(case: Case, machine: Machine) -> list[Plan]:
     problem = _problem(case)
     prices = {each: each.price(problem, machine) for each in planner.candidates(problem, machine)}
-    ranked = sorted(prices, key=prices.__getitem__)[:28]
+    ranked = sorted(prices, key=prices.__getitem__)
+    surplus = [each for each in ranked if isinstance(each, Sliced)][12:]  # or they would crowd all others out
+    ranked = [each for each in ranked if each not in surplus][:28]
     return [each.plan(problem, machine) for each in ranked if prices[each] < 2 * prices[ranked[0]]]
 
 
@@ -152,16 +167,22 @@ def _times(plans: list[Plan], calls: list[Call]) -> dict[Plan, float]:
 
 @app.command()
 def measure(
-    path: Path, seed: int = 1, count: int = 600, least_mb: int = 0, models: bool = False, packed: bool = False
+    path: Path,
+    seed: int = 1,
+    count: int = 600,
+    least_mb: int = 0,
+    models: bool = False,
+    packed: bool = False,
+    long_sums: bool = False,
 ) -> None:
     """Times every candidate that the model puts within twice the time of its favourite.
 
     With --models, the problems are drawn like those of the `sweep` suite, whose own seed is 0. With --packed,
-    they have packed weights.
+    they have packed weights, and with --long-sums few tiles and a long K.
     """
-    if packed:
+    if packed or long_sums:
         rng = random.Random(seed)
-        cases = [random_packed_case(rng) for _ in range(count)]
+        cases = [(random_packed_case if packed else random_long_sum)(rng) for _ in range(count)]
     elif models:
         cases = [x for x in sweep(seed, count) if x.dtype != "float32"]
     else:

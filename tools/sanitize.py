@@ -240,6 +240,7 @@ CASES: list[Case] = [
     Product("tile_split narrow boxes", "tile-64x32-swap", (24, 131, 203), "T T N"),
     Product("tile_split block scales", "tile-64x64-split2", (67, 67, 523), dtype=I8, blocks=RUNS),
     Product("persistent", "persistent-128x256", (259, 264, 331), addends=BOTH, sm_limit=2),
+    Product("persistent slices reduce", "persistent-128x256-pairs-slices3", (256, 200, 1603), addends=BOTH, sm_limit=6),
     Product("persistent mirror", "persistent-128x256-pairs-triangle", (520, 520, 131), sm_limit=2, symmetric=True),
     Product("persistent mirror unaligned", "persistent-128x64-triangle", (259, 259, 67), "N T Nu", symmetric=True),
     Product("persistent pairs", "persistent-128x256-pairs", (259, 264, 331), "T N N", sm_limit=2),

@@ -121,7 +121,7 @@ def reduction(sizes=("outer", "inner", "m", "n", "k"), **changes):
     builder = Builder(problem_of(meta(8, 8), meta(8, 8)), H100, swap=False)
     members = (*(f"sizes.{name}" for name in sizes), *builder.result.members[5:])
     arguments = {"partials": word64(0), "result": replace(builder.result, members=members), "count": word32(2)}
-    return builder.kernel(nvrtc.KERNELS / "reduce.cu").step("", (1, 1, 1), 128, arguments | changes).kernel
+    return builder.kernel(nvrtc.KERNELS / "reduce.cu", VECTOR=1).step("", (1, 1, 1), 128, arguments | changes).kernel
 
 
 def test_the_compiler_checks_the_parameters_of_a_step():

@@ -76,6 +76,10 @@ EDGES = [
     Edge(1, 3, 70001),
     Edge(131, 145, 4100, "T N N", F32, c="N", bias="row", activation="relu"),  # Triton slices K
     Edge(9, 17, 33001),
+    # Slices of K on the persistent kernel, of which the last is short, or lies wholly past the end.
+    Edge(1160, 648, 2120, "T N N", c="N", bias="row", activation="relu"),
+    Edge(264, 200, 16456),
+    Edge(300, 272, 4200, dtype=I8, out_dtype=BF16, scales="row row", a_batch=(3,), b_batch=(3,)),
     # What TMA cannot address.
     *(
         Edge(*sizes, layouts)

@@ -1,5 +1,7 @@
 """What all plans share in being built: the matrices, the epilogue's arguments, the workspace, copies and reductions."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +18,7 @@ from matmill._plan.slots import ADDRESSES, ALPHA, BETA, INNER, OUTER, WORKSPACE,
 MOST_GRID_X = 2**31 - 1
 MOST_GRID_YZ = 65535
 RESULTS = OUTER * INNER * M * N
+ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
 _COPY_THREADS, _COPY_UNROLL = 256, 4  # of copy.cuh
 _MIRRORED_SIDE = 64  # of a tile of mirror.cu
 _UNSIGNED = {8: "unsigned char", 16: "u16", 32: "u32", 64: "u64"}
@@ -73,6 +76,7 @@ class Builder:
         self.steps: list[Step] = []
         self.workspace_bytes: Value = 0
         self.tile = (1, 1)  # of a list
+        self.slices = 1  # of K, which then are the outer batch of `out`
         self._addresses = {key: ADDRESSES[x.partner].transposed() for key, x in OPERANDS.items()} if swap else ADDRESSES
         self._transposes_weight = swap and (problem.parts > 1 or problem.form == "indexed")
         outer, inner = (1 if size == 1 else count for size, count in zip(problem.batch, (OUTER, INNER), strict=True))
@@ -90,17 +94,22 @@ class Builder:
         if problem.parts > 1:
             two = replace(two, address=Address(slots.SLOPES, N, 0, 2 * N, 1))
         self.parts = two.transposed() if swap else two
-        members: dict[str, Any] = {"sizes": sizes(OUTER, INNER, self.rows, self.columns, K)}
+        self.result = self._result(ALPHA)
+
+    def _result(self, alpha: Value) -> Argument:
+        """A `Result` of epilogue.cuh."""
+        problem = self.problem
+        members: dict[str, Any] = {"sizes": sizes(OUTER * self.slices, INNER, self.rows, self.columns, K)}
         for name in _IN_EPILOGUE:
-            members[name] = self._member_of_result(name)
+            members[name] = self.out.address if name == "out" else self._member_of_result(name)
             if name == "out":
-                members |= {"alpha": ALPHA, "beta": BETA}
+                members |= {"alpha": alpha, "beta": BETA}
         # Where these are unused they must be zeros: stored plans may neither name their inputs, nor be so long.
         members["gate"] = slots.GATE if problem.gate else dict.fromkeys(slots.GATE, 0)
         members["parts"] = self.parts.address if problem.gate else Address()
         is_indexed = problem.form == "indexed"
         members["ids"], members["experts"] = (ADDRESSES["offsets"], slots.EXPERTS) if is_indexed else (Address(), 0)
-        self.result = struct(64, **members)
+        return struct(64, **members)
 
     def _member_of_result(self, name: str) -> Any:
         """Of `Result` in epilogue.cuh. An absent operand is all zeros, and a scale has K as its columns."""
@@ -204,8 +213,21 @@ class Builder:
     def reserve_partials(self, count: int) -> Value:
         return self.reserve(RESULTS * bytes_of(self.problem.accumulator_dtype, count * self.problem.parts))
 
-    def reduce(self, partials: Value, count: int) -> None:
+    @contextlib.contextmanager
+    def in_slices(self, slices: Problem) -> Iterator[None]:
+        """Within it, steps are built for the product whose outer batch is slices of K. It then adds those up."""
+        count, whole = slices.batch[0], (self.problem, self.out, self.result, 1)
+        partials = self.reserve_partials(count)
+        address = Address(partials, INNER * M * N, M * N, N, 1)
+        self.problem, self.slices = slices, count
+        self.out = replace(self.out, layout=slices.out, address=address, counts=(count, self.out.counts[1]))
+        self.result = self._result(ONE[slices.epilogue_dtype])
+        yield
+        self.problem, self.out, self.result, self.slices = whole
+        self.reduce(partials, count, vector=4)
+
+    def reduce(self, partials: Value, count: int, vector: int = 1) -> None:
         """Adds the step that adds up the partial sums of `count` slices of K, and applies the epilogue."""
         arguments = {"partials": word64(partials), "result": self.result, "count": word32(count)}
-        kernel, grid = self.kernel(KERNELS / "reduce.cu"), (count_of(RESULTS, 128), 1, 1)
+        kernel, grid = self.kernel(KERNELS / "reduce.cu", VECTOR=vector), (count_of(RESULTS, 128 * vector), 1, 1)
         self.steps.append(kernel.step(f"add up {count} partial sums", grid, 128, arguments))

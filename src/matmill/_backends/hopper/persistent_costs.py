@@ -45,7 +45,7 @@ class PersistentCosts(Costs):
     pingpong_writes: float  # The share that the result's bytes cost more if only four warps at a time send them.
     last_writes: float  # The share of the last wave's writes that nothing overlaps, with ping-pong.
     last_writes_shared: float  # The same where the consumers share a tile.
-    lone_triangle: float = 0.3  # The share that a step of a triangle's later waves takes longer without pairs.
+    lone_triangle: float  # The share that a step of a triangle's later waves takes longer without pairs.
 
 
 def _step_us(tiling: Tiling, problem: Problem, fill: float, machine: Machine) -> float:

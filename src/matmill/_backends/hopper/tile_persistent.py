@@ -66,6 +66,7 @@ class Persistent(Tiling, Family):
             DEFER=shape.defers(problem, store),
             BUFFERS=buffers,
             TRIANGLE=self.triangle,
+            SLICED=builder.slices > 1,
             **store.constants(),
         )
         clusters = minimum(mainloop.tiles if problem.form == "dense" else tiles, blocks // self.cluster_size)

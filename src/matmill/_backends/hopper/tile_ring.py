@@ -125,7 +125,7 @@ class Mainloop:
             self._width = count_of(b.rows, 8 * cluster_size * ceil_div(problem.n, used[1] * cluster_size)) * 8
         unit = 8 if is_k_major(b.layout) else min(64, tile[1])
         self.ring = Ring.of(problem, tile[0], tile[1] if problem.parts > 1 else ceil_div(used[1], unit) * unit)
-        self.k_steps = count_of(K, tile_k(problem))
+        self.k_steps = count_of(K, tile_k(problem) * builder.slices)
         self._short_rows = 0 if problem.form != "ragged_rows" else 16 if tile[0] == 64 else 64
         maps = (*self._maps(0, used[0]), *self._maps(1, self._width))
         self.maps = dict(zip(("a_whole", "a_edge", "b_whole", "b_edge"), maps, strict=True))
@@ -133,7 +133,7 @@ class Mainloop:
             count_of(builder.rows, used[0] * self._multicast[1]),
             count_of(builder.columns, self._width * self._multicast[0]),
         )
-        self.tiles: Value = self._counts[0] * self._counts[1] * OUTER * INNER
+        self.tiles: Value = self._counts[0] * self._counts[1] * OUTER * builder.slices * INNER
 
     def _maps(self, side: int, used: Value) -> tuple[Argument, Argument]:
         """The `Maps` of a or b, of which a tile uses `used` rows or columns."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from matmill._backends.cuda import tables
-from matmill._backends.cuda.builder import Builder
+from matmill._backends.cuda.builder import ONE, Builder
 from matmill._backends.cuda.costs import reduce_us
 from matmill._backends.cuda.family import Configuration, needs_no_decoding
 from matmill._backends.triton import compiler, gating, steps
@@ -30,7 +30,6 @@ from matmill._plan.slots import (
 )
 
 _LAUNCH_US = 2.5
-_ONE = {"int32": 1, "float32": 0x3F80 << 16, "float64": 0x3FF0 << 48}  # its bits
 
 # By the method of multiplying: the tile, warps, the most stages, and the blocks that share a multiprocessor. A chip's
 # file has the rate of each, which is only estimated for 8bit, int32 and the 16-row tile of 16bit.
@@ -129,7 +128,7 @@ class Tiling(Configuration):
         addresses["out"] = Address(partials, INNER * M * N * parts, M * N, N, 1)
         if parts > 1:
             addresses[steps.second_of("out")] = Address(partials + INNER * M * N * bytes_of(dtype))
-        builder.steps.append(self._step(bare, builder.machine, addresses, tiles, _ONE[dtype], terms))
+        builder.steps.append(self._step(bare, builder.machine, addresses, tiles, ONE[dtype], terms))
         builder.reduce(partials, self.slices)
 
     def _step(

@@ -11,7 +11,7 @@ from matmill._cli.bench.layer_case import Layer
 from matmill._cli.bench.layers import ExpertLayer, GatedBlock, Loss
 from matmill._cli.bench.other_cases import Experts, Listed, Prepared, Quantizing, SingleTile
 from matmill._cli.bench.packed_case import Packed
-from matmill._cli.bench.sweep import sweep
+from matmill._cli.bench.sweep import long_sums, sweep
 from matmill._plan.operands import FORMATS
 
 _WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # the (N, K) of an 8B model
@@ -137,6 +137,7 @@ SUITES: dict[str, list[Case]] = {
     ],
     "tile": [SingleTile(64, 256, 16, layout="NN", eager=eager) for eager in (False, True)],
     "sweep": sweep(),
+    "long-sums": long_sums(),
     "cpu": [case for dtype in _native.DTYPES if dtype != "float8_e5m2" for case in _cpu(dtype)],
 }
 SUITES["invariant"] = [replace(case, batch_invariant=True) for case in SUITES["dense"] + SUITES["decode"]]

@@ -1,4 +1,4 @@
-"""The `sweep` suite: seeded random products of the kinds that transformers run.
+"""The `sweep` and `long-sums` suites: seeded random products of the kinds that transformers run.
 
 Any change here draws other cases, whose figures cannot be compared with earlier ones.
 """
@@ -93,5 +93,20 @@ def sweep(seed: int = 0, count: int = _CASES) -> list[Case]:
         case = replace(case, dtype=dice.weighted({"bfloat16": 13, "float16": 6, "float32": 1}))
         too_long = case.dtype == "float32" and case.k > _LONGEST_FLOAT32_SUM
         if case.bytes <= _MOST_BYTES and case.operations <= _MOST_OPERATIONS and not too_long and case not in cases:
+            cases.append(case)
+    return cases
+
+
+def long_sums(seed: int = 0, count: int = 30) -> list[Case]:
+    """Too few large tiles to fill a GPU. By turns a layer on 100 to 1,500 tokens, and a small weight's gradient."""
+    dice, cases = _Dice(seed), list[Case]()
+    while len(cases) < count:
+        if len(cases) % 2:
+            m, n = (dice.length(256, 2048, (64, 128)) for _ in "mn")
+            case = Case(m, n, dice.length(8192, 32768, (64, 1024)), layout="TN")
+        else:
+            m, n, k = dice.length(64, 2048, (1, 8)), dice.length(1024, 8192, (128,)), dice.length(4096, 16384, (128,))
+            case = Case(m, n, k, layout=dice.weighted({"NT": 3, "NN": 1}))
+        if 100 <= case.m <= 1536 and (case.layout != "TN" or case.n <= 1536) and case not in cases:
             cases.append(case)
     return cases

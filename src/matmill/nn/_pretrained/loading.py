@@ -1,8 +1,11 @@
 """`from_pretrained`: finds the class and the format, has transformers load the model, and places it."""
 
+import contextlib
 import copy
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers.integrations.accelerate import accelerate_dispatch, check_and_set_device_map
 from transformers.integrations.peft import maybe_load_adapters
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from matmill.nn._adopting import forget_quantizer
 from matmill.nn._convert import convert
@@ -93,18 +97,27 @@ def _loaded(loader: Any, name: Any, keywords: dict[str, Any]) -> tuple[Any, Any]
     return model, info
 
 
+@contextlib.contextmanager
+def _without_adapter(folder: str) -> Iterator[str]:
+    """A folder of links to its other files. transformers cannot be told to pass an adapter over."""
+    with tempfile.TemporaryDirectory() as links:
+        for file in Path(folder).resolve().iterdir():
+            if file.name != ADAPTER_CONFIG_NAME:
+                Path(links, file.name).symlink_to(file)
+        yield links
+
+
 def load(name: Any, quantize: Scheme | None, skip: Any, group_size: int | None, given: dict[str, Any]) -> Any:
     """For an adapter's folder it loads the base first, as transformers would forget what that lacked."""
     if given.get("quantization_config") is not None:
         raise TypeError("quantization_config is for transformers' own quantizers; give matmill `quantize` instead")
     skip, hub = list(skip) if isinstance(skip, Iterator) else skip, {key: given[key] for key in _OF_HUB if key in given}
-    adapter, base, own = maybe_load_adapters(os.fspath(name), hub, **given.get("adapter_kwargs") or {})
-    keywords = dict(given)
-    if adapter is not None and base == adapter:
-        keywords["adapter_kwargs"] = {"subfolder": "no adapter"}  # so that transformers finds none
-    elif adapter is not None:
-        keywords = {key: x for key, x in given.items() if key not in ("revision", "subfolder", "adapter_kwargs")}
-    model, info = _load_base(base, quantize, skip, group_size, keywords)
+    adapter, base, own = maybe_load_adapters(os.fspath(name), dict(hub), **given.get("adapter_kwargs") or {})
+    of_adapter = () if adapter is None else ("adapter_kwargs", "revision", *["subfolder"] * (base != adapter))
+    keywords = {key: x for key, x in given.items() if key not in of_adapter}
+    with _without_adapter(base) if base == adapter else contextlib.nullcontext(base) as place:
+        model, info = _load_base(place, quantize, skip, group_size, keywords)
+    model.name_or_path = model.config.name_or_path = base
     if adapter is not None:
         model.load_adapter(adapter, given.get("adapter_name"), adapter_kwargs=hub | own)
     return (model, info) if given.get("output_loading_info") else model

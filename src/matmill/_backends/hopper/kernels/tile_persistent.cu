@@ -17,11 +17,17 @@ DEVICE void produce(const Tasks& tasks, int cluster_size, int rank, Ring& ring, 
     return Producer(tasks.maps(task, a, 0), tasks.maps(task, b, 1), tasks.schedule, tasks.result_of(task).sizes,
                     task.tile, task.tile.batch, cluster_size, rank);
   };
-  Tiles::HAS_TABLES ? wait_for_predecessor() : producer_of(tasks[tasks.first]).prefetch(0, tasks.schedule.k_steps);
+  if (Tiles::HAS_TABLES) {
+    wait_for_predecessor();
+  } else {
+    const Task task = tasks[tasks.first];
+    producer_of(task).prefetch(tasks.first_step(task), tasks.first_step(task) + tasks.schedule.k_steps);
+  }
 #pragma unroll 1
   for (u32 index = tasks.first, count = tasks.count(); index < count; index += tasks.stride) {
     const Task task = tasks[index];
-    const Terms terms(tasks.schedule, task);
+    Terms terms(tasks.schedule, task);
+    terms.first += tasks.first_step(task) * TILE_K;
     const Producer producer = producer_of(task);
     if (!Tiles::HAS_TABLES && index == tasks.first) wait_for_predecessor();
     producer.load(ring, 0, terms.steps, terms);

@@ -1,7 +1,8 @@
 // The tasks of a persistent block: those from `first` on, `stride` apart. The kernel knows the forms only through
 // these.
 //
-// Constants: TRIANGLE, whether the result is symmetric, and a later step copies its lower triangle to the upper.
+// Constants: TRIANGLE, whether the result is symmetric, and a later step copies its lower triangle to the upper;
+// SLICED, whether the outer batch counts slices of K. The last may run past its end, where TMA brings zeros.
 #pragma once
 #include "tile_ring.cuh"
 
@@ -14,6 +15,8 @@ struct Walk {
   u32 first, stride;
 
   DEVICE TaskResult result_of(const Task& task) const { return tiles.result_of(common, task); }
+
+  DEVICE int first_step(const Task& task) const { return SLICED ? task.tile.batch.outer * schedule.k_steps : 0; }
 
   // Of a or b, which is `side` 0 or 1.
   DEVICE Maps maps(const Task& task, const Maps& common, int side) const {

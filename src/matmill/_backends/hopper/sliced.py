@@ -1,0 +1,82 @@
+"""The persistent kernel on slices of K, for long sums whose large tiles would leave much of the GPU idle.
+
+The slices are a batch of products without an epilogue, whose results reduce.cu adds up in order. They all have the same
+length, so the blocks of one slice keep in step, and share what they read.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from matmill._backends.cuda.builder import Builder
+from matmill._backends.cuda.costs import Costs, result_bytes, transfer_us
+from matmill._backends.cuda.family import Family
+from matmill._backends.hopper.tile_persistent import Persistent
+from matmill._backends.hopper.tile_ring import is_k_major, tile_k
+from matmill._plan.machine import Machine
+from matmill._plan.operands import OPERANDS
+from matmill._plan.problem import Layout, Problem, ceil_div
+
+_COUNTS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 22, 32)
+_LEAST_STEPS = 8  # of a slice
+_LEAST_FILL = 0.7  # of the one wave
+_TWO_MORE_KERNELS = 1.15  # what it must gain where M counts tokens, as a weight is to need few kernels for all of those
+
+
+@dataclass(frozen=True)
+class SlicedCosts(Costs):
+    """Of adding up the slices."""
+
+    adding_us: float  # Its least time.
+    partials: float  # What a byte of the partial sums costs, beside one that passes through memory.
+    results: float  # The same for a byte of the result.
+    multiplying: float  # How many times longer the slices take than a batch of such products.
+
+
+def _slices_of(problem: Problem, count: int) -> Problem:
+    dtype = problem.accumulator_dtype
+    out = Layout(dtype, "row_major", True, True, problem.out.on_cache_lines)
+    bare = replace(problem, operands=(None,) * len(OPERANDS), activation="none", epilogue_dtype=dtype, symmetric=False)
+    k = ceil_div(problem.k, count * tile_k(problem)) * tile_k(problem)
+    return replace(bare, batch=(count, problem.batch[1]), k=k).with_operands(a=problem.a, b=problem.b, out=out)
+
+
+@dataclass(frozen=True)
+class Sliced(Family):
+    tiling: Persistent
+    count: int
+    swap = False
+
+    def __str__(self) -> str:
+        return f"{self.tiling}-slices{self.count}"
+
+    @classmethod
+    def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
+        is_plain = problem.form == "dense" and not (problem.gate or problem.scales or problem.has_block_scales)
+        has_rows = problem.out.whole_vectors and problem.out.order == "row_major" and problem.out.bits <= 32
+        if not (is_plain and has_rows and problem.batch[0] == 1 and min(problem.m, problem.n) > 64):
+            return
+        fewest = problem.batches * ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
+        most = min(machine.multiprocessors // fewest, problem.k // (_LEAST_STEPS * tile_k(problem)))
+        for count in (each for each in _COUNTS if each <= most):
+            for tiling in Persistent.candidates(slices := _slices_of(problem, count), machine):
+                if _LEAST_FILL <= tiling.tiles(slices) / tiling.blocks(machine) <= 1 and tiling.shape.tile_m == 128:
+                    yield cls(tiling, count)
+
+    def least_blocks(self, problem: Problem) -> int:
+        return self.tiling.cluster_size
+
+    def accumulates_in_order(self) -> bool:
+        return False
+
+    def price(self, problem: Problem, machine: Machine) -> float:
+        return super().price(problem, machine) * (_TWO_MORE_KERNELS if is_k_major(problem.a) else 1)
+
+    def microseconds(self, problem: Problem, machine: Machine) -> float:
+        fit, slices = SlicedCosts.on(machine), _slices_of(problem, self.count)
+        size = fit.partials * result_bytes(slices) + fit.results * result_bytes(problem) * (2 if problem.c else 1)
+        return fit.multiplying * self.tiling.microseconds(slices, machine) + fit.adding_us + transfer_us(size, machine)
+
+    def add_steps(self, builder: Builder) -> None:
+        with builder.in_slices(_slices_of(builder.problem, self.count)):
+            self.tiling.add_steps(builder)
