@@ -240,3 +240,16 @@ def test_float8_experts_that_are_stored_as_stacks(tmp_path, is_transposed):
             tensors[name], tensors[f"{name}_scale_inv"] = (x.mT if is_transposed else x for x in (codes, scales))
     found = weights(from_pretrained(tmp_path))
     assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+
+
+def test_fp4_experts_beside_fine_grained_float8(tmp_path):
+    """They have the bytes of MXFP4, under other names and types."""
+    pytest.importorskip("compressed_tensors")
+    reference = write_compressed(tiny("mixtral"), tmp_path / "fp4", "MXFP4A16")
+    write_fine_fp8(tiny("mixtral"), tmp_path / "both", "ue8m0")
+    with edited_tensors(tmp_path / "fp4") as fp4, edited_tensors(tmp_path / "both") as tensors:
+        for key in (each for each in fp4 if ".experts." in each and each.endswith("_packed")):
+            tensors[key.removesuffix("_packed")] = fp4[key].view(torch.int8)
+            tensors[key.replace("packed", "scale_inv")] = fp4[key.replace("packed", "scale")].view(torch.float8_e8m0fnu)
+    found, key = weights(model := from_pretrained(tmp_path / "both")), "model.layers.1.mlp.experts.gate_up_proj"
+    assert torch.equal(found[key], reference.state_dict()[key]) and "4-bit experts stay wide" in str(report(model))
