@@ -161,7 +161,6 @@ void multiply_blocked(const Job& job) {
       for (int side = 0; side < job.sides(); ++side) multiply_slice(job, x, product, side, row, column, k, scratch);
     if (micro.end) micro.end();
   });
-  if (job.symmetric) mirror(job);
 }
 
 }  // namespace matmill::cpu

@@ -1,4 +1,4 @@
-// Completes a symmetric result, of which the main path has computed the lower triangle.
+// Gives a symmetric result the bits of its lower triangle, which is all that the main path computes.
 #include <cstring>
 
 #include "cpu/paths.h"

@@ -67,7 +67,9 @@ const Path& prepare(Job& job, bool main_path) {
 
 void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced) {
   Job job = job_of(problem, matrices, forced.chosen_isa(), team);
-  prepare(job, forced.main_path || problem.options.batch_invariant).run(job);
+  const Path& path = prepare(job, forced.main_path || problem.options.batch_invariant);
+  path.run(job);
+  if (job.symmetric && &path != &SMALL) mirror(job);  // that one sums every element in the same order
 }
 
 double work_of(const Problem& problem) {

@@ -1,4 +1,5 @@
 // Walks the lists of grouped_matmul and of prepare_grouped.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/reader.h"
@@ -88,15 +89,21 @@ class PreparedList {
     return true;
   }
 
-  bool run() const {
+  std::optional<std::uintptr_t> run() const {
     bool has_moved = false;
     for (const auto& [word, value] : watched_) has_moved |= *word != value;
-    if (has_moved) return false;
-    if (launches_.empty()) return run_all_on_cpu(on_cpu_), true;
+    if (has_moved) return {};
+    if (launches_.empty()) return run_all_on_cpu(on_cpu_), 0;
     const driver::Stream stream = current_stream(launches_.front().summary.device);
     const nb::gil_scoped_release unlocked;
     for (const Launch& each : launches_) each.program->launch(each.summary, each.workspace, stream);
-    return true;
+    return reinterpret_cast<std::uintptr_t>(stream);
+  }
+
+  nb::list tables() const {
+    nb::list owners;
+    for (const Launch& each : launches_) owners.append(each.owner);
+    return owners;
   }
 
  private:
@@ -124,7 +131,7 @@ nb::object prepare_list(nb::handle record, nb::handle view, const std::vector<st
 }  // namespace
 
 void define_prepared_lists(nb::module_& module) {
-  nb::class_<PreparedList>(module, "PreparedList").def("run", &PreparedList::run);
+  nb::class_<PreparedList>(module, "PreparedList").def("run", &PreparedList::run).def("tables", &PreparedList::tables);
   module.def("prepare_list", prepare_list);
 }
 

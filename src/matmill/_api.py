@@ -156,6 +156,8 @@ def prepare_grouped(
     That function computes `out` from what the tensors hold then, on the current stream, and returns it. It keeps the
     tensors alive, has the options that hold now, and has no gradients. Preparing writes nothing, and may synchronise.
     """
+    if is_dynamo_compiling():
+        return torch.compiler.disable(prepare_grouped)(a, b, out=out, **keywords)
     if unknown := keywords.keys() - grouped_matmul.__kwdefaults__.keys():  # type: ignore[union-attr]
         raise TypeError(f"prepare_grouped() got an unexpected keyword argument {min(unknown)!r}")
     return PreparedList(Call(a, b, out=out, **keywords, options=passed()))

@@ -47,8 +47,11 @@ def multiply_list(call: tuple[Any, ...], view: Callable[..., Any], gradients: bo
     """
 
 class PreparedList:
-    def run(self) -> bool:
-        """Returns False, with nothing written, if a word that it watches has changed."""
+    def run(self) -> int | None:
+        """Returns the stream, or 0 on the CPU; or None, with nothing written, if a word that it watches has changed."""
+
+    def tables(self) -> list[Any]:
+        """The tensors that hold them on the GPU."""
 
 def prepare_list(call: tuple[Any, ...], view: Callable[..., Any], watched: list[int], /) -> Any:
     """Checks a call of `multiply_list` with `out`, and enqueues the upload of its tables. Returns a PreparedList.

@@ -61,9 +61,10 @@ def test_it_follows_a_storage_that_is_resized(device):
         x.untyped_storage().resize_(1 << 20)
         a[0].neg_()
         assert_equal(run(), [x @ y for x, y in zip(a, b, strict=True)])
-    b[1].untyped_storage().resize_(0)
-    with pytest.raises((TypeError, ValueError), match=r"b\[1\]"):
-        run()
+    for size in (16, 0):
+        b[1].untyped_storage().resize_(size)
+        with pytest.raises(ValueError, match=r"b\[1\] reaches past the end of its storage"):
+            run()
 
 
 def test_a_tensor_that_is_given_other_memory_leaves_the_old_to_it(device):
@@ -93,6 +94,13 @@ def test_it_has_no_gradients_and_takes_a_negated_view(device):
     assert torch.equal(run()[0], a[0] @ b[0])
 
 
+def test_a_compiled_function_may_call_it():
+    a, b, out = lists("cpu")
+    run = matmill.prepare_grouped(a, b, out=out)
+    for function in (lambda: run()[0] + 1, lambda: matmill.prepare_grouped(a, b, out=out)()[0] + 1):
+        assert torch.equal(torch.compile(function, backend="eager")(), a[0] @ b[0] + 1)
+
+
 def test_no_problems():
     assert matmill.prepare_grouped([], [], out=[])() == []
 
@@ -103,7 +111,7 @@ def test_no_problems():
         (lambda x: x.update(out=None), TypeError, "out is None"),
         (lambda x: x["out"].pop(), ValueError, "problem 5 has no out"),
         (lambda x: x["b"].reverse(), ValueError, "problem 0"),
-        (lambda x: x["a"].append(x["a"].pop().float().cpu().numpy()), TypeError, r"a\[5\]"),
+        (lambda x: x["a"].append(x["a"].pop().float().cpu().numpy()), TypeError, r"a\[5\] .* takes only tensors"),
         (lambda x: x.update(activation="tanh"), ValueError, "tanh"),
         (lambda x: x.update(offsets=[]), TypeError, "unexpected keyword argument 'offsets'"),
     ],

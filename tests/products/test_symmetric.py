@@ -45,7 +45,7 @@ def test_every_plan_is_exact_and_stays_inside_out(shape, layouts, dtype, out_dty
 
 
 @pytest.mark.parametrize("dtype", [HALF, F32, F64], ids=str)
-@pytest.mark.parametrize(("m", "k"), [(5, 700), (40, 100), (200, 1100)])
+@pytest.mark.parametrize(("m", "k"), [(4, 4096), (5, 700), (40, 100), (200, 1100)])
 def test_random_values_give_the_same_bits_in_both_triangles(m, k, dtype, device):
     x = torch.randn(m, k, dtype=dtype, device=device)
     expected = torch.nn.functional.silu(x.double() @ x.double().mT / 32)

@@ -1,8 +1,10 @@
 """A list of products that has been checked and planned once, and can be run many times."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from matmill import _native
 from matmill._call import arguments, lists
@@ -11,13 +13,27 @@ from matmill._call.call import ARRAYS, Call, names, with_arrays
 from matmill._torch_internals import address_of_data_pointer
 
 
+def _named(call: Call) -> Iterator[tuple[str, Any]]:
+    for name, items in zip(names(call), call, strict=False):
+        yield from ((f"{name}[{index}]", x) for index, x in enumerate(items or ()))
+
+
+def _check_storage(name: str, x: torch.Tensor) -> None:
+    last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if (last + 1) * x.itemsize > x.untyped_storage().nbytes():
+        raise ValueError(f"{name} reaches past the end of its storage, which has been shrunk or freed")
+
+
 def _ready(call: Call) -> Any:
     """None where only `lists.multiply` can run it. Either way the call has been checked, and nothing written."""
     if call.a[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a list cannot be prepared, nor its storages resized, while a CUDA graph is captured")
-    tensors = [x for items in call[:ARRAYS] for x in items or () if x.numel()]
-    is_plain = all(type(x) in ORDINARY_TENSORS and not x.is_neg() for x in tensors)  # or it is read through a copy
-    watched: list[Any] = [address_of_data_pointer(x.untyped_storage()) for x in tensors] if is_plain else [None]
+    tensors = {name: x for name, x in _named(call) if x.numel()}
+    is_plain = all(type(x) in ORDINARY_TENSORS and not x.is_neg() for x in tensors.values())  # or it is copied
+    watched: list[Any] = [] if is_plain else [None]
+    for name, x in tensors.items() if is_plain else ():
+        _check_storage(name, x)
+        watched.append(address_of_data_pointer(x.untyped_storage()))
     if (ready := _native.prepare_list(call, arguments.view, sorted(set(watched) - {None}))) is NotImplemented:
         lists.multiply(call._replace(out=tuple(map(torch.empty_like, call.out))), torch_has_seen_it=True)
     if ready in (None, NotImplemented) or None in watched:
@@ -34,9 +50,10 @@ class PreparedList:
         if call.out is None:
             raise TypeError("out is None, but must be a list or a tuple, with a tensor for each problem's result")
         self._out, call = call.out, lists.with_tuples(call)
-        for name, items in zip(names(call), call, strict=False):
-            for index, x in enumerate(items or ()):
-                Tensors.check_dense(f"{name}[{index}]", x)
+        for name, x in _named(call):
+            if not isinstance(x, torch.Tensor):
+                raise TypeError(f"{name} is a {type(x).__name__}, but prepare_grouped takes only tensors")
+            Tensors.check_dense(name, x)
         backend, allow_tf32, *others = call.options
         if allow_tf32 is None:
             allow_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -46,13 +63,20 @@ class PreparedList:
         if not call.a:
             lists.multiply(call, torch_has_seen_it=True)
         self._ready = _ready(self._call) if call.a else None
+        self._streams = set[int]()
 
     def __call__(self) -> Any:
-        if self._ready is not None and not self._ready.run():  # a storage has been resized
-            self._ready = _ready(self._call)
-            return self()
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self.__call__)()
         if self._ready is None:
             lists.multiply(self._call, torch_has_seen_it=True)
-        else:
-            torch.autograd.graph.increment_version(self._call.out)
+            return self._out
+        if (stream := self._ready.run()) is None:  # a storage has been resized
+            self._ready, self._streams = _ready(self._call), set()
+            return self()
+        if stream not in self._streams:  # the tables' memory must outlast the work there
+            self._streams.add(stream)
+            for table in self._ready.tables():
+                table.record_stream(torch.cuda.current_stream(table.device))
+        torch.autograd.graph.increment_version(self._call.out)
         return self._out
