@@ -13,7 +13,8 @@ F32, F64, I8, I32, BF16 = torch.float32, torch.float64, torch.int8, torch.int32,
 
 
 def is_symmetric(a, b, **keywords):
-    return problem_of_call(call_of(a, b, **keywords)).symmetric
+    with matmill.options(backend="hopper" if a.is_cuda else "cpu"):
+        return problem_of_call(call_of(a, b, **keywords)).symmetric
 
 
 @pytest.mark.parametrize(

@@ -18,22 +18,21 @@ def _named(call: Call) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{index}]", x) for index, x in enumerate(items or ()))
 
 
-def _check_storage(name: str, x: torch.Tensor) -> None:
-    last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    if (last + 1) * x.itemsize > x.untyped_storage().nbytes():
-        raise ValueError(f"{name} reaches past the end of its storage, which has been shrunk or freed")
+def _check_storages(call: Call) -> None:
+    for name, x in _named(call):
+        last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        if type(x) in ORDINARY_TENSORS and x.numel() and (last + 1) * x.itemsize > x.untyped_storage().nbytes():
+            raise ValueError(f"{name} reaches past the end of its storage, which has been shrunk or freed")
 
 
 def _ready(call: Call) -> Any:
     """None where only `lists.multiply` can run it. Either way the call has been checked, and nothing written."""
     if call.a[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a list cannot be prepared, nor its storages resized, while a CUDA graph is captured")
-    tensors = {name: x for name, x in _named(call) if x.numel()}
-    is_plain = all(type(x) in ORDINARY_TENSORS and not x.is_neg() for x in tensors.values())  # or it is copied
-    watched: list[Any] = [] if is_plain else [None]
-    for name, x in tensors.items() if is_plain else ():
-        _check_storage(name, x)
-        watched.append(address_of_data_pointer(x.untyped_storage()))
+    _check_storages(call)
+    tensors = [x for _, x in _named(call) if x.numel()]
+    is_plain = all(type(x) in ORDINARY_TENSORS and not x.is_neg() for x in tensors)  # or it is read through a copy
+    watched: list[Any] = [address_of_data_pointer(x.untyped_storage()) for x in tensors] if is_plain else [None]
     if (ready := _native.prepare_list(call, arguments.view, sorted(set(watched) - {None}))) is NotImplemented:
         lists.multiply(call._replace(out=tuple(map(torch.empty_like, call.out))), torch_has_seen_it=True)
     if ready in (None, NotImplemented) or None in watched:
@@ -69,6 +68,7 @@ class PreparedList:
         if is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)()
         if self._ready is None:
+            _check_storages(self._call)
             lists.multiply(self._call, torch_has_seen_it=True)
             return self._out
         if (stream := self._ready.run()) is None:  # a storage has been resized

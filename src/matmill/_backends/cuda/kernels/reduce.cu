@@ -27,10 +27,13 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
       for (int e = 0; e < VECTOR; ++e) totals[e][part] += sums.at[e];
     }
-  if constexpr (VECTOR == 1) return result.store(result.finish(totals[0], at), at);
-  Pack<Out, VECTOR> values;
+  if constexpr (VECTOR == 1) {
+    result.store(result.finish(totals[0], at), at);
+  } else {
+    Pack<Out, VECTOR> values;
 #pragma unroll
-  for (int e = 0; e < VECTOR; ++e)
-    values.at[e] = narrow<Out>(result.finish(totals[e], Position<u32>{at.batch, at.row, at.column + e}).value);
-  *reinterpret_cast<Pack<Out, VECTOR>*>(result.out.at(at.batch, at.row, at.column)) = values;
+    for (int e = 0; e < VECTOR; ++e)
+      values.at[e] = narrow<Out>(result.finish(totals[e], Position<u32>{at.batch, at.row, at.column + e}).value);
+    *reinterpret_cast<Pack<Out, VECTOR>*>(result.out.at(at.batch, at.row, at.column)) = values;
+  }
 }
