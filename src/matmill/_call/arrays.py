@@ -25,6 +25,11 @@ def sum_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def span_of(x: torch.Tensor) -> int:
+    """The elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+
+
 class Packed:
     """The base of PackedWeight, by which errors know one. A Call holds only its tensors."""
 

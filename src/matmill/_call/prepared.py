@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from matmill import _native
 from matmill._call import arguments, lists
-from matmill._call.arrays import ORDINARY_TENSORS, Tensors
+from matmill._call.arrays import ORDINARY_TENSORS, Tensors, span_of
 from matmill._call.call import ARRAYS, Call, names, with_arrays
 from matmill._torch_internals import address_of_data_pointer
 
@@ -20,8 +20,8 @@ def _named(call: Call) -> Iterator[tuple[str, Any]]:
 
 def _check_storages(call: Call) -> None:
     for name, x in _named(call):
-        last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        if type(x) in ORDINARY_TENSORS and x.numel() and (last + 1) * x.itemsize > x.untyped_storage().nbytes():
+        end = x.storage_offset() + span_of(x)
+        if type(x) in ORDINARY_TENSORS and x.numel() and end * x.itemsize > x.untyped_storage().nbytes():
             raise ValueError(f"{name} reaches past the end of its storage, which has been shrunk or freed")
 
 

@@ -8,6 +8,7 @@ import torch
 from matmill import _native
 from matmill._backends.triton import UnknownConventionError
 from matmill._call import runtime
+from matmill._call.arrays import span_of
 from matmill._call.call import Call
 from matmill._call.explain import explain
 from matmill._plan.operands import with_role
@@ -21,25 +22,20 @@ _FINALISTS = 5
 _MOST_TURNS = 64
 
 
-def _span(x: torch.Tensor) -> int:
-    """The elements from the first to the last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
-
-
 def _twin(x: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides and alignment, which therefore has the same plans."""
     offset = x.data_ptr() % 128 // x.element_size()
-    memory = torch.empty(offset + _span(x), dtype=x.dtype, device=x.device)
-    memory[offset:] = x.detach().as_strided((_span(x),), (1,))
+    memory = torch.empty(offset + span_of(x), dtype=x.dtype, device=x.device)
+    memory[offset:] = x.detach().as_strided((span_of(x),), (1,))
     return memory.as_strided(x.shape, x.stride(), offset)
 
 
 def _twins(x: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Copies of an array of a gate and of the up's. If the two lie in each other's gaps, so do the copies."""
     apart = (second.data_ptr() - x.data_ptr()) // x.element_size()
-    if abs(apart) >= _span(x) or x.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+    if abs(apart) >= span_of(x) or x.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return _twin(x), _twin(second)
-    both = _twin((second if apart < 0 else x).as_strided((_span(x) + abs(apart),), (1,)))
+    both = _twin((second if apart < 0 else x).as_strided((span_of(x) + abs(apart),), (1,)))
     start = both.storage_offset() + max(-apart, 0)
     return both.as_strided(x.shape, x.stride(), start), both.as_strided(x.shape, x.stride(), start + apart)
 
@@ -71,7 +67,7 @@ def rehearsals(call: Call) -> list[Call]:
         overlaps = _native.signature(twin) != _native.signature(call)  # so the result goes to new memory first
         call = call._replace(out=None, out_dtype=call.out.dtype) if overlaps else twin
     rotated = {name: x for name in with_role("factor", "decoding") if (x := getattr(call, name)) is not None}
-    size = sum(_span(x) * x.element_size() for x in rotated.values()) * (2 if call.gate else 1)
+    size = sum(span_of(x) * x.element_size() for x in rotated.values()) * (2 if call.gate else 1)
     calls = [call, *(_with_twins(call, rotated) for _ in range(timing.rotation(size, call.a.device) - 1))]
     if _native.signature(call)[0]["symmetric"]:
         calls = [x._replace(b=x.a.as_strided(x.b.shape, x.b.stride())) for x in calls]

@@ -14,7 +14,7 @@ from matmill.nn._formats.compressed import CompressedTensors
 from matmill.nn._formats.format import PASSED_OVER, Format, Stored
 from matmill.nn._formats.rows import weight_of
 from matmill.nn._layers import hold, loaded_class
-from matmill.nn._packed import PACKED_FORMATS, group_size_for
+from matmill.nn._packed import is_as_asked
 
 _OF_LAYERS = ("forward", "quantization_scheme", "quantization_status", "quantization_enabled", "quant_state")
 _OF_MODELS = ("hf_quantizer", "quantization_method", "is_quantized", "is_loaded_in_4bit", "is_4bit_serializable")
@@ -67,8 +67,7 @@ class Adoption:
             self._weights |= weights
         for layer, weight in self._weights.items():
             scheme, size, k = taken_apart(weight)[0]
-            is_alike = quantize in (None, scheme)
-            if not is_alike or (group_size and group_size_for(PACKED_FORMATS[scheme], group_size, k) != size):
+            if not is_as_asked(scheme, size, k, quantize, group_size):
                 self.notes[layer] = f"converted as it is (already quantized to {scheme!r} in groups of {size})"
 
     def _read(self, model: Any, layers: list[Any], skipped: Collection[nn.Module]) -> tuple[Any, dict[str, None]]:

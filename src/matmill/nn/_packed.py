@@ -32,6 +32,13 @@ def group_size_for(format: str, asked: int | None, k: int) -> int:
     return checks.group_size_of(format, asked, k)
 
 
+def is_as_asked(scheme: str, size: int, k: int, quantize: str | None, group_size: int | None) -> bool:
+    """Whether a weight of this scheme, with k inputs in groups of `size`, is what `convert` is asked for."""
+    if quantize not in (None, scheme):
+        return False
+    return not group_size or group_size_for(PACKED_FORMATS[scheme], group_size, k) == size
+
+
 def packed_weight(wide: Tensor, format: str, group_size: int | None, symmetric: bool = False) -> PackedWeight:
     wide = wide.detach().float() if wide.dtype is torch.float64 else wide
     return pack(wide, format, group_size=group_size_for(format, group_size, wide.shape[-1]), symmetric=symmetric)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from matmill._backends.cuda import packed
-from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants
+from matmill._backends.cuda.nvrtc import KERNELS, Kernel, constants, kernel_of
 from matmill._plan import slots
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, bytes_of
@@ -204,10 +204,9 @@ class Builder:
     def mirror(self, x: Matrix) -> None:
         """Adds a step that copies the lower triangle of a square `x` to the upper."""
         vector = x.layout.vector if x.layout.whole_vectors and x.layout.order == "row_major" else 1
-        choices = constants(Element=_UNSIGNED[x.layout.bits], VECTOR=vector)
         arguments = {"x": x.argument(), "sizes": struct(64, **sizes(OUTER, INNER, M, N))}
         blocks = count_of(M, _MIRRORED_SIDE) * (count_of(M, _MIRRORED_SIDE) + 1) // 2 * OUTER * INNER
-        kernel = Kernel(KERNELS / "mirror.cu", self.machine.capability, (choices,))
+        kernel = kernel_of("mirror", self.machine, Element=_UNSIGNED[x.layout.bits], VECTOR=vector)
         self.steps.append(kernel.step("copy the lower triangle to the upper", (blocks, 1, 1), 256, arguments))
 
     def reserve_partials(self, count: int) -> Value:

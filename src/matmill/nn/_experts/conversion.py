@@ -24,7 +24,7 @@ from matmill.nn._experts.weights import PARTS, Stack, key, quantized_stack
 from matmill.nn._experts.wide import Experts, change_class, original_class
 from matmill.nn._inputs import fault_of, place_of
 from matmill.nn._layers import loaded_class
-from matmill.nn._packed import PACKED_FORMATS, group_size_for
+from matmill.nn._packed import PACKED_FORMATS, is_as_asked
 
 Names = Mapping[nn.Module, list[str]]
 
@@ -57,9 +57,7 @@ def _obstacle(module: Any) -> str | None:
 
 def _difference(module: Any, quantize: str | None, group_size: int | None) -> str | None:
     for scheme, size, k in module._encodings.values():
-        if quantize not in (None, scheme) or (
-            group_size and group_size_for(PACKED_FORMATS[scheme], group_size, k) != size
-        ):
+        if not is_as_asked(scheme, size, k, quantize, group_size):
             return f"already quantized to {scheme!r}" + (f" in groups of {size}" if scheme in PACKED_FORMATS else "")
     return None
 

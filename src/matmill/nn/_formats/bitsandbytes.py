@@ -9,8 +9,9 @@ from torch import Tensor
 
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._plan.operands import CODE_VALUES
+from matmill._plan.problem import ceil_div
 from matmill.nn._formats.format import Format, Settings, Stored, as_bytes, setting
-from matmill.nn._formats.rows import Rows, ceil_div, spread
+from matmill.nn._formats.rows import Rows, spread
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _FLOAT32 = (torch.float32,)

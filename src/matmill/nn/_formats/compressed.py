@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from matmill._call import decoding
 from matmill._call.decoding import WIDE_FLOATS
+from matmill._plan.problem import ceil_div
 from matmill.nn._formats.format import (
     Format,
     Settings,
@@ -19,7 +20,7 @@ from matmill.nn._formats.format import (
     setting,
     unpacked,
 )
-from matmill.nn._formats.rows import Rows, ceil_div, divides, group_sizes, spread
+from matmill.nn._formats.rows import Rows, divides, group_sizes, spread
 
 Block = tuple[int | None, int | None]  # the rows and the columns that share a scale; None is all
 _UNPACKED = ("naive-quantized", "int-quantized", "float-quantized")

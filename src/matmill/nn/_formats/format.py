@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from matmill._call import decoding
 from matmill._packed.checks import one_of
+from matmill._plan.problem import ceil_div
 from matmill.nn._eight_bit import DTYPES
 from matmill.nn._experts.weights import Encoding
-from matmill.nn._formats.rows import Rows, ceil_div, divides, group_sizes, in_groups_of, spread
+from matmill.nn._formats.rows import Rows, divides, group_sizes, in_groups_of, spread
 
 Shape = Sequence[int | None]  # None is any size
 Settings = Mapping[str, Any]

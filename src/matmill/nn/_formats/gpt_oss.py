@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from matmill._plan.problem import ceil_div
 from matmill.nn._formats.format import Format, Stored
-from matmill.nn._formats.rows import Rows, ceil_div
+from matmill.nn._formats.rows import Rows
 
 _GROUP = 32
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from matmill._call.decoding import WIDE_FLOATS
+from matmill._plan.problem import ceil_div
 from matmill.nn._formats.format import Format, Settings, Stored, as_bytes, check_order, setting, unpacked
-from matmill.nn._formats.rows import Rows, ceil_div
+from matmill.nn._formats.rows import Rows
 
 _WORDS = (torch.int32,)
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the columns in a word, from its lowest nibble up

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from matmill._packed.weight import PackedWeight
 from matmill._plan.operands import FORMATS, SCALE_BLOCK
+from matmill._plan.problem import ceil_div
 from matmill.nn._eight_bit import DTYPES, EightBitWeight
 from matmill.nn._experts.weights import Encoding, Stack, taken_apart
 from matmill.nn._packed import PACKED_FORMATS
@@ -39,10 +40,6 @@ class Rows(NamedTuple):
     def kind(self) -> tuple[Any, ...]:
         """The same for weights that can be joined."""
         return self.encoding, *(None if x is None else x.dtype for x in self.tensors)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def spread(x: Tensor, times: int, size: int, axis: int) -> Tensor:

@@ -67,10 +67,9 @@ def _loader(config: Any, keywords: dict[str, Any]) -> Any:
 
 def _take_format(config: Any) -> Format | None:
     """transformers is not to see the settings, which may be in the config of a model's text part."""
-    parts, names = (config, config.get_text_config(decoder=True)), ("quantization_config", "compression_config")
-    found = [
-        vars(each).pop(name, None) for name in names for each in parts
-    ]  # the second is compressed-tensors' old one
+    parts = config, config.get_text_config(decoder=True)
+    names = "quantization_config", "compression_config"  # the second is compressed-tensors' old one
+    found = [vars(each).pop(name, None) for name in names for each in parts]
     if not (settings := next(filter(None, found), None)):
         return None
     return format_for(settings.to_dict() if hasattr(settings, "to_dict") else settings)
