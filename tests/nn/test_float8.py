@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -241,6 +242,33 @@ def test_the_backward_pass_keeps_the_input_in_float8():
     y = model(x)  # an older torch frees the node's tensors with its result
     kept = [each for each in y.grad_fn.saved_tensors if each is not model.weight]
     assert sum(each.nbytes for each in kept) < 1.01 * x.numel()
+
+
+def test_experts_keep_no_copy_of_their_input_for_each_assignment():
+    _, model, x = pair("experts")
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        model(x)
+    wide_as_x = [each for each in kept if each.dim() == 2 and x.shape[-1] in each.shape]
+    assert [each.data_ptr() for each in wide_as_x] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("name", ["block", "experts"])
+def test_what_is_kept_is_freed_before_the_last_product_unless_the_graph_stays(name, monkeypatch):
+    _, model, x = pair(name)
+    made, alive, product = [], [], float8_steps.product
+
+    def watched(*given):
+        alive.append(bool(made) and made[0]() is not None)
+        made.append(weakref.ref(result := product(*given)))
+        return result
+
+    monkeypatch.setattr(float8_steps, "product", watched)
+    loss, weights = model(x).sum(), list(model.parameters())
+    first = torch.autograd.grad(loss, weights, retain_graph=True)
+    assert alive[-1]
+    assert_same(torch.autograd.grad(loss, weights), first)
+    assert not alive[-1]
 
 
 def test_layers_keep_their_shared_input_once():

@@ -1,7 +1,8 @@
 """Layers whose three products run in float8. torch.compile traces this file. docs/training.md has the recipe.
 
 Each product has a scale for 1 x 128 of its first factor and for 128 x 128 of its second. The backward pass keeps a
-product's input in float8, and quantizes the weight again, so it holds no copy of that.
+product's input in float8, and quantizes the weight again, so it holds no copy of that. Experts keep their first input
+as it is, since a row for each token is smaller than a float8 row for each assignment.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from matmill._call.both_ways import LINE, TILE, UNWANTED
 from matmill._call.dispatch import needs_gradient
 from matmill._fused import float8_steps as steps
 from matmill._options import Passed, passed
+from matmill._torch_internals import release_saved_tensors
 
 Operand = Sequence[Tensor]  # codes and scales
 
@@ -71,7 +73,7 @@ def _shaped(rows: Tensor, like: Tensor) -> Any:
 
 
 class _Gated(torch.autograd.Function):
-    """A gated block, or experts if there are `ids`. Without `up`, the halves of `gate` are both weights.
+    """A gated block, or with `ids` experts, whose x is a matrix. Without `up`, the halves of `gate` are both weights.
 
     The weight of an assignment multiplies its hidden row, so the rows of the result need only be added up.
     """
@@ -86,8 +88,10 @@ class _Gated(torch.autograd.Function):
             offsets, places, owners = steps.route(ids, gate.shape[0])
             sources = owners // ids.shape[1]
             factors = weights.reshape(-1).index_select(0, owners.clamp_min(0)).float().masked_fill(owners < 0, 0)
-        q = steps.operand(x.reshape(-1, x.shape[-1]), sources, LINE, _if(is_trained[0], TILE), options[0])
-        both, kept = _times_weight(q, (gate, up), False, None, offsets, x.dtype, options), q[2:]
+        keeps_x, columns = is_trained[0] and ids is not None, _if(is_trained[0] and ids is None, TILE)
+        q = steps.operand(x.reshape(-1, x.shape[-1]), sources, LINE, columns, options[0])
+        kept = (x, None) if keeps_x else q[2:]
+        both = _times_weight(q, (gate, up), False, None, offsets, x.dtype, options)
         q = steps.gated(both, None, factors, activation, LINE, _if(is_trained[1], TILE), options[0])
         y = _times_weight(q, (down, None), False, None, offsets, x.dtype, options)
         ctx.save_for_backward(gate, up, down, both, offsets, places, sources, factors, *kept, q[2], q[3])
@@ -97,7 +101,9 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        gate, up, down, both, offsets, places, sources, factors, *kept = ctx.saved_tensors
+        gate, up, down, both, offsets, places, sources, factors, x, x_scales, *hidden = ctx.saved_tensors
+        if not torch.compiler.is_dynamo_compiling():
+            release_saved_tensors(ctx)
         (of_x, of_gate, of_up, of_down, of_weights), options = ctx.needs_input_grad[:5], ctx.options
         of_first, dtype = of_gate or of_up, gradient.dtype
         goes_on = of_x or of_first or of_weights
@@ -105,11 +111,12 @@ class _Gated(torch.autograd.Function):
         change = gradient.reshape(-1, gradient.shape[-1])
         q = steps.operand(change, sources, _if(goes_on, LINE), _if(of_down, LINE), options[0])
         if of_down:
-            d_down = _weight_gradient(q[2:], kept[2:], offsets, down.dtype, options)
+            d_down = _weight_gradient(q[2:], hidden, offsets, down.dtype, options)
+        del hidden
         if goes_on:
             change = _times_weight(q, (down, None), True, None, offsets, dtype, options)
             q = steps.gated(both, change, factors, ctx.activation, _if(of_x, LINE), _if(of_first, LINE), options[0])
-            del change
+        del both, change
         if of_weights:
             d_weights = q[4][places].masked_fill(places < 0, 0).to(ctx.weights_dtype)
         if of_x:
@@ -117,7 +124,9 @@ class _Gated(torch.autograd.Function):
             dx = _shaped(dx if places is None else steps.combine(dx, places), gradient)
         if of_first:
             q = q[2:4]
-            d_gate = _weight_gradient(q, kept, offsets, gate.dtype, options)
+            if sources is not None:
+                x, x_scales = steps.operand(x, sources, UNWANTED, TILE, options[0])[2:]
+            d_gate = _weight_gradient(q, (x, x_scales), offsets, gate.dtype, options)
             if up is not None:
                 d_gate, d_up = d_gate.chunk(2, -2)
         return dx, d_gate, d_up, d_down, d_weights, None, None, None, None
