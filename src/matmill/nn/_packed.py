@@ -17,7 +17,7 @@ from matmill._packed.packing import pack
 from matmill._packed.weight import PackedWeight
 from matmill._plan.operands import FORMATS
 from matmill.nn._eight_bit import DTYPES
-from matmill.nn._quantized import Quantized, check_version
+from matmill.nn._quantized import Quantized, check_version, moved_in_place
 
 # By the `quantize` that asks for each. A state stores a format's place among them, so a new one goes last.
 PACKED_FORMATS = {f"{name}-weights" if name in DTYPES else name: name for name in FORMATS}
@@ -143,13 +143,7 @@ class Packed(Quantized):
         del self._packing, self._weight_dtype
 
     def _moved(self, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-        """torch moves a parameter in place, but would give each layer that shares a buffer a copy of its own."""
-        moved = super()._moved(fn, tensor)
-        is_plain = not (tensor is self.version or tensor.is_inference() or moved.is_inference())
-        if not is_plain or {tensor.device.type, moved.device.type} != {"cpu", "cuda"}:
-            return moved
-        tensor.data = moved
-        return tensor
+        return super()._moved(fn, tensor) if tensor is self.version else moved_in_place(fn, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._weight_dtype = fn(torch.empty(0, dtype=self._weight_dtype, device=self.codes.device)).dtype

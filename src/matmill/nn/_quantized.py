@@ -53,6 +53,21 @@ def check_are_tensors(state: Mapping[str, Any], keys: Iterable[str]) -> None:
             raise RuntimeError(f"{key} {found}, but must be a dense tensor")
 
 
+def moved_without_cast(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`fn` is what `.to()` or its kin does to a module's tensors."""
+    effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    return fn(tensor) if effect.dtype == tensor.dtype else tensor.to(effect.device)
+
+
+def moved_in_place(fn: Callable[[Tensor], Tensor], buffer: Tensor) -> Tensor:
+    """torch moves a parameter in place, but would give each module that shares a buffer a copy of its own."""
+    moved = moved_without_cast(fn, buffer)
+    if buffer.is_inference() or moved.is_inference() or {buffer.device.type, moved.device.type} != {"cpu", "cuda"}:
+        return moved
+    buffer.data = moved
+    return buffer
+
+
 class ChecksState(nn.Module):
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Raises RuntimeError for a state that the module cannot load."""
@@ -189,8 +204,7 @@ class Quantized(ChecksState, HoldsCodes):
             self.store(self._quantized_alike(wide.mT if self._transposed else wide), param.dtype)
 
     def _moved(self, fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-        effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-        return fn(tensor) if effect.dtype == tensor.dtype else tensor.to(effect.device)
+        return moved_without_cast(fn, tensor)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Lets `.to()` and its kin move the codes and the scales, but not cast them."""

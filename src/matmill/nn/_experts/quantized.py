@@ -25,11 +25,10 @@ from matmill.nn._experts.wide import Experts, change_class
 from matmill.nn._inputs import is_making_graph, is_tracing
 from matmill.nn._libraries import HoldsCodes
 from matmill.nn._packed import PACKED_FORMATS
-from matmill.nn._quantized import ChecksState
+from matmill.nn._quantized import ChecksState, moved_in_place
 from matmill.nn._read_only import ReadOnlyWeight
 
 _NAMES = ("gate_up_proj", "up_proj", "down_proj")
-_MOVABLE = {"cpu", "cuda"}  # a tensor's data can go between these in place
 _KEYS = {name: tuple(key(name, part) for part in (*PARTS, "version")) for name in _NAMES}
 
 
@@ -178,14 +177,7 @@ class QuantizedExperts(Experts, ChecksState, HoldsCodes):
         own = {id(self._buffers.get(each)) for name in self._encodings for each in _KEYS[name]}
 
         def without_casting(tensor: Tensor) -> Tensor:
-            if id(tensor) not in own:
-                return fn(tensor)
-            effect = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            moved = fn(tensor) if effect.dtype == tensor.dtype else tensor.to(effect.device)
-            if tensor.is_inference() or moved.is_inference() or {tensor.device.type, moved.device.type} != _MOVABLE:
-                return moved
-            tensor.data = moved  # in place, or each module that shares it would get a copy
-            return tensor
+            return moved_in_place(fn, tensor) if id(tensor) in own else fn(tensor)
 
         for name in self._encodings:
             self._check_weight(name)
