@@ -16,7 +16,7 @@ from matmill._call.prepared import PreparedList
 from matmill._fused import entries
 from matmill._fused.layer import Gating, weight_of
 from matmill._fused.loss import cross_entropy
-from matmill._options import passed
+from matmill._options import BACKEND, passed
 from matmill._packed.weight import PackedWeight
 from matmill._torch_internals import disable_autocast
 
@@ -281,7 +281,7 @@ def quantize(x: Array, dtype: Any, block: tuple[int | None, int | None] = (1, No
         return torch.compiler.disable(quantize)(x, dtype, block)
     if isinstance(x, ndarray) and offload.device():
         return offload.to_array(quantize(offload.to_tensor("x", x), offload.to_torch_dtype(dtype), block))
-    return quantization.quantize(x, dtype, block, passed()[0])
+    return quantization.quantize(x, dtype, block, passed()[BACKEND])
 
 
 def linear_cross_entropy(

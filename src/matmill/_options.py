@@ -14,8 +14,8 @@ from matmill import _native
 BACKENDS = _native.BACKENDS[1:]
 MOST_MULTIPROCESSORS = 65535
 
-# backend, allow_tf32, batch_invariant and sm_limit, as an operator takes them
-Passed = tuple[Any, ...]
+Passed = tuple[Any, ...]  # the options as an operator takes them
+BACKEND, ALLOW_TF32, BATCH_INVARIANT, SM_LIMIT = range(4)  # their places in it
 UNSET: Passed = (None, None, False, None)
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from matmill._call import packed_gradient, runtime, standalone
 from matmill._call.call import Call, Gate
+from matmill._options import BACKEND
 
 _LEAST_FUSED = 2**21  # elements of the product; fewer tiles are better served by a kernel that slices K
 
@@ -17,10 +18,11 @@ def input_gradient(product: Call) -> Tensor:
 def _can_fuse(product: Call, slopes: Tensor, out: Tensor) -> bool:
     """Whether Hopper's persistent kernel takes it. That reads and writes the slopes 16 bytes at a time."""
     a, (rows, _, columns) = product.a, slopes.shape
-    is_plain = product.format is None and product.options[0] != "triton" and a.dtype == slopes.dtype and a.itemsize == 2
+    is_plain = product.format is None and a.dtype == slopes.dtype and a.itemsize == 2
     is_aligned = not (columns % 8 or slopes.data_ptr() % 16 or out.data_ptr() % 16)
     is_large = rows * columns >= _LEAST_FUSED and a.numel() > 0
-    return is_plain and is_aligned and is_large and standalone.runs_on_hopper(a)
+    is_on_hopper = product.options[BACKEND] != "triton" and standalone.runs_on_hopper(a)
+    return is_plain and is_aligned and is_large and is_on_hopper
 
 
 def product_times_slopes(product: Call, slopes: Tensor, out: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from matmill._call import decoding, runtime
 from matmill._call.call import Call
+from matmill._options import SM_LIMIT
 from matmill._plan.operands import FORMATS
 
 _PIECE = 2**26  # elements
@@ -59,7 +60,7 @@ def multiply(call: Call) -> Tensor:
     weight = Call(
         None, codes, scales=call.scales, zeros=call.zeros, global_scale=call.global_scale, format=call.format,
         group_size=call.group_size, in_features=call.in_features, linear=True,
-        options=(None, None, False, call.options[3]),
+        options=(None, None, False, call.options[SM_LIMIT]),
     )  # fmt: skip
     if gradient.dtype == torch.float16 and codes.numel():
         weight, power = _within_float16(weight)

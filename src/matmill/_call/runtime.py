@@ -16,6 +16,7 @@ from matmill._call import arguments
 from matmill._call.arguments import first_array
 from matmill._call.arrays import NUMPY_CODES, ORDINARY_TENSORS, TORCH_DTYPES, NumpyArrays, kind_of
 from matmill._call.call import Call, Description, names
+from matmill._options import BACKEND
 from matmill._plan.problem import Signature
 from matmill._torch_internals import current_gpu, empty_on_cpu, empty_on_current_gpu, tensor_offsets
 
@@ -36,7 +37,7 @@ def multiply(call: Call, program: _native.Program | None = None) -> Any:
 
 
 def is_native(call: Call) -> bool:
-    return arguments.is_native(first_array(call), call.options[0])
+    return arguments.is_native(first_array(call), call.options[BACKEND])
 
 
 def torch_allows_tf32() -> bool:
@@ -88,7 +89,7 @@ _native.connect(
         view=arguments.view,
         view_second=arguments.view_second,
         checked_settings=lambda call: arguments.checked_settings(call, kind_of(first_array(call))),
-        check_backend=lambda call: arguments.check_backend(call.options[0], names(call)[0], first_array(call)),
+        check_backend=lambda call: arguments.check_backend(call.options[BACKEND], names(call)[0], first_array(call)),
         is_native=is_native,
         torch_allows_tf32=torch_allows_tf32,
         # For the result. It is delivered to an `out` that could not be written directly, as it overlaps an input.

@@ -20,6 +20,7 @@ from matmill._call import arguments
 from matmill._call.arguments import described, description_of
 from matmill._call.arrays import TORCH_DTYPES, Tensors
 from matmill._call.call import ARRAYS, Call, Description, QuantizeCall, names, with_arrays
+from matmill._options import BACKEND
 from matmill._plan.machine import Machine
 from matmill._plan.operands import OPERANDS, with_role
 from matmill._plan.plan import Loaded, Plan, program_of
@@ -72,7 +73,7 @@ def _vetted(call: Call) -> tuple[Call, torch.device]:
     """The call with tensors that can be read where they lie, and their device."""
     needed = [x is not None or name in with_role("factor") for name, x in zip(OPERANDS, call, strict=False)]
     call = with_arrays(call, [arguments.view(call, code) if needed[code] else None for code in range(len(OPERANDS))])
-    arguments.check_backend(call.options[0], names(call)[0], call.a)
+    arguments.check_backend(call.options[BACKEND], names(call)[0], call.a)
     tensors = dict(zip(names(call), call, strict=False))
     if call.gate:
         seconds = [
@@ -183,7 +184,7 @@ class _ListLauncher:
 def multiply_list(call: Call, view: Callable[[Call, int, int], torch.Tensor]) -> Any:
     """As `_native.multiply_list`."""
     held = [view(call, 0, 0)]
-    arguments.check_backend(call.options[0], "a", held[0])
+    arguments.check_backend(call.options[BACKEND], "a", held[0])
     device = _check_device({"a[0]": held[0]})
 
     def describe(call: Call, code: int, index: int) -> Description:

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from matmill._call.both_ways import LINE, TILE, UNWANTED
 from matmill._call.dispatch import needs_gradient
 from matmill._fused import float8_steps as steps
-from matmill._options import Passed, passed
+from matmill._options import BACKEND, Passed, passed
 from matmill._torch_internals import release_saved_tensors
 
 Operand = Sequence[Tensor]  # codes and scales
@@ -24,7 +24,7 @@ Operand = Sequence[Tensor]  # codes and scales
 def _times_weight(
     a: Operand, weights: Sequence[Any], transposed: bool, bias: Any, offsets: Any, dtype: torch.dtype, options: Passed
 ) -> Any:
-    b = steps.weight(weights[0], weights[1], transposed, options[0])
+    b = steps.weight(weights[0], weights[1], transposed, options[BACKEND])
     return steps.product(a[0], a[1], b[0], b[1], bias, offsets, dtype, *options)
 
 
@@ -57,7 +57,7 @@ class _Linear(torch.autograd.Function):
         change = gradient.reshape(-1, gradient.shape[-1])
         dx = dw = db = None
         if of_x or of_weight:
-            q = steps.operand(change, None, _if(of_x, LINE), _if(of_weight, LINE), options[0])
+            q = steps.operand(change, None, _if(of_x, LINE), _if(of_weight, LINE), options[BACKEND])
         if of_x:
             dx = _shaped(_times_weight(q, (weight, None), True, None, None, change.dtype, options), gradient)
         if of_weight:
@@ -89,10 +89,10 @@ class _Gated(torch.autograd.Function):
             sources = owners // ids.shape[1]
             factors = weights.reshape(-1).index_select(0, owners.clamp_min(0)).float().masked_fill(owners < 0, 0)
         keeps_x, columns = is_trained[0] and ids is not None, _if(is_trained[0] and ids is None, TILE)
-        q = steps.operand(x.reshape(-1, x.shape[-1]), sources, LINE, columns, options[0])
+        q = steps.operand(x.reshape(-1, x.shape[-1]), sources, LINE, columns, options[BACKEND])
         kept = (x, None) if keeps_x else q[2:]
         both = _times_weight(q, (gate, up), False, None, offsets, x.dtype, options)
-        q = steps.gated(both, None, factors, activation, LINE, _if(is_trained[1], TILE), options[0])
+        q = steps.gated(both, None, factors, activation, LINE, _if(is_trained[1], TILE), options[BACKEND])
         y = _times_weight(q, (down, None), False, None, offsets, x.dtype, options)
         ctx.save_for_backward(gate, up, down, both, offsets, places, sources, factors, *kept, q[2], q[3])
         ctx.activation, ctx.options, ctx.weights_dtype = activation, options, None if ids is None else weights.dtype
@@ -105,17 +105,17 @@ class _Gated(torch.autograd.Function):
         if not torch.compiler.is_dynamo_compiling():
             release_saved_tensors(ctx)
         (of_x, of_gate, of_up, of_down, of_weights), options = ctx.needs_input_grad[:5], ctx.options
-        of_first, dtype = of_gate or of_up, gradient.dtype
+        of_first, dtype, backend = of_gate or of_up, gradient.dtype, options[BACKEND]
         goes_on = of_x or of_first or of_weights
         dx = d_gate = d_up = d_down = d_weights = None
         change = gradient.reshape(-1, gradient.shape[-1])
-        q = steps.operand(change, sources, _if(goes_on, LINE), _if(of_down, LINE), options[0])
+        q = steps.operand(change, sources, _if(goes_on, LINE), _if(of_down, LINE), backend)
         if of_down:
             d_down = _weight_gradient(q[2:], hidden, offsets, down.dtype, options)
         del hidden
         if goes_on:
             change = _times_weight(q, (down, None), True, None, offsets, dtype, options)
-            q = steps.gated(both, change, factors, ctx.activation, _if(of_x, LINE), _if(of_first, LINE), options[0])
+            q = steps.gated(both, change, factors, ctx.activation, _if(of_x, LINE), _if(of_first, LINE), backend)
         del both, change
         if of_weights:
             d_weights = q[4][places].masked_fill(places < 0, 0).to(ctx.weights_dtype)
@@ -125,7 +125,7 @@ class _Gated(torch.autograd.Function):
         if of_first:
             q = q[2:4]
             if sources is not None:
-                x, x_scales = steps.operand(x, sources, UNWANTED, TILE, options[0])[2:]
+                x, x_scales = steps.operand(x, sources, UNWANTED, TILE, backend)[2:]
             d_gate = _weight_gradient(q, (x, x_scales), offsets, gate.dtype, options)
             if up is not None:
                 d_gate, d_up = d_gate.chunk(2, -2)
@@ -135,7 +135,7 @@ class _Gated(torch.autograd.Function):
 def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Any]) -> list[Any]:
     """Of one or more layers. A result has the type of x, and a bias has that or float32. A weight may have another."""
     options, columns = passed(), _if(needs_gradient(*weights), TILE)
-    q = steps.operand(x.detach().reshape(-1, x.shape[-1]), None, LINE, columns, options[0])
+    q = steps.operand(x.detach().reshape(-1, x.shape[-1]), None, LINE, columns, options[BACKEND])
     return [_Linear.apply(x, *own, *q, options) for own in zip(weights, biases, strict=True)]  # type: ignore[no-untyped-call]
 
 

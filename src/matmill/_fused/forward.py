@@ -15,7 +15,7 @@ from matmill._call.arrays import Tensors
 from matmill._call.call import Call, Gate
 from matmill._fused import pairs
 from matmill._fused.layer import BLOCK, EXPERTS, GATED, WEIGHT_TENSORS, Gating, Layer, Weight, hidden_size, is_eight_bit
-from matmill._options import Passed
+from matmill._options import BACKEND, BATCH_INVARIANT, SM_LIMIT, Passed
 
 _MOST_INDEXED = 64  # assignments
 # About as many bytes can be read in the time that it takes to sort the rows.
@@ -23,7 +23,7 @@ _SPARE_BYTES_ON_GPU, _SPARE_BYTES_ON_CPU = 24_000_000, 2_000_000
 
 
 def _quantized(x: Tensor, weight: Weight, options: Passed) -> tuple[Tensor, Tensor]:
-    return quantization.quantize(x, weight.values.dtype, quantization.input_block(weight.scales), options[0])
+    return quantization.quantize(x, weight.values.dtype, quantization.input_block(weight.scales), options[BACKEND])
 
 
 def with_bias_for(weight: Weight, dtype: torch.dtype) -> Weight:
@@ -116,7 +116,7 @@ def _is_indexed(layer: Layer) -> bool:
     Those kernels have neither the same bits for any batch, nor a limit on their blocks.
     """
     (tokens, choices), experts = layer.expert_ids.shape, layer.gate.values.shape[0]
-    if layer.options[2] or layer.options[3] or not experts or tokens * choices > _MOST_INDEXED:
+    if layer.options[BATCH_INVARIANT] or layer.options[SM_LIMIT] or not experts or tokens * choices > _MOST_INDEXED:
         return False
     repeats = tokens * choices - experts * (1 - max(1 - choices / experts, 0) ** tokens)
     size = layer.gate.values.nbytes * (1 if layer.gating.joined else 2) + layer.down.values.nbytes

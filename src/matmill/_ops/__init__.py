@@ -98,7 +98,7 @@ def multiply_lists(call: Call) -> list[Any]:
 def quantize(x: Any, dtype: Any, block: Any, level: int) -> Any:
     if level < AUTOGRAD:
         with profiler_event(QUANTIZE.name(), [x]):
-            return quantization.quantize(x, dtype, block, _options.passed()[0])
+            return quantization.quantize(x, dtype, block, _options.passed()[_options.BACKEND])
     rows, columns = quantization.check(Tensors, x, dtype, block)[1]
     distributed = None if is_dynamo_compiling() else distributed_for([x])
     return (distributed.quantize if distributed else QUANTIZE)(x, dtype, rows, columns, *_options.passed())

@@ -14,7 +14,7 @@ from torch import Tensor
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._fused import autocast, float8
 from matmill._fused.layer import HALVES, Gating, Weight
-from matmill._options import passed
+from matmill._options import BATCH_INVARIANT, passed
 from matmill._torch_internals import is_exporting
 from matmill.nn._inputs import are_dense, is_tracing, is_transformed
 
@@ -36,7 +36,7 @@ def has_tokens(x: Any) -> bool:
     """With `batch_invariant`, a row's result must not depend on how many there are."""
     if not isinstance(x, Tensor) or x.is_nested or x.dim() == 0:
         return False
-    return bool(math.prod(x.shape[:-1]) >= (1 if passed()[2] else LEAST_TOKENS))
+    return bool(math.prod(x.shape[:-1]) >= (1 if passed()[BATCH_INVARIANT] else LEAST_TOKENS))
 
 
 def _input(x: Any, *parameters: Any) -> Any:

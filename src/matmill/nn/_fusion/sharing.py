@@ -17,7 +17,7 @@ from matmill._call.quantization import input_block
 from matmill._ops import compute, quantized_linear, shortcut
 from matmill._ops.autocast import autocast_dtype
 from matmill._ops.schemas import LIBRARY
-from matmill._options import passed
+from matmill._options import BATCH_INVARIANT, passed
 from matmill._torch_internals import is_exporting, profiler_state
 from matmill.nn import _float8
 from matmill.nn._eight_bit import EightBit
@@ -195,7 +195,7 @@ def shared(inputs: Sequence[Any], layers: Sequence[Any], takes_gaps: Sequence[bo
         if layer._in_float8 and _float8.has_tokens(x):
             return _in_float8(x, layers)
     options = passed()
-    is_batch_invariant = options[2]  # beside other layers, a row may get another plan, and so other bits
+    is_batch_invariant = options[BATCH_INVARIANT]  # beside other layers, a row may get another plan, and so other bits
     if not is_batch_invariant and (x.is_cuda or "cpu" in side_by_side.DEVICES) and x.ndim:
         if is_dynamo_compiling():
             parts = _in_one_operator(x, layers, options)
