@@ -279,6 +279,8 @@ CASES: list[Case] = [
     Product("mma_tile", "mma-128x128", (134, 138, 86), "N N N", F64, addends=BOTH, sm_limit=3),
     Product("mma_tile triangle", "mma-32x32", (67, 67, 131), "Tu N Nu", F64, symmetric=True),
     Product("mma_tile ragged", "mma-64x64", (77, 36, 38), dtype=F64, form="rows"),
+    Product("mma_tile unaligned along", "unaligned-128x64", (131, 37, 395), "Nu Tu Nu", addends=BOTH),
+    Product("mma_tile unaligned across", "unaligned-128x128-padded", (83, 139, 267), "Tu Nu Nu"),
     Product("mma_tile list", "mma-128x64", (131, 67, 139), "Nu Tu Nu", form="list", sm_limit=3),
     PackedProduct("packed_rows", "decode-rows-8x32-by2", (3, 67, 4131)),
     PackedProduct("packed_rows cluster", "decode-rows-16x64-slabs2-by2-split2", (13, 67, 1040), "fp8"),

@@ -126,10 +126,17 @@ class MmaTile(Family):
         busy = smooth_max(fit.step_sharpness, multiplying, loading) + storing
         return fit.launch_us + smooth_max(fit.sharpness, busy, transfer_us(least_traffic(problem), machine))
 
+    def _ring_bytes(self, problem: Problem) -> int:
+        return self.stages * (self.tile_m + self.tile_n) * ROW_BYTES
+
+    def _panels(self, problem: Problem) -> dict[str, int]:
+        cut_order = {"ragged_rows": "column_major", "ragged_sum": "row_major"}.get(problem.form, "")
+        of_b = _panel("B", problem.b.transposed(), cut_order if problem.form == "ragged_sum" else "", False)
+        return _panel("A", problem.a, cut_order, True) | of_b | {"SHIFTED": False}
+
     def _shared_bytes(self, problem: Problem, machine: Machine) -> int:
         """Room for the ring and for the sums that reuse it, and so much that no further block fits beside these."""
-        ring = self.stages * (self.tile_m + self.tile_n) * ROW_BYTES
-        needed = max(ring, bytes_of(problem.accumulator_dtype, self.tile_m * self.tile_n))
+        needed = max(self._ring_bytes(problem), bytes_of(problem.accumulator_dtype, self.tile_m * self.tile_n))
         return max(needed, machine.multiprocessor_shared_bytes // (self._together(problem, machine) + 1))
 
     def _depth(self, problem: Problem) -> int:
@@ -140,7 +147,6 @@ class MmaTile(Family):
     def add_steps(self, builder: Builder) -> None:
         problem, out, threads = builder.problem, builder.problem.out, 32 * self.warps_m * self.warps_n
         found, tiles, _ = tables.prepare(builder, (self.tile_m, self.tile_n), triangle=self._is_triangle(problem))
-        cut_order = {"ragged_rows": "column_major", "ragged_sum": "row_major"}.get(problem.form, "")
         kernel = builder.kernel(
             KERNELS / "mma_tile.cu",
             TILE_M=self.tile_m,
@@ -154,8 +160,7 @@ class MmaTile(Family):
             OUT_VECTOR=min(16 // bytes_of(problem.accumulator_dtype), out.vector) if out.has_whole_rows else 1,
             TRIANGLE=self._is_triangle(problem),
             LOOPS=bool(problem.sm_limit),
-            **_panel("A", problem.a, cut_order, True),
-            **_panel("B", problem.b.transposed(), cut_order if problem.form == "ragged_sum" else "", False),
+            **self._panels(problem),
         )
         grid = (minimum(tiles, problem.sm_limit) if problem.sm_limit else tiles, 1, 1)
         arguments = {"a": builder.a.argument(), "b": builder.b.argument(), "result": builder.result, "tables": found}

@@ -11,6 +11,7 @@ from matmill._backends.hopper.sliced import Sliced
 from matmill._backends.hopper.tile_float32 import Float32
 from matmill._backends.hopper.tile_persistent import Persistent
 from matmill._backends.hopper.tile_split import Split
+from matmill._backends.hopper.unaligned import Unaligned
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Problem
 
@@ -23,6 +24,7 @@ FAMILIES: list[type[Family]] = [
     CopyFirst,
     Float32,
     MmaTile,
+    Unaligned,
     PackedRows,
     PackedTile,
 ]

@@ -79,6 +79,7 @@ class Sliced(Family):
         return SPARE if has_no_room else SLIGHT_GAIN
 
     def microseconds(self, problem: Problem, machine: Machine) -> float:
+        """It leaves out the margin of `Float32.price`, as slices win most of the close choices that it would change."""
         fit, slices = SlicedCosts.on(machine), _slices_of(problem, self.count)
         size = fit.partials * result_bytes(slices) + result_bytes(problem) * (2 if problem.c else 1)
         return (

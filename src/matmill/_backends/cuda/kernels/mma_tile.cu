@@ -1,4 +1,6 @@
-// Tiles by mma.sync, for what wgmma or TMA cannot take: float64, and lists of small, wide or unaligned problems.
+// Tiles by mma.sync, for what wgmma or TMA cannot take: float64, lists of small, wide or unaligned problems, and thin
+// products of unaligned 16-bit factors.
+//
 // Every thread both copies and multiplies, and a block has one tile at a time. So the GPU deals the tiles out as blocks
 // end, and other blocks on the multiprocessor hide the start and the end of each.
 //
@@ -7,14 +9,17 @@
 //
 // Constants: TILE_M, TILE_N; WARPS_M, WARPS_N and THREADS; STAGES; BLOCKS, which share a multiprocessor; the ALONG_K,
 // VECTOR and IS_STRIDED of each Panel, after A_ or B_; OUT_VECTOR, the results that are stored at once; TRIANGLE,
-// whether the tiles of a symmetric result's lower triangle also give the upper; LOOPS, whether a block takes several.
-#include "mma_panel.cuh"
+// whether the tiles of a symmetric result's lower triangle also give the upper; LOOPS, whether a block takes several;
+// SHIFTED, whether the panels are ShiftedPanels, of which one with a VECTOR above 1 is aligned.
+#include "mma_shifted.cuh"
 #include "tables.cuh"
 
 static_assert(FORM != INDEXED && !GATED && !SCALED_BLOCKS);
 
-using PanelA = Panel<true, TILE_M, WARPS_M, A_ALONG_K, A_VECTOR, A_IS_STRIDED>;
-using PanelB = Panel<false, TILE_N, WARPS_N, B_ALONG_K, B_VECTOR, B_IS_STRIDED>;
+using PanelA = Either<SHIFTED, ShiftedPanel<true, TILE_M, WARPS_M, A_ALONG_K, (A_VECTOR > 1)>,
+                      Panel<true, TILE_M, WARPS_M, A_ALONG_K, A_VECTOR, A_IS_STRIDED>>;
+using PanelB = Either<SHIFTED, ShiftedPanel<false, TILE_N, WARPS_N, B_ALONG_K, (B_VECTOR > 1)>,
+                      Panel<false, TILE_N, WARPS_N, B_ALONG_K, B_VECTOR, B_IS_STRIDED>>;
 using Sums = Mma::Sum[PanelA::SLABS][PanelB::SLABS][2][4];
 constexpr int STAGE_BYTES = PanelA::BYTES + PanelB::BYTES, STEPS = TILE_K / STEP_K;
 static_assert(!TRIANGLE || TILE_M == TILE_N);
@@ -29,9 +34,9 @@ struct Fragments {
   PanelA::Slab a[SLABS_M];
   PanelB::Slab b[SLABS_N];
 
-  DEVICE void read(u32 stage, Warp warp, int step) {
-    PanelA::read(a, stage, warp.m, step);
-    PanelB::read(b, stage + PanelA::BYTES, warp.n, step);
+  DEVICE void read(const PanelA& of_a, const PanelB& of_b, u32 stage, Warp warp, int step) {
+    of_a.read(a, stage, warp.m, step);
+    of_b.read(b, stage + PanelA::BYTES, warp.n, step);
   }
 
   DEVICE void multiply(Sums& sums) const {
@@ -50,7 +55,13 @@ struct Mainloop {
 
   DEVICE void fill(u32 stage, int terms) { a.fill(stage, terms), b.fill(stage + PanelA::BYTES, terms); }
 
+  template <class Visit>
+  DEVICE void if_shifted(Visit&& visit) const {
+    if constexpr (SHIFTED) visit(a, 0), visit(b, PanelA::BYTES);
+  }
+
   DEVICE void start(int terms) {
+    if_shifted([&](const auto& panel, u32 offset) { panel.start(ring + offset, terms); });
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) {
       if (terms > stage * TILE_K) fill(ring + stage * STAGE_BYTES, terms - stage * TILE_K);
@@ -68,19 +79,24 @@ struct Mainloop {
       if (a.rows <= (SLABS_M - 1) * 16 * WARPS_M) return run<SLABS_M - 1, SLABS_N>(sums, terms);
     if constexpr (SHRINKS && SLABS_N > 1)
       if (b.rows <= (SLABS_N - 1) * 16 * WARPS_N) return run<SLABS_M, SLABS_N - 1>(sums, terms);
+    if constexpr (SHIFTED && SLABS_M == 8)  // a plan does not know whether a side is 96 or 128
+      if (a.rows <= 96) return run<6, SLABS_N>(sums, terms);
+    if constexpr (SHIFTED && SLABS_N == 8)
+      if (b.rows <= 96) return run<SLABS_M, 6>(sums, terms);
     Fragments<SLABS_M, SLABS_N> fragments[2];
-    fragments[0].read(ring, warp, 0);
+    fragments[0].read(a, b, ring, warp, 0);
 #pragma unroll 1
     for (u32 stage = ring, next; terms > 0; terms -= TILE_K, stage = next) {
       next = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
+      if_shifted([&](const auto& panel, u32 offset) { panel.carry(stage + offset, next + offset); });
 #pragma unroll
       for (int step = 0; step < STEPS; ++step) {
         if (step == STEPS - 1) wait_for_copies_but<STAGES - 2>(), __syncthreads();
-        fragments[(step + 1) % 2].read(step == STEPS - 1 ? next : stage, warp, (step + 1) % STEPS);
+        fragments[(step + 1) % 2].read(a, b, step == STEPS - 1 ? next : stage, warp, (step + 1) % STEPS);
         fragments[step % 2].multiply(sums);
       }
       // Without a branch, the copies go between the products. Those past the end only write zeros.
-      if (!Tiles::HAS_TABLES || terms > STAGES * TILE_K) fill(stage, terms - STAGES * TILE_K);
+      if (!(Tiles::HAS_TABLES || SHIFTED) || terms > STAGES * TILE_K) fill(stage, terms - STAGES * TILE_K);
       commit_copies();
     }
     wait_for_copies();
@@ -113,7 +129,7 @@ struct Staged {
   template <bool MIRRORED>
   DEVICE void store(const Result& result, const Task& task) const {
     constexpr int VECTOR = MIRRORED ? 1 : OUT_VECTOR, ACROSS = TILE_N / VECTOR, DOWN = THREADS / ACROSS;
-    constexpr int AT_ONCE = ACTIVATION == NONE ? 4 : 2;
+    constexpr int AT_ONCE = ACTIVATION == NONE && TILE_M >= 4 * DOWN ? 4 : 2;
     static_assert(THREADS % ACROSS == 0 && TILE_M % (AT_ONCE * DOWN) == 0);
     const int top = MIRRORED ? task.tile.n : task.tile.m, left = MIRRORED ? task.tile.m : task.tile.n;
     const u32 rows = min(task.end_row - top, TILE_M), j = threadIdx.x % ACROSS * VECTOR;

@@ -1,0 +1,80 @@
+"""A thin product reads its unaligned large factor in place, wherever each of its rows or columns starts."""
+
+import itertools
+
+import pytest
+import torch
+from support.plans import H100, call_of, problem_of, problem_of_call
+from support.tensors import assert_right, blank, reference, surroundings_intact, whole_numbers
+
+from matmill._backends.hopper.unaligned import Unaligned
+from matmill._call import runtime
+from matmill._planner import loading, ranking
+
+BF16 = torch.bfloat16
+
+
+def meta(*shape):
+    return torch.empty(shape, dtype=BF16, device="meta")
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "is_in_place"),
+    [
+        (meta(64, 1201, 1201).mT, meta(64, 1201, 64), True),
+        (meta(32, 16, 1540), meta(32, 2000, 1540).mT, True),
+        (meta(64, 1200, 1200).mT, meta(64, 1200, 64), False),
+        (meta(4095, 4095), meta(4095, 4095).mT, False),
+        (meta(1000, 8191), meta(8191, 64), False),  # too few tiles
+    ],
+    ids=range(5),
+)
+def test_it_is_chosen_where_the_copy_would_take_most_of_the_time(a, b, is_in_place):
+    assert ranking.choose(problem_of(a, b), H100)._configuration.startswith("unaligned") == is_in_place
+
+
+def between_nans(shape, is_transposed, start, gap, dtype):
+    """Its first element lies `start` elements after an aligned address, and its lines lie `gap` elements apart."""
+    *batch, lines, length = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
+    memory = torch.full((*batch, lines + 4, length + gap), torch.nan, dtype=dtype, device="cuda")
+    x = memory.as_strided((*batch, lines, length), memory.stride(), start)
+    x.copy_(torch.randint(-3, 4, x.shape, device="cuda"))
+    return x.mT if is_transposed else x
+
+
+def check_its_plans(a, b, **keywords):
+    call, expected = call_of(a, b, **keywords), reference(a, b, **keywords)
+    problem, machine = problem_of_call(call), loading.machine_of(0)
+    plans = [each.plan(problem, machine) for each in Unaligned.candidates(problem, machine)]
+    assert plans
+    loading.load_kernels(plans, 0)
+    for plan in plans:
+        keywords["out"].fill_(torch.nan)
+        out = runtime.multiply(call, loading.load(plan, 0))
+        assert_right(out, expected, keywords.get("activation"), plan._configuration)
+        assert surroundings_intact(out), plan._configuration
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_tall", [False, True])
+@pytest.mark.parametrize(("a_is_transposed", "b_is_transposed"), list(itertools.product([False, True], repeat=2)))
+@pytest.mark.parametrize("thins", [(2, 31), (33, 64), (96, 97, 129)], ids=str)
+def test_every_start_and_gap(thins, a_is_transposed, b_is_transposed, is_tall):
+    torch.manual_seed(0)
+    lengths = itertools.cycle([(257, 2), (255, 63), (384, 64), (131, 65), (193, 129), (263, 391), (135, 7)])
+    for thin, gap in itertools.product(thins, range(8)):
+        long, k = next(lengths)
+        m, n = (long, thin) if is_tall else (thin, long)
+        a = between_nans((2, m, k), a_is_transposed, 1 + gap % 7, gap, BF16)
+        b = between_nans((2, k, n), b_is_transposed, 7 - gap % 7, 7 - gap, BF16)
+        check_its_plans(a, b, out=blank((2, m, n), BF16, "cuda", "Nu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layouts", "m", "n"), [("Tu N", 391, 96), ("N Tu", 40, 264), ("T Nu", 24, 264)])
+def test_an_aligned_thin_factor_broadcasting_and_an_epilogue(layouts, m, n):
+    torch.manual_seed(0)
+    dtype, (of_a, of_b) = torch.float16, layouts.split()
+    a, b = whole_numbers((2, 1, m, 333), dtype, "cuda", of_a), whole_numbers((3, 333, n), dtype, "cuda", of_b)
+    c, bias = whole_numbers((2, 3, m, n), dtype, "cuda"), whole_numbers((n,), dtype, "cuda")
+    check_its_plans(a, b, c=c, bias=bias, alpha=0.5, beta=-2, activation="relu", out=blank(c.shape, dtype, "cuda"))
