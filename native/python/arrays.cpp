@@ -102,13 +102,10 @@ nb::object get(nb::handle property, nb::handle x) {
   return checked(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), x.ptr(), x.type().ptr()));
 }
 
-bool has_ordinary_type(nb::handle x) {
-  return x.type().is(ordinary_types[0]) || x.type().is(ordinary_types[1]) || x.type().is(ordinary_types[2]);
-}
-
 bool is_freed(nb::handle x, const Array& array) {
   const auto address = reinterpret_cast<std::intptr_t>(array.data);
-  return address < known::LOW_ADDRESSES && address == bytes_of(array.dtype, nb::cast<i64>(call(storage_offset, x)));
+  return !array.empty() && address < known::LOW_ADDRESSES &&
+         address == bytes_of(array.dtype, nb::cast<i64>(call(storage_offset, x)));
 }
 
 }  // namespace
@@ -133,6 +130,10 @@ void connect_arrays(nb::handle hooks) {
       static_cast<const ExchangeApi*>(nb::cast<nb::capsule>(tensor.attr("__dlpack_c_exchange_api__")).data());
   while (exchange_api && exchange_api->major != 1) exchange_api = exchange_api->older;
   if (!exchange_api) throw RuntimeError("this PyTorch does not offer version 1 of DLPack; upgrade matmill");
+}
+
+bool has_ordinary_type(nb::handle x) {
+  return x.type().is(ordinary_types[0]) || x.type().is(ordinary_types[1]) || x.type().is(ordinary_types[2]);
 }
 
 bool is_description(nb::handle x) { return x.type().is(description_type); }

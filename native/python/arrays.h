@@ -11,6 +11,9 @@ namespace matmill::python {
 // Looks up what the functions below need, in the namespace that _call/runtime.py connects.
 void connect_arrays(nanobind::handle hooks);
 
+// Whether it is a tensor of no subclass that could change what it means.
+bool has_ordinary_type(nanobind::handle x);
+
 // Whether it is a `Description` of _call/call.py: an address, a dtype's code, a device, a shape and strides.
 bool is_description(nanobind::handle x);
 

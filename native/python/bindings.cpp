@@ -136,4 +136,18 @@ void run_on_cpu(const Problem& problem) {
   (is_product ? cpu::multiply : cpu::quantize)(problem, threads, forced_on_cpu);
 }
 
+void run_on_cpu(const std::vector<Problem>& problems) {
+  const int threads = nb::cast<int>(hooks.cpu_threads());
+  const nb::gil_scoped_release unlocked;
+  cpu::multiply_all(problems, threads, forced_on_cpu);
+}
+
+bool run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced) {
+  if (problem.device == CPU) return run_on_cpu(problem), true;
+  if (problem.form == Form::indexed && problem.empty()) return true;
+  const ProgramCache::Entry program = forced ? forced->program : program_for(signature_of(problem));
+  if (program) launch(*program, problem, allocate);
+  return bool(program);
+}
+
 }  // namespace matmill::python

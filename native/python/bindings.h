@@ -50,13 +50,17 @@ void launch(const Program& program, const Problem& problem, const Allocator& all
             const std::vector<i64>& table = {});
 
 void run_on_cpu(const Problem& problem);
+void run_on_cpu(const std::vector<Problem>& problems);
 
-// rows.cpp
+// On its device, by the cached program or the `forced` one. Returns false, with nothing launched, if only Triton's own
+// launcher can run it.
+bool run(const Problem& problem, const Allocator& allocate, const ProgramHandle* forced);
+
+// Each adds the bindings of the file that has its name.
+void define_constants(nanobind::module_& module);
+void define_lists(nanobind::module_& module);
+void define_quantizers(nanobind::module_& module);
 void define_rows(nanobind::module_& module);
-
-// lists.cpp
-void define_prepared_lists(nanobind::module_& module);
-nanobind::object multiply_list(nanobind::handle record, nanobind::handle view, bool gradients,
-                               nanobind::handle launcher);
+void define_stored_plans(nanobind::module_& module);
 
 }  // namespace matmill::python

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstring>
 #include <vector>
 
 namespace nb = nanobind;
@@ -24,6 +25,11 @@ struct {
   void (*bump_version)(Handle);
 } torch;
 
+// Places in torch's private structs, in words. A prefetch may guess wrongly, and confirms() checks a State.
+constexpr int STORAGE = 2, VERSION = 5;                                                  // in a TensorImpl
+constexpr int RANK = -14, SHAPE = -13, STRIDES = -8, OFFSET = -3, TYPE_AND_DEVICE = -1;  // from its keys
+constexpr int DATA = 2, OWNER = 3;                                                       // in a StorageImpl
+
 bool is_connected;
 std::size_t handle_offset, keys_offset;
 
@@ -38,7 +44,7 @@ std::vector<Kind> kinds;  // a few for each dtype
 Handle handle_of(nb::handle x) { return reinterpret_cast<Handle>(reinterpret_cast<char*>(x.ptr()) + handle_offset); }
 std::uint64_t keys_of(Handle x) { return *reinterpret_cast<const std::uint64_t*>(*x + keys_offset); }
 
-// The keys come first, as torch logs an error when it is asked what a tensor does not have.
+// A tensor's keys are checked before any call, as torch logs an error when it is asked what a tensor does not have.
 const Kind* with_keys(nb::handle x) {
   for (const Kind& kind : kinds)
     if (kind.keys == keys_of(handle_of(x))) return &kind;
@@ -110,8 +116,35 @@ bool mark_written(nb::handle x) {
   return kind;
 }
 
+bool read_state(nb::handle x, State& state) {
+  if (!with_keys(x) || keys_offset < 8 * (VERSION - RANK)) return false;
+  const char* const implementation = *handle_of(x);
+  const auto* words = reinterpret_cast<const i64*>(implementation + keys_offset);
+  const std::uintptr_t* storage = reinterpret_cast<const std::uintptr_t* const*>(implementation)[STORAGE];
+  if (!storage || std::uint64_t(words[RANK]) > 2) return false;
+  state.keys = *words, state.type_and_device = std::uint32_t(words[TYPE_AND_DEVICE]);
+  state.rank = words[RANK], state.offset = words[OFFSET];
+  for (int d = 0; d < 2; ++d) {
+    state.shape[d] = d < state.rank ? words[SHAPE + d] : 0;
+    state.strides[d] = d < state.rank ? words[STRIDES + d] : 0;
+  }
+  state.data = storage[DATA], state.owner[0] = storage[OWNER], state.owner[1] = storage[OWNER + 1];
+  return true;
+}
+
+bool confirms(nb::handle x, const State& state, const Array& array) {
+  State now;
+  const Kind* kind = kind_of(x);
+  if (!kind || !read_state(x, now) || std::memcmp(&now, &state, sizeof now) || state.rank != array.rank) return false;
+  const std::uintptr_t first = state.data + bytes_of(array.dtype, state.offset);
+  return std::uint16_t(state.type_and_device) == kind->torch_dtype &&
+         (kind->is_on_cpu || Device(state.type_and_device >> 24) == array.device) &&
+         std::equal(array.shape, array.shape + array.rank, state.shape) &&
+         std::equal(array.strides, array.strides + array.rank, state.strides) &&
+         (array.empty() || first == reinterpret_cast<std::uintptr_t>(array.data));
+}
+
 void prefetch(nb::handle x, bool deeper) {
-  constexpr int STORAGE = 2, VERSION = 5;  // the words that point to them
   if (!is_connected) return;
   const auto* words = reinterpret_cast<const char* const*>(*handle_of(x));
   if (deeper) {

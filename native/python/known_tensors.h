@@ -32,6 +32,20 @@ std::optional<bool> requires_grad(nanobind::handle x);
 // Moves its version counter on. Returns false for a tensor of another kind.
 bool mark_written(nanobind::handle x);
 
+// What decides where the elements of a tensor of up to two axes lie, and what they are. It is copied straight from
+// torch's private structs, so a State means nothing unless an equal one has been confirmed.
+struct State {
+  std::uint64_t keys, type_and_device;
+  i64 rank, shape[2], strides[2], offset;
+  std::uintptr_t data, owner[2];  // of the storage. A lazy clone changes the owner, and must be read the usual way.
+};
+
+// Returns false for a tensor with other keys, or with more axes.
+bool read_state(nanobind::handle x, State& state);
+
+// Whether `x` still has this state, and that says the same as `array`, which has just been read from it.
+bool confirms(nanobind::handle x, const State& state, const Array& array);
+
 // A tensor's metadata is seldom in the cache. With `deeper` it fetches what that points to: a wrong guess is harmless.
 void prefetch(nanobind::handle x, bool deeper);
 

@@ -2,8 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include "python/reader.h"
-#include "python/recent_lists.h"
+#include "python/repeated_lists.h"
 #include "runtime/error.h"
 #include "runtime/list.h"
 #include "runtime/record.h"
@@ -58,95 +57,47 @@ bool read_all(Reader& call, List& list) {
   return true;
 }
 
-void run_all_on_cpu(const std::vector<Problem>& problems) {
-  const int threads = nb::cast<int>(hooks.cpu_threads());
-  const nb::gil_scoped_release unlocked;
-  cpu::multiply_all(problems, threads, forced_on_cpu);
-}
-
-// A list whose tables stay on the GPU.
-class PreparedList {
- public:
-  explicit PreparedList(const std::vector<std::uintptr_t>& watched) {
-    for (std::uintptr_t address : watched) {
-      const auto* word = reinterpret_cast<const std::uintptr_t*>(address);
-      watched_.push_back({word, *word});
-    }
-  }
-
-  // Returns false if only Triton's own launcher can run one of the tables.
-  bool plan(std::vector<Problem> problems, const Allocator& allocate) {
-    if (problems.front().device == CPU) return on_cpu_ = std::move(problems), true;
-    std::vector<i64> words;
-    for (const Table& table : tables_of(problems)) {
-      const ProgramCache::Entry program = program_for(table.signature);
-      if (!program) return false;
-      const Problem summary = table.write(program->tile[0], program->tile[1], words);
-      Array workspace;
-      const nb::object owner = make_workspace(*program, summary, allocate, workspace);
-      program->send(summary, workspace.data, current_stream(summary.device), words);
-      launches_.push_back({program, summary, workspace.data, owner});
-    }
-    return true;
-  }
+// A prepared list, with the words in which torch keeps the addresses of its storages.
+struct WatchedList {
+  PreparedList list;
+  std::vector<std::pair<const std::uintptr_t*, std::uintptr_t>> watched;
 
   std::optional<std::uintptr_t> run() const {
     bool has_moved = false;
-    for (const auto& [word, value] : watched_) has_moved |= *word != value;
+    for (const auto& [word, value] : watched) has_moved |= *word != value;
     if (has_moved) return {};
-    if (launches_.empty()) return run_all_on_cpu(on_cpu_), 0;
-    const driver::Stream stream = current_stream(launches_.front().summary.device);
-    const nb::gil_scoped_release unlocked;
-    for (const Launch& each : launches_) each.program->launch(each.summary, each.workspace, stream);
-    return reinterpret_cast<std::uintptr_t>(stream);
+    return reinterpret_cast<std::uintptr_t>(list.run());
   }
-
-  nb::list tables() const {
-    nb::list owners;
-    for (const Launch& each : launches_) owners.append(each.owner);
-    return owners;
-  }
-
- private:
-  struct Launch {
-    ProgramCache::Entry program;
-    Problem summary;
-    char* workspace;
-    nb::object owner;
-  };
-
-  std::vector<std::pair<const std::uintptr_t*, std::uintptr_t>> watched_;
-  std::vector<Problem> on_cpu_;
-  std::vector<Launch> launches_;
+  nb::list tables() const { return list.tables(); }
 };
 
-nb::object prepare_list(nb::handle record, nb::handle view, const std::vector<std::uintptr_t>& watched) {
+nb::object prepare_list(nb::handle record, nb::handle view, const std::vector<std::uintptr_t>& addresses) {
   Reader call(record, view);
   List list(nb::len(call.field(A)));
   if (!read_all(call, list)) return nb::not_implemented();
-  PreparedList prepared(watched);
-  const bool is_ready = list.without_a_place().empty() && prepared.plan(std::move(list.problems), call.allocator);
-  return is_ready ? nb::cast(std::move(prepared)) : nb::none();
+  if (!list.without_a_place().empty()) return nb::none();
+  WatchedList ready;
+  for (std::uintptr_t address : addresses) {
+    const auto* word = reinterpret_cast<const std::uintptr_t*>(address);
+    ready.watched.push_back({word, *word});
+  }
+  const auto tables = list.problems.front().device == CPU ? std::vector<Table>() : tables_of(list.problems);
+  std::optional<PreparedList> prepared = PreparedList::of(list.problems, tables, call.allocator);
+  if (!prepared) return nb::none();
+  ready.list = std::move(*prepared);
+  return nb::cast(std::move(ready));
 }
 
-}  // namespace
-
-void define_prepared_lists(nb::module_& module) {
-  nb::class_<PreparedList>(module, "PreparedList").def("run", &PreparedList::run).def("tables", &PreparedList::tables);
-  module.def("prepare_list", prepare_list);
-}
-
-nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, nb::handle launcher) {
-  Reader call(record, view, gradients);
-  if (!launcher.is_none()) call.describe_all();
-  if (!call.read(0)) return nb::not_implemented();
+// For a list that has to be read. With a `snapshot`, it is kept for that if it needs no temporaries.
+nb::object read_and_multiply(Reader& call, const std::vector<Operand>& operands, std::optional<Snapshot> snapshot,
+                             nb::handle launcher) {
   const std::size_t count = nb::len(call.field(A));
   Survey survey(call, count);
-  for (bool deeper : {false, true})
-    for (Operand x : survey.operands()) prefetch(call.field(x), deeper);
   bool is_plain = true;
-  for (std::size_t index = 0; is_plain && index < count; ++index)
-    is_plain = call.read_if_ordinary(index, survey.operands()) && survey.add(call);
+  for (std::size_t index = 0; is_plain && index < count; ++index) {
+    is_plain = call.read_if_ordinary(index, operands) && survey.add(call);
+    if (snapshot && !(is_plain && snapshot->agrees(call, operands, index))) snapshot.reset();
+  }
   is_plain = is_plain && survey.outs_are_apart();
   std::unique_ptr<PlannedList> planned = is_plain ? survey.take() : nullptr;
   const bool is_new = !planned;
@@ -167,14 +118,42 @@ nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, nb:
     list.place(index, result);
     is_plain &= reinterpret_cast<std::uintptr_t>(result.data) % SIGNATURE_ALIGNMENT == 0;
   }
-  if (list.problems.front().device == CPU) {
-    run_all_on_cpu(list.problems);
-  } else {
-    if (is_new || !is_plain) planned->tables = tables_of(list.problems);
-    if (!run_on_gpu(planned->tables, call.allocator, launcher)) return nb::not_implemented();
+  const bool is_on_cpu = list.problems.front().device == CPU;
+  if (!is_on_cpu && (is_new || !is_plain)) planned->tables = tables_of(list.problems);
+  if (snapshot && is_in_place) {
+    std::optional<PreparedList> prepared = PreparedList::of(list.problems, planned->tables, call.allocator);
+    if (!prepared) return nb::not_implemented();
+    prepared->run();
+    std::move(*snapshot).keep(std::move(*prepared));
+  } else if (is_on_cpu) {
+    run_on_cpu(list.problems);
+  } else if (!run_on_gpu(planned->tables, call.allocator, launcher)) {
+    return nb::not_implemented();
   }
   if (is_plain) survey.keep(std::move(planned));
   return made;
+}
+
+nb::object multiply_list(nb::handle record, nb::handle view, bool gradients, bool may_keep, nb::handle launcher) {
+  Reader call(record, view, gradients);
+  if (!launcher.is_none()) call.describe_all();
+  if (!call.read(0)) return nb::not_implemented();
+  const std::vector<Operand> operands = operands_of(call);
+  for (bool deeper : {false, true})
+    for (Operand x : operands) prefetch(call.field(x), deeper);
+  std::optional<Snapshot> snapshot = may_keep ? Snapshot::of(call, operands, gradients) : std::nullopt;
+  if (const auto kept = snapshot ? snapshot->find() : nullptr) return kept->run(), nb::list();
+  if (snapshot && !snapshot->is_back()) snapshot.reset();
+  return read_and_multiply(call, operands, std::move(snapshot), launcher);
+}
+
+}  // namespace
+
+void define_lists(nb::module_& module) {
+  nb::class_<WatchedList>(module, "PreparedList").def("run", &WatchedList::run).def("tables", &WatchedList::tables);
+  module.def("prepare_list", prepare_list);
+  module.def("multiply_list", multiply_list, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("kept_lists", Snapshot::count);
 }
 
 }  // namespace matmill::python

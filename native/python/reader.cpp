@@ -215,7 +215,7 @@ void Reader::read_packing() {
   view_as_codes(storage_[B], *format, k, linear);
 }
 
-// It is a `Gate` of _call/call.py.
+// The field is a `Gate` of _call/call.py.
 void Reader::read_gate() {
   const auto given = nb::cast<nb::tuple>(field(GATE));
   const nb::handle up = given[0], limit = given[1], slopes = given[4];
@@ -235,7 +235,7 @@ void Reader::read_gate() {
   gate = &gate_;
 }
 
-// They are a `Passed` of _options.py. Python has no array to check the back end against, if it gave a Description.
+// The field is a `Passed` of _options.py. Python checks the back end against the first array, unless it described that.
 void Reader::read_options(bool from_description) {
   const auto passed = nb::cast<nb::tuple>(field(OPTIONS));
   const nb::handle backend = passed[0], allow_tf32 = passed[1], batch_invariant = passed[2], sm_limit = passed[3];

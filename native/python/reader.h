@@ -5,6 +5,7 @@
 #pragma once
 
 #include "python/bindings.h"
+#include "runtime/error.h"
 
 namespace matmill::python {
 
@@ -12,8 +13,8 @@ namespace matmill::python {
 void connect_call_type(nanobind::handle type);
 bool is_call(nanobind::handle x);
 
-// `places` has the names of an operator's arguments in order, each with its place in a Call whose options are spread
-// out.
+// `places` has the names of an operator's arguments in order. Each comes with its place in a Call, counted as if the
+// options were four fields.
 nanobind::object call_of_operator(nanobind::dict places, nanobind::tuple arguments, nanobind::dict keywords);
 
 // The Call with a tuple in place of each of its lists, or None unless they are plain ones of one length.
@@ -31,8 +32,7 @@ class Reader : public Call {
   // Reads the call, or problem `index` of one with lists. Returns false if only Triton's own launcher can run it.
   bool read(Py_ssize_t index = -1);
 
-  // After read(0): reads these operands of a problem. Returns false, having asked Python nothing, if one is not
-  // ordinary.
+  // After read(0): reads these operands of a problem without asking Python. Returns false if one is not ordinary.
   bool read_if_ordinary(Py_ssize_t index, const std::vector<Operand>& operands);
 
   nanobind::handle field(int index) const { return PyTuple_GET_ITEM(record_.ptr(), index); }
@@ -60,5 +60,21 @@ class Reader : public Call {
   Array storage_[OPERANDS], seconds_[OPERANDS], slopes_;
   GivenGate gate_;
 };
+
+// For questions about a call that the native runtime can run.
+struct CheckedCall : Reader {
+  Array result;
+
+  explicit CheckedCall(nanobind::handle record) : Reader(record) {
+    if (!read()) throw ValueError("the native runtime does not take these arrays; describe them first");
+    check(*this, result);
+  }
+
+  bool in_place() const { return arrays[OUT] && !out_clobbers_input(*this); }
+  Problem problem() const { return canonical(*this, in_place() ? *arrays[OUT] : result); }
+};
+
+// From a `QuantizeCall` of _call/call.py. With `runs`, it is about to run, and so is recorded.
+Problem read_quantization(nanobind::handle record, bool runs);
 
 }  // namespace matmill::python

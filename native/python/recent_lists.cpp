@@ -17,16 +17,29 @@ i64 bits_of(double x) {
 
 }  // namespace
 
-Survey::Survey(const Call& first, std::size_t count) {
+ListSettings settings_of(const Call& first) {
   static_assert(sizeof(Options) <= sizeof(i64) && std::has_unique_object_representations_v<Options>);
   i64 present = 0, options = 0;
-  for (int x = 0; x < OPERANDS; ++x)
-    if (first[x]) operands_.push_back(Operand(x)), present |= 1 << x;
+  for (int x = 0; x < OPERANDS; ++x) present |= bool(first[x]) << x;
   std::memcpy(&options, &first.options, sizeof first.options);
+  const i64 out_dtype = first.out_dtype ? i64(*first.out_dtype) : -1;
+  return {present, options, out_dtype, bits_of(first.alpha), bits_of(first.beta), i64(first.activation), first.linear};
+}
+
+std::vector<Operand> operands_of(const Call& first) {
+  std::vector<Operand> operands;
+  operands.reserve(OPERANDS);
+  for (int x = 0; x < OPERANDS; ++x)
+    if (first[x]) operands.push_back(Operand(x));
+  return operands;
+}
+
+Survey::Survey(const Call& first, std::size_t count) : operands_(operands_of(first)) {
+  const ListSettings settings = settings_of(first);
   const std::size_t arrays = count * operands_.size();
-  key_.reserve(8 + KEY_WORDS * arrays), addresses_.reserve(arrays), outs_.reserve(count), inputs_.reserve(arrays);
-  key_.insert(key_.end(), {present, options, first.out_dtype ? i64(*first.out_dtype) : -1, bits_of(first.alpha),
-                           bits_of(first.beta), i64(first.activation), first.linear});
+  key_.reserve(settings.size() + KEY_WORDS * arrays);
+  addresses_.reserve(arrays), outs_.reserve(count), inputs_.reserve(arrays);
+  key_.assign(settings.begin(), settings.end());
 }
 
 bool Survey::add(const Call& call) {

@@ -5,6 +5,11 @@
 
 namespace matmill::python {
 
+// What all the problems of a list share, with a bit for each operand that they have.
+using ListSettings = std::array<i64, 7>;
+ListSettings settings_of(const Call& first);
+std::vector<Operand> operands_of(const Call& first);
+
 // The tables point into the list.
 struct PlannedList {
   std::vector<i64> key;
@@ -15,7 +20,6 @@ struct PlannedList {
 // What has been read of a list's arrays, before any check.
 class Survey {
  public:
-  // `first` has the settings, and tells which operands there are.
   Survey(const Call& first, std::size_t count);
 
   // Returns false if the list cannot be remembered.
@@ -29,8 +33,6 @@ class Survey {
 
   // Remembers a list that has passed its checks, and is the one surveyed.
   void keep(std::unique_ptr<PlannedList> planned);
-
-  const std::vector<Operand>& operands() const { return operands_; }
 
  private:
   std::vector<Operand> operands_;

@@ -140,7 +140,7 @@ void check(const Call& call, Array& result) {
 
 bool out_clobbers_input(const Call& call) {
   for (int x = 0; call[OUT] && x < OPERANDS; ++x) {
-    // Every kernel reads such an element just before it writes the same element of out. A ragged bias is not such.
+    // Kernels read an addend's element just before they write that element of out. But a ragged bias has other rows.
     const bool in_step = OPERAND_INFO[x].is_elementwise() && !call[OFFSETS];
     if (call.reads(x) && may_overlap(*call[OUT], *call[x]) && !(in_step && same_view(*call[OUT], *call[x])))
       return true;

@@ -234,6 +234,13 @@ void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64
                      FILL_ZEROS);
 }
 
+bool may_be_capturing(Stream stream) {
+  if (!stream) return false;
+  static const Entry<Stream, int*> is_capturing{"cuStreamIsCapturing"};
+  int capture;
+  return is_capturing.status(stream, &capture) != 0 || capture != 0;
+}
+
 Function load(Device device, std::string_view cubin, const std::string& name) {
   const DeviceScope scope(device, true);
   const RelaxedCapture relaxed;

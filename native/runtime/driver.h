@@ -35,6 +35,9 @@ Properties properties(Device device);
 void encode_tensor_map(TensorMap& map, i64 element_bytes, i64 address, const i64 sizes[4], const i64 byte_strides[3],
                        const i64 box[2]);
 
+// False if the stream is certainly not being captured into a graph. For the null stream it needs no driver.
+bool may_be_capturing(Stream stream);
+
 // A kernel is never unloaded, as captured graphs hold it.
 Function load(Device device, std::string_view cubin, const std::string& name);
 
@@ -47,8 +50,8 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
-  // From Hopper on, a `dependent` kernel may start before its predecessor on the
-  // stream has finished, and must wait for it before it touches memory.
+  // From Hopper on, a `dependent` kernel may start before its predecessor on the stream has finished, and must wait for
+  // it before it touches memory.
   void launch(Function function, std::array<unsigned, 3> grid, std::array<unsigned, 2> cluster, unsigned threads,
               unsigned shared_bytes, bool dependent, Stream stream, void** parameters) const;
 

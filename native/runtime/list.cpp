@@ -26,7 +26,7 @@ bool narrow(Signature& signature, const Signature& other) {
   return true;
 }
 
-// The ranges are few, as each needs a plan.
+// Rounds the count of a table's results up to one of a few values, as each needs a plan.
 i64 range_of_results(const Table& table) {
   constexpr i64 LEAST = 1 << 20, MOST = 1 << 24;
   i64 results = 0, top = LEAST;

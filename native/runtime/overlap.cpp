@@ -27,8 +27,8 @@ void orient(Written& x) {
             base + (std::max<i64>(down, 0) + std::max<i64>(right, 0) + 1) * bytes};
 }
 
-// For outs whose spans meet, in the order of their addresses: whether they are blocks of one matrix, which are then
-// apart.
+// Whether outs whose spans meet are blocks of one matrix. They come in the order of their addresses. Throws if two of
+// such blocks overlap.
 bool are_blocks(Outs::const_iterator begin, Outs::const_iterator end) {
   const i64 bytes = bytes_of(begin->matrix.dtype);
   const auto tall = std::find_if(begin, end, [](const Written& x) { return x.rows > 1; });

@@ -110,7 +110,7 @@ Axes batch_axes(const Arrays& arrays, int result_rank) {
   return axes;
 }
 
-// Those that are read or written.
+// The arrays that the product reads or writes.
 Arrays arrays_of(const Call& call, const Array& out) {
   const bool has_terms = call[A]->shape[call[A]->rank - 1] > 0;
   Arrays arrays;
@@ -122,7 +122,7 @@ Arrays arrays_of(const Call& call, const Array& out) {
   return arrays;
 }
 
-// The last two axes of each array.
+// The product of the matrices in the last two axes of each array, with no batch yet.
 Problem as_written(const Call& call, const Arrays& arrays) {
   const Array *a = call[A], *b = call[B];
   const bool has_m = a->rank > 1, has_n = b->rank > 1;  // a vector's axis is missing from the result
@@ -207,7 +207,7 @@ Problem indexed(const Call& call, const Array& out) {
   return problem;
 }
 
-// A null address is a made-up one, which tells nothing.
+// Arrays that are only described have null addresses, whose being equal tells nothing.
 bool is_symmetric(const Problem& problem) {
   const Matrix &a = problem.matrices[A], &b = problem.matrices[B];
   if (a.data != b.data || !a.data || problem.m != problem.n || problem.m < 2 || !problem.k) return false;

@@ -19,8 +19,7 @@ constexpr Operand SOURCE = A, QUANTIZED = OUT, NEW_SCALE = A_SCALE;
 // A dequantization has a packed b, as a product does, and writes its transpose to this matrix of N x K.
 constexpr Operand DEQUANTIZED = A;
 
-// How the matrices of a batch lie. In the ragged forms, batch[1] counts the groups: see ragged.h, list.h and
-// indexed.h.
+// How the matrices of a batch lie: see ragged.h, list.h and indexed.h. In a ragged form, batch[1] counts the groups.
 enum class Form : std::uint8_t { dense, ragged_rows, ragged_sum, list, indexed };
 constexpr const char* FORMS[] = {"dense", "ragged_rows", "ragged_sum", "list", "indexed"};
 constexpr i64 LONGEST_IN_GROUPS = i64(1) << 30;  // their kernels count in 32 bits
@@ -112,8 +111,7 @@ struct Problem {
 // two kinds of float8, are multiplied as they are, and this gives a's.
 constexpr DType multiply_dtype(DType a, DType b) { return bits_of(b) > bits_of(a) ? b : a; }
 
-// The type of the accumulators: float64 for float64; int32, which wraps, for integers without block scales; else
-// float32.
+// It is float64 for float64; int32, which wraps, for integers without block scales; and otherwise float32.
 DType accumulator_dtype(const Matrices& matrices);
 
 // The type that the epilogue computes in. float64 keeps an unscaled int8 result exact for whole alpha and beta.
@@ -131,8 +129,7 @@ Problem zeros_for(Problem problem);
 // Makes a contiguous vector look like one row or column of a well-aligned matrix.
 void settle_unit_axes(Matrix& x, i64 rows, i64 columns);
 
-// `q` is contiguous and has the shape of `x`. `scale` is contiguous, with one value for each group of the last two
-// axes.
+// `q` has the shape of `x`, and `scale` a value for each group of the last two axes. Both are contiguous.
 Problem quantization(const Array& x, const Array& q, const Array& scale, std::array<GroupSize, 2> group_size,
                      Backend backend);
 

@@ -27,8 +27,7 @@ using Inputs = std::array<i64, INPUTS>;
 struct Argument {
   enum Kind { words32, words64, tensor_map, table, KINDS } kind;
   // For a tensor map: bytes per element, address, 4 sizes, 3 strides in bytes, and the box's 2 sizes; innermost first.
-  // For a table: the words that the parameter holds. The first two are the number of its first entry and how many it
-  // has.
+  // For a table: how many words the parameter holds. Two of them give its first entry, and its count of entries.
   std::vector<Slot> slots;
   int offset;  // in the buffer that holds a launch's parameters
 };
@@ -45,8 +44,8 @@ struct Step {
 
 class Program {
  public:
-  // From a loaded function for each step, and the words that `encode` in _plan/plan.py writes. A list starts with its
-  // length.
+  // From a loaded function for each step, and these words, which `encode` in _plan/plan.py writes. Each list among
+  // them starts with its length.
   //   the tile's 2 sizes, the slot of the workspace's size
   //   a list of operations: kind, x, y
   //   a list of steps: 3 slots of the grid, 2 sizes of the cluster, threads, shared bytes, dependent,

@@ -60,13 +60,13 @@ class Log {
       write_whole("\n");
   }
 
-  // 0 for a pipe or a terminal.
+  // The file's bytes, or 0 for a pipe or a terminal.
   off_t size() const {
     struct stat status;
     return fstat(file_, &status) == 0 && S_ISREG(status.st_mode) ? status.st_size : 0;
   }
 
-  // It does after a write that was cut short, or after an edit by hand.
+  // A file ends so after a write that was cut short, or after an edit by hand.
   bool ends_within_a_line() const {
     const off_t bytes = size();
     if (bytes == 0) return false;

@@ -21,8 +21,8 @@ struct Layout {
   bool whole_vectors;   // and ends on 16 bytes too
   bool on_cache_lines;  // they lie a multiple of 128 bytes apart, which only matters for speed
   bool repeats[4];      // the stride is zero along an axis longer than 1: batch[0], batch[1], rows, columns
-  std::uint8_t
-      vector_bytes;  // of what decodes a packed b: its rows are whole aligned vectors of so many bytes, up to 16
+  // Of what decodes a packed b: its rows are whole aligned vectors of so many bytes, up to 16.
+  std::uint8_t vector_bytes;
   bool interleaved;  // of a gated b: its columns alternate with the up's, in aligned rows
   bool unused;
   GroupSize group_size[2];  // of a scale, or of what decodes a packed b

@@ -38,7 +38,7 @@ std::string pack(int version, const Fields& fields) {
   return std::string(MAGIC) + std::to_string(version) + '\n' + hash_text(rest) + rest;
 }
 
-// Nothing, unless pack() wrote it.
+// Gives no fields unless pack() wrote the content.
 Fields unpack(int version, const std::string& content) {
   Fields fields;
   std::uint64_t length;
@@ -85,7 +85,7 @@ driver::Function load_kernel(const std::string& folder, const std::string& name,
   return loaded[{device, name}] = driver::load(device, (*fields)[1], (*fields)[0]);
 }
 
-// Puts an operation in front for each of its 48 inputs, so that every slot keeps its number.
+// In version 1 the first 48 slots were the inputs. An operation for each goes in front, so every slot keeps its number.
 void add_inputs_of_version_1(std::vector<i64>& words) {
   constexpr int OPERATION_COUNT_AT = 3, MATRIX_SLOTS = 40, SLOTS = 48;
   if (words.size() <= OPERATION_COUNT_AT || words[OPERATION_COUNT_AT] >> 31) return words.clear();  // it is malformed

@@ -48,12 +48,17 @@ def call_of_operator(places: dict[str, int], arguments: tuple[Any, ...], keyword
 def multiply(call: tuple[Any, ...], forced: Program | None, /) -> Any:
     """Checks and runs a Call. Returns `out` or the new result, or NotImplemented if Triton's launcher must."""
 
-def multiply_list(call: tuple[Any, ...], view: Callable[..., Any], gradients: bool, launcher: object, /) -> Any:
+def multiply_list(
+    call: tuple[Any, ...], view: Callable[..., Any], gradients: bool, may_keep: bool, launcher: object, /
+) -> Any:
     """As `multiply`, for a call with a tuple of arrays for each. Returns the index and the array of each new result.
 
     `view(call, code, index)` gives what to read, or raises, for an array that is not an ordinary tensor, or needs a
     gradient under `gradients`. With a `launcher` (see _call/triton_launcher.py) it is asked about every array.
+    With `may_keep`, its tables may outlive the call: see native/python/repeated_lists.h.
     """
+
+def kept_lists() -> int: ...
 
 class PreparedList:
     def run(self) -> int | None:
@@ -144,5 +149,15 @@ def reduce_logits(
     gradient: Any,
     /,
 ) -> None: ...
+def count_targets(targets: Any, ignored: int, classes: int, /) -> int:
+    """How many are not ignored, or -1 if one of those is no class."""
+
+def add_losses(statistics: Any, count: int, total: Any, /) -> None: ...
+def rescale(sums: Any, factor: float, out: Any, /) -> None: ...
+def swap_nibbles(pairs: Any, codes: Any, /) -> None:
+    """This and the next two rewrite a checkpoint's codes. See native/cpu/foreign_codes.h."""
+
+def transpose_words(words: Any, codes: Any, /) -> None: ...
+def transpose_nibbles(words: Any, codes: Any, /) -> None: ...
 def force_cpu(isa: str, main_path: bool, /) -> None:
     """For tests: sets this thread's instruction set, and whether it takes the main path for every shape."""

@@ -1,5 +1,7 @@
 """A list like a recent one is spared its checks, and a tensor of a known kind DLPack. No change may go unseen."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -48,6 +50,56 @@ def check(a, b, alpha=1, beta=1, c=None, activation=None, **keywords):
     return results
 
 
+def repeated(given):
+    """The lists, after they have come back often enough to be kept with their addresses."""
+    for _ in range(3):
+        check(**given)
+    return given
+
+
+def test_a_list_that_comes_back_is_kept_and_takes_new_values_and_settings(way, lists):
+    given = lists()
+    _native.forget_programs()
+    repeated(given)
+    assert _native.kept_lists() == (way == "known kinds")
+    torch._foreach_neg_(given["a"])
+    versions = [x._version for x in given["out"]]
+    check(**given)
+    assert _native.kept_lists() == (way == "known kinds")
+    assert [x._version for x in given["out"]] == [version + 1 for version in versions]
+    for settings in ({"alpha": 2}, {"activation": "relu"}, {"c": given["out"]}, {"c": given["out"], "beta": 0}, {}):
+        check(**repeated(given | settings))
+    check(**{name: items[:2] for name, items in given.items()})
+
+
+def test_a_kept_list_holds_no_tensor_and_no_more_than_64_are_kept(way, place):
+    x = whole_numbers((96, 16), F16, place)
+    for start in range(70):
+        out = x.new_empty(16, 16)
+        repeated({"a": [x[start : start + 16]], "b": [x[:16]], "out": [out]})
+    assert way == "DLPack" or _native.kept_lists() == 64
+    storage = weakref.ref(out.untyped_storage())
+    del out
+    assert storage() is None
+
+
+@pytest.mark.gpu
+def test_a_graph_has_its_own_tables_and_so_has_a_stream():
+    a, out = ([whole_numbers((16, 16), F16, "cuda") for _ in range(3)] for _ in range(2))
+    given, stream, graph = repeated({"a": a, "b": a, "out": out}), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        repeated(given)
+    with torch.cuda.graph(graph, stream=stream):
+        for _ in range(3):
+            matmill.grouped_matmul(**given)
+    _native.forget_programs()
+    with torch.cuda.stream(stream):
+        torch._foreach_zero_(out)
+        repeated({"a": out, "b": out, "out": [torch.empty_like(x) for x in out]})  # takes the freed tables' memory
+        graph.replay()
+        assert all(torch.equal(y, x @ x) for x, y in zip(a, out, strict=True))
+
+
 def test_new_addresses_and_new_settings_are_taken(lists):
     for settings in ({}, {}, {"alpha": 2}, {"activation": "relu"}, {"out": None}, {"out": None}, {}):
         check(**lists() | settings)
@@ -75,10 +127,9 @@ def shifted(x):
     ids=["set_", "data", "unaligned", "t_", "storage", "swap"],
 )
 def test_a_tensor_that_has_changed_in_place_is_read_anew(name, change, lists):
-    check(**(given := lists()))
+    given = repeated(lists())
     change(given[name][1])
-    check(**given)
-    check(**given)
+    check(**repeated(given))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +145,7 @@ def test_a_tensor_that_has_changed_in_place_is_read_anew(name, change, lists):
     ids=range(6),
 )
 def test_a_list_that_was_right_can_become_wrong(error, message, change, lists):
-    check(**(given := lists()))
+    given = repeated(lists())
     change(given["out"][1])
     given["out"][0].zero_()
     with pytest.raises(error, match=message):
@@ -116,7 +167,7 @@ def test_negation_gradients_and_subclasses_are_seen(lists):
     class Watched(torch.Tensor):
         pass
 
-    given = lists()
+    given = repeated(lists())
     torch._C._set_neg(given["b"][1], True)
     check(**given)
     check(**(given := lists() | {"out": None}))
@@ -137,6 +188,14 @@ def test_each_out_moves_its_version_on_and_a_lazy_clone_gets_its_own_memory(list
     with torch.inference_mode():
         check(**(given := lists()))
     check(**given)
+
+
+def test_a_kept_out_that_is_cloned_lazily_gets_its_own_memory(lists):
+    given = repeated(lists())
+    clone, before = torch._lazy_clone(given["out"][1]), given["out"][1].clone()
+    given["a"][1].neg_()
+    check(**given)
+    assert torch.equal(clone, before)
 
 
 def test_more_lists_than_are_remembered(place):

@@ -49,8 +49,9 @@ def multiply(call: Call, torch_has_seen_it: bool) -> list[Any]:
     if not call.a:
         arguments.checked_settings(call, NumpyArrays)
         return out if isinstance(out, list) else []
-    view = arguments.view if torch_has_seen_it else _view_unless_torch_is_needed
-    made = _native.multiply_list(call, view, not torch_has_seen_it and torch.is_grad_enabled(), None)
+    is_eager = not torch_has_seen_it  # a compiled graph may allocate from a pool in which nothing else may stay
+    view = _view_unless_torch_is_needed if is_eager else arguments.view
+    made = _native.multiply_list(call, view, is_eager and torch.is_grad_enabled(), is_eager, None)
     if made is NotImplemented:
         made = runtime.triton_launcher().multiply_list(call, view)
     if out is None:

@@ -195,7 +195,7 @@ def multiply_list(call: Call, view: Callable[[Call, int, int], torch.Tensor]) ->
         Tensors.check_dense(name, x)
         return description_of(x)
 
-    return _native.multiply_list(call, describe, False, _ListLauncher(held[0]))
+    return _native.multiply_list(call, describe, False, False, _ListLauncher(held[0]))
 
 
 def multiply(call: Call) -> Any:
