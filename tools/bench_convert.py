@@ -21,11 +21,13 @@ import sys
 import traceback
 import typing
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from model_steps import DEVICE, PROMPT, Decoding, Prefill, difference, hardware, llama, twin
 from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM
+from transformers.initialization import no_init_weights
 
 from matmill._tuner import timing
 from matmill.nn import convert, revert
@@ -85,6 +87,24 @@ def cpu(tiny: bool) -> None:
         show(f"distilgpt2 on {tokens.numel()} tokens, with {title}", times, errors)
 
 
+def drawn_in_threads(make: Callable[[], Any]) -> Any:
+    """A model with transformers' usual random weights, which one core would draw for longer than they are timed."""
+
+    def draw(seed: int, weight: torch.Tensor) -> None:
+        weight.detach().normal_(std=model.config.initializer_range, generator=torch.Generator().manual_seed(seed))
+
+    with no_init_weights():
+        model = make()
+    model.tie_weights()
+    for name, vector in model.named_parameters():
+        if vector.dim() == 1:
+            vector.detach().fill_(name.endswith("weight"))  # of a norm; a bias is zero
+    matrices = [weight for weight in model.parameters() if weight.dim() > 1]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(draw, range(len(matrices)), matrices))
+    return model
+
+
 def bfloat16(tiny: bool) -> None:
     def compare(title: str, kind: Callable[..., Any], peer: Any, batch: int, length: int, calls: int) -> None:
         models = {PEER: peer, "converted": convert(twin(peer))}
@@ -94,9 +114,9 @@ def bfloat16(tiny: bool) -> None:
         samplers = {name: functools.partial(step.sample, calls) for name, step in steps.items()}
         show(title, timing._median_of_rounds(samplers, 7), errors)
 
-    bert = BertForMaskedLM(BertConfig(num_hidden_layers=1 if tiny else 12)).bfloat16().eval()
+    bert = drawn_in_threads(lambda: BertForMaskedLM(BertConfig(num_hidden_layers=1 if tiny else 12))).bfloat16().eval()
     compare("BERT-base on 8 x 128 tokens", Prefill, bert, 8, 128, 1)
-    peer = llama(tiny)
+    peer = drawn_in_threads(lambda: llama(tiny))
     compare("Llama's prefill of 2,048 tokens", Prefill, peer, 1, 2048, 1)
     for batch in (1, 16):
         compare(f"Llama's token at batch {batch}", Decoding, peer, batch, PROMPT, 4)

@@ -1,10 +1,13 @@
 """Side-by-side timing, for the tuner and the benchmark. Candidates take turns in shuffled rounds; the median counts."""
 
+import contextlib
 import itertools
 import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,8 +17,9 @@ Inputs = TypeVar("Inputs")
 
 _MOST_SETS = 64
 _MOST_CALLS = 256  # in one graph
-_PAUSE_SECONDS = 0.15  # lets the last library's threads on the CPU fall asleep: OpenBLAS's spin for 0.12 s
+_PAUSE_SECONDS = 0.15  # the longest wait for the last library's threads on the CPU: OpenBLAS's spin for 0.12 s
 _EAGER_CALLS = 16
+_THREADS = Path("/proc/self/task")
 
 
 def rotation(input_bytes: int, device: torch.device) -> int:
@@ -81,11 +85,25 @@ def _on_gpu(
         return _median_of_rounds(samplers, rounds)
 
 
+def _another_thread_runs() -> bool:
+    for thread in set(_THREADS.iterdir()) - {_THREADS / str(threading.get_native_id())}:
+        with contextlib.suppress(OSError):  # it has ended
+            if (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R"):
+                return True
+    return False
+
+
+def _let_threads_fall_asleep() -> None:
+    end = time.perf_counter() + _PAUSE_SECONDS
+    while time.perf_counter() < end and _another_thread_runs():
+        time.sleep(0.001)
+
+
 def _cpu_sampler(function: Callable[[Inputs], object], sets: Sequence[Inputs], sample_us: float) -> Callable[[], float]:
     turns = itertools.cycle(sets)
 
     def sample() -> float:
-        time.sleep(_PAUSE_SECONDS)
+        _let_threads_fall_asleep()
         function(next(turns))
         calls, start = 0, time.perf_counter()
         while (elapsed := (time.perf_counter() - start) * 1e6) < sample_us or not calls:

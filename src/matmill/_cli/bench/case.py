@@ -20,6 +20,7 @@ TOLERANCES = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 1e-5, "tf32": 4e-
 TOLERANCES |= {"int32": 0, "int8": 2**-3}
 
 _MOST_EAGER_SETS = 16  # each has hundreds of tensors
+CPU_ROTATION_BYTES, MOST_CPU_SETS = 2**29, 64  # more than a server's last cache holds
 
 Comparisons = Iterator[tuple[torch.Tensor, torch.Tensor, float]]
 
@@ -137,7 +138,12 @@ class Case:
         return Inputs(a, b, {})
 
     def input_sets(self, device: torch.device) -> list[Inputs]:
-        """Enough for each to have left a GPU's L2 cache before its next turn."""
+        """Enough for each to have left the cache before its next turn. On a CPU, only a large weight is copied."""
+        if device.type == "cpu":
+            x = self.make_inputs(device)
+            is_weight = isinstance(x.b, torch.Tensor) and x.b.dim() == 2 and x.b.mT.is_contiguous()
+            count = CPU_ROTATION_BYTES // max(x.b.nbytes, 1) if is_weight and not self.symmetric else 1
+            return [x, *(x._replace(b=x.b.clone()) for _ in range(count - 1 if count <= MOST_CPU_SETS else 0))]
         count = timing.rotation(self.input_bytes, device)
         return [self.make_inputs(device) for _ in range(min(count, _MOST_EAGER_SETS) if self.eager else count)]
 

@@ -10,7 +10,7 @@ import torch
 
 from matmill import PackedWeight
 from matmill._cli.bench import packed_peers, peers
-from matmill._cli.bench.case import TOLERANCES, Case, Comparisons, WrongResultError
+from matmill._cli.bench.case import CPU_ROTATION_BYTES, MOST_CPU_SETS, TOLERANCES, Case, Comparisons, WrongResultError
 from matmill._cli.bench.peers import Inputs, PeerMakers, Peers, relative_rms
 from matmill._plan.operands import DTYPES, FORMATS, bytes_of
 from matmill._plan.problem import ceil_div
@@ -19,7 +19,6 @@ from matmill._tuner import timing
 # A kernel may round each weight to the type of x. Among millions of sums, the worst has six times their usual error.
 ROUNDING_MARGIN = 4
 _PEER_TOLERANCE = 2**-5  # enough to tell that a peer multiplies the same weight
-_CPU_ROTATION_BYTES, _MOST_CPU_SETS = 2**29, 64  # more than a server's last cache holds
 
 
 def random_part(name: str, dtype: str, count: int, format: str, k: int, device: torch.device) -> torch.Tensor:
@@ -96,7 +95,7 @@ class Packed(Case):
 
         They come in fours, so a peer with a wider weight goes through as many bytes in whole turns of fewer copies.
         """
-        on_cpu = min(_CPU_ROTATION_BYTES // self.input_bytes, _MOST_CPU_SETS)
+        on_cpu = min(CPU_ROTATION_BYTES // self.input_bytes, MOST_CPU_SETS)
         count = on_cpu if device.type == "cpu" else timing.rotation(self.input_bytes, device)
         a, b, _ = self.make_inputs(device)
         return [

@@ -182,7 +182,9 @@ def in_a_type_of_theirs(peers: dict[str, Peer], sets: list[Inputs]) -> Peers:
     """Where PyTorch has no product of this type, or only a very slow one, they take float32 copies without scales."""
     a = sets[0].a
     if a.dtype not in (torch.float32, torch.float64) and (a.is_cpu or a.dtype not in (torch.float16, torch.bfloat16)):
-        sets = [_converted(x, torch.float32) for x in sets]
+        count = -(-len(sets) * a.element_size() // 4) if a.is_cpu else len(sets)  # as many bytes take turns
+        wide = [_converted(x, torch.float32) for x in sets[:count]]
+        sets = [wide[number % count] for number in range(len(sets))]
         peers = {f"{name} in float32": peer for name, peer in peers.items()}
     return {name: on_sets(peer, sets) for name, peer in peers.items()}
 
