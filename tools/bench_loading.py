@@ -1,6 +1,6 @@
 """Times loading a quantized checkpoint and its first forward pass, against transformers over the wide model.
 
-    python tools/bench_loading.py [FORMAT ...] [--layers N] [--tokens N]
+    python tools/bench_loading.py [FORMAT ...] [--layers N] [--tokens N] [--folder PATH]
 
 The model is a Llama of the 8B model's sizes with random weights, on the GPU if there is one. Each sample is a process
 of its own, which has done its imports and made its CUDA context, and finds the files in the page cache. A format's
@@ -56,7 +56,7 @@ FOREIGN: dict[str, tuple[Callable[[int, int], dict[str, torch.Tensor]], dict[str
 FORMATS = ("int8", "fp8", "int4", "nf4", "mxfp4", "nvfp4", *FOREIGN)
 
 
-def write(root: Path, formats: list[Any], tiny: bool, layers: int) -> str:
+def write(root: Path, formats: list[Any], tiny: bool, layers: int) -> None:
     (wide := llama(tiny, layers)).save_pretrained(root / "wide")
     for format in formats:
         if format not in FOREIGN:
@@ -66,21 +66,20 @@ def write(root: Path, formats: list[Any], tiny: bool, layers: int) -> str:
         for key, x in wide.state_dict().items():
             parts = make(*x.shape) if key.endswith("_proj.weight") else {"weight": x.cpu()}
             tensors |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
-        (root / format).mkdir()
+        (root / format).mkdir(exist_ok=True)
         save_file(tensors, root / format / "model.safetensors")
         (root / format / "config.json").write_text(
             json.dumps(wide.config.to_dict() | {"quantization_config": settings})
         )
-    return hardware()
 
 
 @torch.no_grad()
-def seconds(folder: Path, tokens: int) -> tuple[float, float]:
+def seconds(folder: Path, caches: Path, tokens: int) -> tuple[float, float]:
     """For loading, and for the first forward pass."""
-    os.environ["MATMILL_CACHE_DIR"] = str(folder.with_suffix(".cache"))
+    os.environ["MATMILL_CACHE_DIR"] = str(caches / f"{folder.name}.cache")
     # NVRTC has a cache too. Each format's starts with only what torch has put there for the wide model.
-    os.environ["CUDA_CACHE_PATH"] = str(own := folder.with_suffix(".cuda"))
-    if not own.exists() and (torchs := folder.with_name("wide.cuda")).exists():
+    os.environ["CUDA_CACHE_PATH"] = str(own := caches / f"{folder.name}.cuda")
+    if not own.exists() and (torchs := caches / "wide.cuda").exists():
         shutil.copytree(torchs, own)
     load = LlamaForCausalLM.from_pretrained if folder.name == "wide" else matmill.nn.from_pretrained
     text, made = torch.arange(tokens, device=DEVICE)[None], []
@@ -102,16 +101,21 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, metavar="N", help="the whole model has 32")
     parser.add_argument("--tokens", type=int, default=16, metavar="N", help="of the forward pass")
     parser.add_argument("--tiny", action="store_true", help="try the tool out on small sizes")
+    parser.add_argument("--folder", type=Path, metavar="PATH", help="keeps the checkpoints, for runs of the same sizes")
     arguments = parser.parse_args()
     if unknown := set(arguments.formats) - set(FORMATS):
         parser.error(f"there is no format {min(unknown)!r}; choose from {', '.join(FORMATS)}")
     formats = arguments.formats or list(FORMATS)
 
     logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as root:
-        print(apart(write, Path(root), formats, arguments.tiny, arguments.layers))
-        names = ["wide", *formats]
-        rounds = [{x: apart(seconds, Path(root, x), arguments.tokens) for x in names} for _ in range(1 + ROUNDS)]
+    with tempfile.TemporaryDirectory() as caches:
+        root, names = arguments.folder or Path(caches), ["wide", *formats]
+        if not all((root / name / "config.json").exists() for name in names):
+            apart(write, root, formats, arguments.tiny, arguments.layers)
+        print(apart(hardware))
+        rounds = [
+            {x: apart(seconds, root / x, Path(caches), arguments.tokens) for x in names} for _ in range(1 + ROUNDS)
+        ]
     medians = {name: [statistics.median(each[name][i] for each in rounds[1:]) for i in (0, 1)] for name in names}
     print(f"{'':10}{'load, s':>9}{'forward':>9}{'ratio':>8}{'first time':>12}")
     for name, (loading, forward) in medians.items():

@@ -184,6 +184,10 @@ struct MicroKernel {
   // Null, unless a strip has whole vectors of rows. It moves whole squares of `lanes` x `lanes`.
   void (*transpose_sums)(int rows, int columns, Words from, Accumulators to);
 
+  // Null, unless one instruction rounds its sums to bfloat16. That takes subnormal ones for zero, like the product.
+  // It reads as a Finish does.
+  void (*round_sums)(int rows, int columns, Words sums, Rows<char> out);
+
   // Where they are not null, a thread calls these before and after each task, to set up registers and to release them.
   void (*begin)(), (*end)();
 
@@ -224,7 +228,8 @@ using MultiplyStacks = void(int count, int rows, int columns, int depth, Stack a
 struct InPlaceKernels {
   MicroKernel micro;  // on vectors, without `begin` and `end`
 
-  // 1 to `tile_m` rows. The columns of b must be adjacent, and fill whole vectors.
+  // 1 to `tile_m` rows. The columns of b must be adjacent, and fill a vector at least, or with `add` whole vectors.
+  // It touches no other accumulators than theirs.
   void (*multiply_across)(int rows, Words a, const Slice& b, Accumulators acc, bool add);
 
   // Any number of rows from pack_rows(). The columns of b must each be contiguous.
@@ -316,6 +321,7 @@ struct KernelTable {
   Indexed<Quantizer> quantizers;                       // by the type that they write
   Indexed<RowKernels> rows;                            // by the type of the rows
   LossStatistics (*reduce_logits)(const LossRow& row, const Criterion& criterion);
+  void (*rescale)(const char* sums, int count, float factor, Block to);  // from contiguous float32
 };
 
 // What a few more instructions change in the table of an instruction set: the main path of some types.

@@ -6,6 +6,7 @@ namespace matmill::cpu {
 namespace {
 
 constexpr double LOGIT_WORK = 32;  // in multiply-adds
+constexpr i64 PIECE = 4096;        // elements that are rescaled in one call of the kernel
 
 }  // namespace
 
@@ -30,6 +31,38 @@ void reduce_logits(const Array& logits, const Array& targets, const Criterion& c
     const LossStatistics found = reduce(i);
     for (int number = 0; number < 3; ++number)
       std::memcpy(address(statistics, number, i), &found[number], sizeof(float));
+  });
+}
+
+i64 count_targets(const Array& targets, i64 ignored, i64 classes) {
+  i64 count = 0;
+  for (i64 i = 0; i < targets.shape[0]; ++i) {
+    const i64 target = read<i64>(address(targets, i));
+    if (target == ignored) continue;
+    if (target < 0 || target >= classes) return -1;
+    ++count;
+  }
+  return count;
+}
+
+void add_losses(const Array& statistics, i64 count, const Array& total) {
+  double sum = 0;
+  for (i64 i = 0; i < statistics.shape[1]; ++i) {
+    const auto statistic = [&](int number) { return read<float>(address(statistics, number, i)); };
+    sum += (statistic(0) - statistic(2)) + statistic(1);
+  }
+  const float result = float(sum) / float(count);
+  std::memcpy(total.data, &result, sizeof result);
+}
+
+void rescale(const Array& sums, float factor, const Array& out, int threads, Forced forced) {
+  const auto kernel = forced.chosen_isa().kernels->rescale;
+  i64 size = 1;
+  for (int axis = 0; axis < sums.rank; ++axis) size *= sums.shape[axis];
+  share_rows(ceil_div(size, PIECE), MOVE_WORK * PIECE, threads, 0, [&](i64 piece, char*) {
+    const i64 start = piece * PIECE;
+    kernel(sums.data + start * sizeof(float), std::min(PIECE, size - start), factor,
+           {out.data + bytes_of(out.dtype, start), 0, bytes_of(out.dtype), out.dtype});
   });
 }
 

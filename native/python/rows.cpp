@@ -1,8 +1,9 @@
-// The CPU's functions on the rows of experts and of logits, for tensors that Python has vetted.
+// The CPU's functions on the rows of experts, of logits and of codes, for tensors that Python has vetted.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 
 #include "cpu/expert_rows.h"
+#include "cpu/foreign_codes.h"
 #include "cpu/loss_rows.h"
 #include "python/bindings.h"
 
@@ -62,6 +63,20 @@ void define_rows(nb::module_& module) {
             OptionalRows(factors).pointer(), OptionalRows(gradient).pointer());
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none());
+  module.def("count_targets", [](nb::handle targets, i64 ignored, i64 classes) {
+    return cpu::count_targets(Rows(targets), ignored, classes);
+  });
+  module.def("add_losses", [](nb::handle statistics, i64 count, nb::handle total) {
+    cpu::add_losses(Rows(statistics), count, Rows(total));
+  });
+  module.def("rescale", [](nb::handle sums, float factor, nb::handle out) {
+    run([](const auto&... given) { cpu::rescale(given..., forced_on_cpu); }, Rows(sums), factor, Rows(out));
+  });
+  for (const auto& [name, function] : {std::pair{"swap_nibbles", cpu::swap_nibbles},
+                                       {"transpose_words", cpu::transpose_words},
+                                       {"transpose_nibbles", cpu::transpose_nibbles}})
+    module.def(name,
+               [function = function](nb::handle from, nb::handle codes) { run(function, Rows(from), Rows(codes)); });
 }
 
 }  // namespace matmill::python

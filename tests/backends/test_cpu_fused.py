@@ -91,6 +91,18 @@ def test_the_row_kernels_agree_with_the_indexing_that_other_devices_use(monkeypa
 
 
 @pytest.mark.parametrize("isa", _native.CPU_ISAS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (3, 37), (301, 333)], ids=str)
+def test_gradients_are_rescaled_as_by_torch(isa, dtype, shape):
+    sums = torch.randn(shape) * 10.0 ** torch.randint(-9, 7, shape)
+    sums.view(-1)[1::50], sums.view(-1)[2::50] = math.nan, -math.inf
+    expected = (sums * 0.3).to(dtype)
+    with forced_cpu(isa, False), threads(3):
+        found = [loss_rows.rescale(sums, 0.3, dtype, may_destroy) for may_destroy in (False, True)]
+    torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("isa", _native.CPU_ISAS)
 @pytest.mark.parametrize(("smoothing", "softcap"), [(0.0, None), (0.1, None), (0.1, 3.0), (0.0, 2.0**64)])
 @pytest.mark.parametrize("columns", [1, 37, 50_257])
 def test_the_kernel_for_logits_agrees_with_torchs_operations_in_float64(isa, smoothing, softcap, columns):

@@ -136,13 +136,6 @@ def test_awq_whose_last_group_and_word_are_short(tmp_path):
     check(from_pretrained(tmp_path), reference)
 
 
-@pytest.mark.parametrize("name", ["nf4", "gptq", "awq"])
-def test_codes_that_are_rewritten_in_several_pieces(tmp_path, name, monkeypatch):
-    monkeypatch.setattr("matmill.nn._formats.format._PIECE_BYTES", 10_000)
-    reference = WRITERS[name](tiny("llama"), tmp_path)
-    assert_has_weights_of(from_pretrained(tmp_path), reference)
-
-
 def test_a_tied_head_stays_tied(tmp_path):
     reference = write_awq(tiny("llama", tie_word_embeddings=True), tmp_path)
     check(model := from_pretrained(tmp_path), reference)

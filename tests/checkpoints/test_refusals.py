@@ -1,6 +1,7 @@
 """A checkpoint that cannot be run exactly is refused by name, and never loaded with random or wrong layers."""
 
 import functools
+import math
 import os
 import pickle
 import re
@@ -159,6 +160,26 @@ def test_a_wide_checkpoint_is_checked_too(tmp_path, key, quantize, is_missing):
         weight = tensors.pop(key := f"model.layers.0.{key}.weight")
         tensors |= {} if is_missing else {key: weight[:-1]}
     refused(tmp_path, "k_proj|experts", quantize=quantize)
+
+
+@pytest.mark.parametrize(
+    ("writer", "part", "value"),
+    [
+        (write_awq, "scales", math.nan),
+        (write_int4, "weight_scale", -math.inf),
+        (write_fine_fp8, "weight_scale_inv", math.inf),
+        (WRITERS["nf4"], "weight.nested_absmax", math.nan),
+        (WRITERS["nvfp4"], "weight_scale", math.nan),
+        (WRITERS["nvfp4"], "weight_scale", -math.nan),
+        (WRITERS["nvfp4"], "weight_global_scale", 0),
+        (functools.partial(write_compressed, scheme="MXFP4A16"), "weight_scale", 255),
+    ],
+)
+def test_a_scale_that_is_not_finite(tmp_path, writer, part, value):
+    writer(small(), tmp_path)
+    with edited_tensors(tmp_path) as tensors:
+        tensors[f"model.layers.0.mlp.up_proj.{part}"].view(-1)[-1] = value
+    refused(tmp_path, "layers.0.mlp.up_proj has a scale that is NaN or infinite")
 
 
 def test_a_whole_expert_is_missing(tmp_path):

@@ -47,6 +47,15 @@ def test_other_derivatives_are_refused(reduction):
         fused(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), weight.detach(), target, reduction=reduction)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_may_be_changed_in_place(device, reduction):
+    x, weight, _, target = inputs(device=device)
+    loss = fused(x, weight, target, reduction=reduction)
+    expected = torch.autograd.grad(loss / 4, (x, weight), retain_graph=True)
+    loss /= 4
+    assert_same(torch.autograd.grad(loss, (x, weight)), expected)
+
+
 def test_autocast(device):
     x, weight, bias, target = inputs(dtype=torch.float32, device=device)
     with torch.autocast(device.type, torch.bfloat16):
@@ -140,11 +149,28 @@ def test_meta_tensors(reduction):
     assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.filterwarnings("error:There is a performance drop")
 def test_gradients_for_each_sample():
     x, weight, _, target = (each.detach() for each in inputs())
     found, expected = (torch.vmap(torch.func.grad(f, 1), (0, None, 0))(x, weight, target) for f in (fused, unfused))
     assert_close(found, expected)
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+def test_vmap_over_weights():
+    x, weight, _, target = (each.detach() for each in inputs())
+    weights = torch.stack([weight, weight / 2], 1)
+    found = torch.vmap(torch.func.grad(fused, (0, 1)), (None, 1, None))(x, weights, target)
+    for index in range(2):
+        assert_close([each[index] for each in found], torch.func.grad(unfused, (0, 1))(x, weights[:, index], target))
+
+
+@each_way
+def test_a_batch_of_gradients(reduction):
+    x, weight, _, target = inputs()
+    losses = [function(x, weight, target, reduction=reduction) for function in (fused, unfused)]
+    batch = torch.randn(2, *losses[0].shape)
+    assert_close(*(torch.autograd.grad(loss, (x, weight), batch, is_grads_batched=True) for loss in losses))
 
 
 def test_gradients_that_a_hook_holds_are_left_alone():

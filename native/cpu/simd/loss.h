@@ -1,4 +1,5 @@
-// The cross-entropy of one row of logits: its statistics in two passes, and its gradient in a third.
+// The cross-entropy of one row of logits: its statistics in two passes, and its gradient in a third. Also the
+// scaling of the gradients that the products have made from that.
 #pragma once
 
 #include "cpu/simd/epilogue.h"
@@ -49,25 +50,39 @@ LossStatistics reduce_logits(const LossRow& given, const Criterion& settings) {
   for (int lane = 0; lane < LANES; ++lane) peak = std::max(peak, peaks[lane]), has_loss &= is_bounded[lane] != 0;
 
   const auto power_of = [&](F32 z) __attribute__((always_inline)) { return decay((peak - z) * x.outer, F32{}); };
-  for_each_vector_of(row, [&](F32 z, i64, int count) __attribute__((always_inline)) {
-    powers = powers + widen(first_lanes(power_of(z), count, 0));
-  });
-  const double total = has_loss ? total_of(powers) : NAN;
   const bool has_target = row.target >= 0 && row.target < row.columns;
   const float at_target = has_target ? load<float>(row.logits + row.target * sizeof(float)) : 0;
+  const bool keeps_powers =
+      row.gradient.data && !x.is_capped;  // in place of the logits, which only a cap's slope needs
+  for_each_vector_of(row, [&](F32 z, i64 j, int count) __attribute__((always_inline)) {
+    const F32 power = power_of(z);
+    if (keeps_powers) scatter(row.logits + j * sizeof(float), sizeof(float), count, power);
+    powers = powers + widen(first_lanes(power, count, 0));
+  });
+  const double total = has_loss ? total_of(powers) : NAN;
 
   if (row.gradient.data) {
     const float rate = row.of_total / std::max(total, 1.0), of_each = row.of_picked * x.on_each;
-    const auto put = [&](F32 z, i64 j, int count, float addend) __attribute__((always_inline)) {
-      const F32 change = power_of(z) * rate + addend;
+    const auto put = [&](F32 kept, i64 j, int count, float addend) __attribute__((always_inline)) {
+      const F32 change = (keeps_powers ? kept : power_of(kept)) * rate + addend;
       const Block to = {row.gradient.data + j * row.gradient.column, 0, row.gradient.column, row.gradient.dtype};
-      write(to, 0, 0, count, x.is_capped ? change * ((1.0f - z) * (1.0f + z)) : change);
+      write(to, 0, 0, count, keeps_powers ? change : change * ((1.0f - kept) * (1.0f + kept)));
     };
-    for_each_vector_of(row, [&](F32 z, i64 j, int count) __attribute__((always_inline)) { put(z, j, count, of_each); });
-    if (has_target) put(splat<F32>(at_target), row.target, 1, row.of_picked * x.on_target + of_each);
+    const F32 of_target = splat<F32>(at_target);
+    for_each_vector_of(
+        row, [&](F32 kept, i64 j, int count) __attribute__((always_inline)) { put(kept, j, count, of_each); });
+    if (has_target)
+      put(keeps_powers ? power_of(of_target) : of_target, row.target, 1, row.of_picked * x.on_target + of_each);
   }
   const float picked = x.on_target * (x.outer * at_target) + (x.on_each ? x.on_each * x.outer * total_of(plain) : 0);
   return {std::max(x.outer * peak, LOWEST), float(std::log(total)), picked};
+}
+
+void rescale(const char* sums, int count, float factor, Block to) {
+  for (int j = 0; j < count; j += LANES) {
+    const int lanes = std::min(LANES, count - j);
+    write(to, 0, j, lanes, gather<F32>(sums + j * sizeof(float), sizeof(float), lanes) * factor);
+  }
 }
 
 }  // namespace

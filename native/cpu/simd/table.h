@@ -62,6 +62,7 @@ constexpr KernelTable make_table() {
   table.rows[DType::float32] = ROW_KERNELS<DType::float32>;
   table.rows[DType::float64] = ROW_KERNELS<DType::float64>;
   table.reduce_logits = reduce_logits;
+  table.rescale = rescale;
   return table;
 }
 

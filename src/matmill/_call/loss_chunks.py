@@ -3,15 +3,19 @@
 The product comes as a `linear` Call whose x is a matrix. Its weight is wide, packed, or of 8 bits with a `b_scale`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from matmill import _native
 from matmill._call import loss_rows, packed_gradient, quantization, runtime
-from matmill._call.arrays import sum_dtype
+from matmill._call.arrays import ORDINARY_TENSORS, sum_dtype
 from matmill._call.call import Call
 from matmill._call.loss_rows import Criterion
+from matmill._options import BACKEND, SM_LIMIT
+from matmill._torch_internals import empty_on_cpu
 
 Gradients = list[Tensor | None]  # of x, the weight and the bias
 
@@ -28,7 +32,7 @@ class TargetError(IndexError, ValueError):
 
 
 def _logits_dtype(x: Tensor) -> torch.dtype:
-    return sum_dtype(x) if x.is_cpu else x.dtype  # a CPU would only widen them again
+    return torch.float32 if x.is_cpu and x.itemsize < 4 else x.dtype  # a CPU would only widen them again
 
 
 def chunk_rows(tokens: int, features: int, classes: int, x: Tensor) -> int:
@@ -36,20 +40,31 @@ def chunk_rows(tokens: int, features: int, classes: int, x: Tensor) -> int:
     wanted = _FEWEST_CPU_ROWS if x.is_cpu else max(tokens // 3, min(2 * features, -(-tokens // 2)))
     row_bytes = classes * _logits_dtype(x).itemsize
     most = min(max(wanted, features, _FEWEST_LOGITS // classes), _ENOUGH_ROWS, _MOST_BYTES // row_bytes)
+    if tokens <= most:
+        return tokens
     unit = _TILE_ROWS
     while not x.is_cpu and 2 * unit <= min(most, _WAVE // max(features, 1)):
         unit *= 2
     chunks = -(-tokens // (max(most // unit, 1) * unit))
-    return tokens if tokens <= most else min(-(-tokens // (chunks * unit)) * unit, tokens)
+    return min(-(-tokens // (chunks * unit)) * unit, tokens)
+
+
+def _matrix(beside: Tensor, rows: int, columns: int, dtype: torch.dtype, pitch: int | None = None) -> Tensor:
+    """Its rows start `pitch` elements apart. A GPU's kernels may touch the padding even of the last."""
+    if empty_on_cpu and beside.is_cpu and type(beside) in ORDINARY_TENSORS:
+        return empty_on_cpu((rows, columns), (pitch or columns or 1, 1), dtype)  # type: ignore[no-any-return]
+    made = beside.new_empty(rows, pitch or columns, dtype=dtype)
+    return made[:, :columns] if pitch else made
 
 
 def empty_results(product: Call, wanted: Sequence[bool]) -> tuple[Tensor, Gradients]:
     x, dtype = product.a, sum_dtype(product.a)
-    shapes = x.shape, product.b.shape, product.b.shape[:1]
-    gradients = [
-        x.new_empty(shape, dtype=dtype) if wants else None for shape, wants in zip(shapes, wanted, strict=True)
+    (tokens, features), (classes, columns) = x.shape, product.b.shape
+    return _matrix(x, 3, tokens, dtype), [
+        _matrix(x, tokens, features, dtype) if wanted[0] else None,
+        _matrix(x, classes, columns, dtype) if wanted[1] else None,
+        x.new_empty(classes, dtype=dtype) if wanted[2] else None,
     ]
-    return x.new_empty((3, x.shape[0]), dtype=dtype), gradients
 
 
 def _check_layout(name: str, given: Tensor, shape: tuple[int, ...], dtype: torch.dtype, x: Tensor) -> None:
@@ -59,25 +74,35 @@ def _check_layout(name: str, given: Tensor, shape: tuple[int, ...], dtype: torch
         raise ValueError(f"{name} is {found}, but must be {shape} of {dtype} on {x.device}")
 
 
-def _check_targets(target: Tensor, criterion: Criterion) -> None:
-    lowest, highest = map(int, target.masked_fill(target == criterion.ignore_index, 0).aminmax())
-    if lowest < 0 or highest >= criterion.classes:
+def count_targets(target: Tensor, criterion: Criterion) -> int:
+    """Those of a vector on the CPU that are not ignored. It refuses any that is no class."""
+    if (count := _native.count_targets(target.resolve_neg(), criterion.ignore_index, criterion.classes)) < 0:
+        lowest, highest = map(int, target.masked_fill(target == criterion.ignore_index, 0).aminmax())
         raise TargetError(
             f"target has {lowest if lowest < 0 else highest}, which is out of range; each must be from 0 to "
             f"{criterion.classes - 1}, or ignore_index, which is {criterion.ignore_index}"
         )
+    return count
 
 
 def _buffer(x: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     unit = _LINE // dtype.itemsize
-    return x.new_empty((rows, -(-columns // unit) * unit), dtype=dtype)[:, :columns]
+    return _matrix(x, rows, columns, dtype, -(-columns // unit) * unit)
+
+
+def _chunks(step: int, tensors: tuple[Any, ...], axes: tuple[int, ...]) -> Iterable[Sequence[Any]]:
+    """Making a view takes as long as a small product, so a single chunk is the tensors themselves."""
+    if step >= (tokens := tensors[0].shape[axes[0]]):
+        return [tensors]
+    cuts = [(start, min(step, tokens - start)) for start in range(0, tokens, step)]
+    return ([x if x is None else x.narrow(axis, *cut) for x, axis in zip(tensors, axes, strict=True)] for cut in cuts)
 
 
 def _logits(product: Call, x: Tensor, z: Tensor) -> None:
     scale = None
     if product.b_scale is not None:
         x, scale = quantization.quantize(
-            x, product.b.dtype, quantization.input_block(product.b_scale), product.options[0]
+            x, product.b.dtype, quantization.input_block(product.b_scale), product.options[BACKEND]
         )
     runtime.multiply(product._replace(a=x, a_scale=scale, out=z, out_dtype=z.dtype))
 
@@ -87,13 +112,13 @@ def run(
 ) -> tuple[Tensor, Gradients]:
     """The statistics of loss_rows.py, and the wanted gradients for its `factors`, which are not rounded to 16 bits."""
     x, weight, options = product.a, product.b, product.options
-    (tokens, features), classes = x.shape, len(weight)
+    (tokens, features), classes = x.shape, weight.shape[0]
     target, (statistics, gradients) = target.resolve_neg().contiguous(), empty_results(product, wanted)
     _check_layout("target", target, (tokens,), torch.int64, x)
     if factors is not None:
         _check_layout("the gradient of total and picked", factors, (2, tokens), statistics.dtype, x)
     if x.is_cpu and tokens:
-        _check_targets(target, criterion)
+        count_targets(target, criterion)
     if not tokens or not classes:
         statistics[0], statistics[1], statistics[2] = torch.finfo(statistics.dtype).min, -torch.inf, 0
         statistics.masked_fill_(target == criterion.ignore_index, 0)
@@ -108,19 +133,20 @@ def run(
     if dx is not None and product.b_scale is not None:
         weight = quantization.dequantize(weight, product.b_scale, x.dtype)
     alpha = criterion.scale / loss_rows.gain_of(x.dtype)
-    for start in range(0, tokens, step):
-        rows, count = slice(start, start + step), min(step, tokens - start)
-        z, dz = logits[:count], slopes[:count]
-        _logits(product, x[rows], z)
-        own = None if factors is None else factors[:, rows]
-        loss_rows.reduce(z, target[rows], criterion, statistics[:, rows], own, dz if any(wanted) else None, options[3])
+    has_gradients, chunks = any(wanted), _chunks(step, (x, target, dx, statistics, factors), (0, 0, 0, 1, 1))
+    for index, (rows, its_target, its_dx, its_statistics, its_factors) in enumerate(chunks):
+        z, dz = (logits, slopes) if (count := rows.shape[0]) == step else (logits[:count], slopes[:count])
+        _logits(product, rows, z)
+        loss_rows.reduce(
+            z, its_target, criterion, its_statistics, its_factors, dz if has_gradients else None, options[SM_LIMIT]
+        )
         if dx is not None and product.format is not None:
-            dx[rows] = packed_gradient.multiply(product._replace(a=dz, alpha=alpha, out_dtype=wide))
+            its_dx.copy_(packed_gradient.multiply(product._replace(a=dz, alpha=alpha, out_dtype=wide)))
         elif dx is not None:
-            runtime.multiply(Call(dz, weight, out=dx[rows], out_dtype=wide, alpha=alpha, options=options))
+            runtime.multiply(Call(dz, weight, out=its_dx, out_dtype=wide, alpha=alpha, options=options))
         if dw is not None:
-            so_far = dw if start else None
-            runtime.multiply(Call(dz.mT, x[rows], c=so_far, out=dw, out_dtype=wide, alpha=alpha, options=options))
+            so_far = dw if index else None
+            runtime.multiply(Call(dz.mT, rows, c=so_far, out=dw, out_dtype=wide, alpha=alpha, options=options))
         if db is not None:
-            (db if start else db.zero_()).add_(dz.sum(0, dtype=wide), alpha=alpha)
+            (db if index else db.zero_()).add_(dz.sum(0, dtype=wide), alpha=alpha)
     return statistics, gradients

@@ -7,7 +7,7 @@ mean of its logits under the smoothed target. Its loss is (peak - picked) + tota
 parts of a vocabulary can be joined. Those of an ignored row are zeros, and so is its gradient.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from matmill import _native
 from matmill._call import standalone
 from matmill._call.standalone import NAMES
+from matmill._torch_internals import empty_on_cpu
 
 # Logits that torch's operations take at once: within a core's cache, and enough to hide a GPU's launches.
 _CPU_PIECE, _GPU_PIECE = 2**18, 2**24
@@ -105,6 +106,11 @@ def _reduce_in_pieces(
         dz.scatter_(1, own, (y if slope_at_target is None else y.mul_(slope_at_target)).to(dz.dtype))
 
 
+def is_native(x: Tensor) -> bool:
+    """Whether the CPU's kernels take these logits, statistics or sums."""
+    return x.is_cpu and x.dtype is torch.float32
+
+
 def reduce(
     z: Tensor,
     target: Tensor,
@@ -120,7 +126,7 @@ def reduce(
     picked, with the strides of `statistics`: by default those of the loss, and for float16 at most 1 in size. A target
     that is out of range gives NaN on a GPU. The rows of z are aligned to 16 bytes, and `target` is contiguous.
     """
-    if z.is_cpu and z.dtype is torch.float32:
+    if is_native(z):
         numbers = *_numbers(criterion), 1.0 if dz is None else gain_of(dz.dtype)
         settings = criterion.ignore_index, criterion.first, criterion.softcap is not None, numbers
         return _native.reduce_logits(z, target, statistics, *settings, factors, dz)
@@ -135,18 +141,34 @@ def reduce(
     )  # fmt: skip
 
 
-def rescale(sums: Tensor, factor: Tensor, dtype: torch.dtype, may_destroy: bool) -> Tensor:
-    """`sums * factor`, rounded once, without a wide copy. The factor is a scalar of the same type."""
-    if dtype is sums.dtype:
-        return sums.mul_(factor) if may_destroy else sums * factor
-    result = torch.empty_like(sums, dtype=dtype, memory_format=torch.contiguous_format)
-    if standalone.runs_on(sums) and sums.numel() and sums.is_contiguous() and sums.data_ptr() % 16 == 0:
+def losses_of(statistics: Tensor) -> Tensor:
+    peak, total, picked = statistics.unbind()
+    return (peak - picked) + total
+
+
+def add_losses(statistics: Tensor, count: int = 1) -> Tensor:
+    """Their sum, over `count`."""
+    if is_native(statistics):
+        total = empty_on_cpu((), (), torch.float32) if empty_on_cpu else statistics.new_empty(())
+        _native.add_losses(statistics, count, total)
+        return total
+    total = losses_of(statistics).sum()
+    return total if count == 1 else total / count
+
+
+def rescale(sums: Tensor, factor: Any, dtype: torch.dtype, may_destroy: bool) -> Tensor:
+    """`sums * factor`, rounded once, without a wide copy.
+
+    The factor is a scalar tensor of the same type, or on the CPU a float.
+    """
+    is_in_place = may_destroy and dtype is sums.dtype
+    result = sums if is_in_place else torch.empty_like(sums, dtype=dtype, memory_format=torch.contiguous_format)
+    is_flat = sums.is_contiguous() and sums.numel() > 0
+    if is_flat and is_native(sums):
+        _native.rescale(sums, float(factor), result)
+    elif is_flat and dtype is not sums.dtype and standalone.runs_on(sums) and sums.data_ptr() % 16 == 0:
         addresses = sums.data_ptr(), factor.data_ptr(), result.data_ptr()
         standalone.launch("loss_rows", "rescale", (NAMES[dtype],), sums.get_device(), *addresses, sums.numel())
-    elif sums.is_cpu and sums.numel() > _CPU_PIECE:  # where torch would compute the whole product first
-        size = _CPU_PIECE * torch.get_num_threads()
-        for source, target in zip(sums.reshape(-1).split(size), result.view(-1).split(size), strict=True):
-            target.copy_(source * factor)
     else:
         torch.mul(sums, factor, out=result)
     return result

@@ -10,9 +10,10 @@ from torch.compiler import is_dynamo_compiling
 from matmill._call.arrays import sum_dtype
 from matmill._call.call import Call
 from matmill._call.dispatch import OPERATOR, dispatch_level, needs_gradient
-from matmill._call.loss_rows import Criterion
+from matmill._call.loss_chunks import count_targets
+from matmill._call.loss_rows import Criterion, losses_of
 from matmill._fused import loss_autograd, loss_checks
-from matmill._fused.loss_autograd import SHARED, TENSORS, Loss, arguments_of, from_arguments
+from matmill._fused.loss_operators import SHARED, Loss, arguments_of, differentiable, from_arguments, tensors_of
 from matmill._ops import autocast, flops
 from matmill._ops.registration import AUTOCAST_KEYS
 from matmill._ops.routing import distributed_for
@@ -23,21 +24,27 @@ LOSS = define(f"linear_cross_entropy({SHARED}, str reduction, {OPTIONS}) -> Tens
 
 
 def _is_distributed(loss: Loss) -> bool:
-    return distributed_for(arguments_of(loss)[:TENSORS]) is not None
+    return distributed_for(tensors_of(loss)) is not None
 
 
 def _reduced(loss: Loss, reduction: str) -> Tensor:
-    if _is_distributed(loss):
+    is_plain = dispatch_level(tensors_of(loss)) != OPERATOR
+    if not is_plain and _is_distributed(loss):
         from matmill._fused import loss_distributed
 
         return loss_distributed.reduced(loss, reduction)  # type: ignore[no-any-return]
     product, target, criterion = loss
-    x, tokens = product.a, math.prod(target.shape)
-    flat = Loss(product._replace(a=x.reshape(tokens, x.shape[-1])), target.reshape(tokens), criterion)
+    if (x := product.a).dim() != 2:
+        tokens = math.prod(target.shape)
+        loss = Loss(product._replace(a=x.reshape(tokens, x.shape[-1])), target.reshape(tokens), criterion)
     if reduction == "none":
-        return loss_autograd.losses_of(loss_autograd.statistics(flat)).view(target.shape)
-    total = loss_autograd.total(flat)
-    return total if reduction == "sum" else loss_autograd.mean(total, (target != criterion.ignore_index).sum())
+        return losses_of(loss_autograd.statistics(loss)).view(target.shape)
+    if reduction == "sum":
+        return loss_autograd.total(loss)
+    # Where the count can be read, a number saves the operations of `mean`, which take as long as a small loss.
+    if is_plain and x.is_cpu and (count := count_targets(loss.target, criterion)):
+        return loss_autograd.total(loss, count)
+    return loss_autograd.mean(loss_autograd.total(loss), (target != criterion.ignore_index).sum())
 
 
 def _cast(product: Call) -> Call:
@@ -83,7 +90,7 @@ def _run_without_data(*arguments: Any) -> Tensor:
 def _differentiate(keys: Any, *arguments: Any) -> Any:
     """Only a graph with a backward pass holds the inner operators."""
     loss, _ = from_arguments(arguments, 1)
-    tensors = loss_autograd.differentiable(loss.product)
+    tensors = differentiable(loss.product)
     if needs_gradient(*tensors) or forward_state._current_level >= 0 or _is_distributed(loss):
         return _run(*arguments)
     with below_autograd():

@@ -1,121 +1,40 @@
-"""The loss's two inner operators, and the autograd functions that are made of them. Their x is a matrix.
+"""The loss's autograd functions, which are made of its inner operators. Their x is a matrix.
 
 A sum of losses computes its gradients with the logits, and the backward pass only scales them. Where each token has a
 gradient of its own, the backward pass computes the logits again.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from matmill._call import loss_chunks, loss_rows
 from matmill._call.arrays import Tensors
-from matmill._call.call import Call
 from matmill._call.dispatch import OPERATOR, dispatch_level
-from matmill._call.loss_rows import Criterion
-from matmill._ops import flops
-from matmill._ops.schemas import LIBRARY, OPTIONS, define
+from matmill._call.loss_rows import losses_of
+from matmill._fused.loss_operators import (
+    BACKWARD,
+    FORWARD,
+    TENSORS,
+    Loss,
+    arguments_of,
+    differentiable,
+    from_arguments,
+    tensors_of,
+)
+from matmill._ops.autograd import Node
 from matmill._torch_internals import (
     disable_autocast,
     forward_state,
     has_transforms,
+    is_legacy_batched,
     is_sole_owner,
     release_saved_tensors,
 )
 
-
-class Loss(NamedTuple):
-    product: Call  # of `linear`
-    target: Tensor
-    criterion: Criterion
-
-
-# Each of the three operators begins with these arguments.
-TENSORS = 8
-SHARED = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? weight_scale, Tensor? scales, Tensor? zeros, "
-    "Tensor? global_scale, str? format, SymInt group_size, SymInt in_features, int ignore_index, "
-    "float label_smoothing, float? softcap, float scale, SymInt first_class, SymInt classes"
-)
-_SHARED_COUNT = SHARED.count(",") + 1
-# The statistics, the sum of the losses, and its unrounded gradients. One that is not wanted is empty.
-FORWARD = define(f"loss_forward({SHARED}, bool[] wanted, {OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
-# The gradients, from those of the statistics.
-BACKWARD = define(f"loss_backward({SHARED}, bool[] wanted, Tensor gradient, {OPTIONS}) -> (Tensor, Tensor, Tensor)")
-
-
-def arguments_of(loss: Loss, *own: Any) -> tuple[Any, ...]:
-    p = loss.product
-    tensors = p.a, p.b, p.bias, loss.target, p.b_scale, p.scales, p.zeros, p.global_scale
-    return *tensors, p.format, p.group_size, p.in_features, *loss.criterion, *own, *p.options
-
-
-def from_arguments(arguments: Sequence[Any], count: int) -> tuple[Any, ...]:
-    """The Loss, and the `count` arguments that are the operator's own. torch leaves out options with their defaults."""
-    x, weight, bias, target, weight_scale, scales, zeros, global_scale = arguments[:TENSORS]
-    format, size, k, *rest = arguments[TENSORS:_SHARED_COUNT]
-    given = arguments[_SHARED_COUNT + count :]
-    product = Call(
-        x, weight, bias=bias, b_scale=weight_scale, scales=scales, zeros=zeros, global_scale=global_scale, linear=True,
-        format=format, group_size=size, in_features=k, options=(*given, *Call().options[len(given) :]),
-    )  # fmt: skip
-    return Loss(product, target, Criterion(*rest)), *arguments[_SHARED_COUNT : _SHARED_COUNT + count]
-
-
-def differentiable(product: Call) -> tuple[Any, ...]:
-    return product.a, product.b, product.bias
-
-
-def losses_of(statistics: Tensor) -> Tensor:
-    peak, total, picked = statistics.unbind()
-    return (peak - picked) + total
-
-
-def _or_empty(gradients: loss_chunks.Gradients, beside: Tensor) -> list[Tensor]:
-    return [beside.new_empty(0) if each is None else each for each in gradients]
-
-
-def _forward(compute: Any, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    loss, wanted = from_arguments(arguments, 1)
-    statistics, gradients = compute(*loss, wanted)
-    return statistics, losses_of(statistics).sum(), *_or_empty(gradients, statistics)
-
-
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    loss, wanted, gradient = from_arguments(arguments, 2)
-    factors, power = gradient[1:].contiguous(), gradient.new_ones(())
-    if loss.product.a.dtype is torch.float16 and factors.numel():  # whose range is too short for any but these
-        power = torch.ldexp(power, torch.frexp(factors.abs().amax()).exponent.clamp_(-126, 127))
-        factors = factors / power
-    _, gradients = loss_chunks.run(loss.product, loss.target, loss.criterion, wanted, factors)
-    pairs = zip(gradients, differentiable(loss.product), strict=True)
-    rounded = [None if sums is None else loss_rows.rescale(sums, power, x.dtype, True) for sums, x in pairs]
-    return tuple(_or_empty(rounded, gradient))
-
-
-def _backward_without_data(*arguments: Any) -> tuple[Tensor, ...]:
-    loss, wanted, gradient = from_arguments(arguments, 2)
-    pairs = zip(differentiable(loss.product), wanted, strict=True)
-    return tuple(_or_empty([x.new_empty(x.shape) if wants else None for x, wants in pairs], gradient))
-
-
-def _results_without_data(product: Call, target: Tensor, criterion: Criterion, wanted: Sequence[bool]) -> Any:
-    return loss_chunks.empty_results(product, wanted)
-
-
-def _operations(x: Any, weight: Any, *rest: Any, **_: Any) -> Any:
-    """For the flop counter, which gives shapes: the logits, and the gradients of x and the weight."""
-    return 2 * x[0] * x[1] * weight[0] * (1 + sum(rest[_SHARED_COUNT - 2][:2]))
-
-
-flops.add(FORWARD, _operations)
-flops.add(BACKWARD, _operations)
-LIBRARY.impl(FORWARD, lambda *arguments: _forward(loss_chunks.run, arguments), "CompositeExplicitAutograd")
-LIBRARY.impl(BACKWARD, _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(FORWARD, lambda *arguments: _forward(_results_without_data, arguments), lib=LIBRARY)
-torch.library.register_fake(BACKWARD, _backward_without_data, lib=LIBRARY)
+_NONE_WANTED = [False] * 3
 
 
 def _refuse(what: str) -> NoReturn:
@@ -149,14 +68,26 @@ class _Final(_Function):
         _refuse("second derivatives")
 
 
-def _final(gradients: Sequence[Any], *causes: Tensor) -> list[Any]:
-    return [_Final.apply(x, *causes) if x is not None and torch.is_grad_enabled() else x for x in gradients]
+def _final(gradients: Sequence[Any], *causes: Tensor) -> Sequence[Any]:
+    if not torch.is_grad_enabled():
+        return gradients
+    return [x if x is None else _Final.apply(x, *causes) for x in gradients]
 
 
-def _compute(inputs: Sequence[Any], wanted: Sequence[bool]) -> Any:
-    """The results of FORWARD, which costs as much as a small loss, and so is called only if torch must see it."""
-    arguments = inputs[-1](inputs[:TENSORS], wanted)
-    return FORWARD(*arguments) if dispatch_level(tuple(inputs[:TENSORS])) else _forward(loss_chunks.run, arguments)
+def _over(x: Tensor, count: int) -> Tensor:
+    return x if count == 1 else x / count
+
+
+def _compute(loss: Loss, wanted: Sequence[bool], count: int = 1) -> tuple[Tensor, Tensor, Sequence[Tensor | None]]:
+    """The results of FORWARD, with the sum over `count`.
+
+    The operator costs as much as a small loss, and so is called only if torch must see it.
+    """
+    if dispatch_level(tensors_of(loss)):
+        statistics, total, *sums = FORWARD(*arguments_of(loss, list(wanted)))
+        return statistics, _over(total, count), [x if wants else None for x, wants in zip(sums, wanted, strict=True)]
+    statistics, gradients = loss_chunks.run(loss.product, loss.target, loss.criterion, wanted)
+    return statistics, loss_rows.add_losses(statistics, count), gradients
 
 
 class _Statistics(_Function):
@@ -164,7 +95,7 @@ class _Statistics(_Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Any:
-        return _compute(inputs, [False] * 3)[0]
+        return _compute(*from_arguments(inputs[-1](inputs[:TENSORS], _NONE_WANTED), 1))[0]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -181,57 +112,62 @@ class _Statistics(_Function):
         return *_final(found, statistics, gradients[0]), *[None] * (TENSORS - 2)
 
 
-def _scaled(sums: Tensor, factor: Tensor, dtype: torch.dtype, is_last: bool) -> Tensor:
-    """A hook on saved tensors may have kept the sums."""
-    if dispatch_level((sums, factor)) == OPERATOR:
-        return (sums * factor).to(dtype)
-    return loss_rows.rescale(sums, Tensors.view("the gradient", factor), dtype, is_last and is_sole_owner(sums))
+def _factor(gradient: Tensor, count: int) -> Any:
+    """As `loss_rows.rescale` takes it. Only the CPU has a count other than 1."""
+    gradient = Tensors.view("the gradient", gradient)
+    return gradient.item() / count if gradient.is_cpu else gradient.detach()
 
 
-class _Sum(torch.autograd.Function):
-    """Its inputs are those of `_Statistics`. No transform sees it."""
+class _Sum(Node):
+    """Of the losses, over a count. Its other inputs are those that `differentiable` gives. No transform sees it.
 
-    apply: Callable[..., Tensor]
+    The statistics are a second result only for `_final`, as the caller may change the first in place.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        wanted = list(ctx.needs_input_grad[:3])
-        _, total, *sums = _compute(inputs, wanted)
-        ctx.dtypes = [x.dtype if wants else None for x, wants in zip(inputs, wanted, strict=False)]
-        ctx.save_for_backward(*sums, total)
-        return total
+    def forward(ctx: Any, loss: Loss, count: int, *tensors: Any) -> Any:
+        statistics, total, sums = _compute(loss, ctx.needs_input_grad[2:], count)
+        ctx.count, ctx.dtypes = count, [None if x is None else x.dtype for x in tensors]
+        ctx.save_for_backward(*sums, statistics)
+        ctx.set_materialize_grads(False)
+        return total, statistics
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        *sums, total = ctx.saved_tensors
-        if is_last := dispatch_level(tuple(sums)) != OPERATOR and release_saved_tensors(ctx):
-            sums = [x.detach() for x in sums]  # so that whoever holds the same tensors counts as another owner
-        with torch.no_grad():
-            pairs = zip(sums, ctx.dtypes, strict=True)
-            found = [dtype and _scaled(x, gradients[0], dtype, is_last) for x, dtype in pairs]
-        return *_final(found, total, gradients[0]), *[None] * (TENSORS - 2)
+        if (gradient := gradients[0]) is None:
+            return (None,) * len(ctx.needs_input_grad)
+        *sums, statistics = ctx.saved_tensors
+        if dispatch_level((gradient, *sums)) == OPERATOR or is_legacy_batched(gradient):
+            with torch.no_grad():
+                factor = _over(gradient, ctx.count)
+                found = [x if x is None else (x * factor).to(dtype) for x, dtype in zip(sums, ctx.dtypes, strict=True)]
+        else:
+            factor, is_last = _factor(gradient, ctx.count), release_saved_tensors(ctx)
+            found = []
+            for dtype in ctx.dtypes:
+                x = sums.pop(0)
+                if is_own := is_last and x is not None and x.dtype is dtype:
+                    x = x.detach()  # so that a hook that has kept the very same tensor counts as another owner
+                found.append(x if x is None else loss_rows.rescale(x, factor, dtype, is_own and is_sole_owner(x)))
+        return None, None, *_final(found, statistics, gradient)
 
     jvp = staticmethod(_Function.jvp)
 
 
-def _inputs(loss: Loss) -> tuple[Any, ...]:
-    arguments, options = arguments_of(loss), loss.product.options
-    settings = arguments[TENSORS:_SHARED_COUNT]
-    return *arguments[:TENSORS], lambda tensors, *own: (*tensors, *settings, *own, *options)
-
-
 def statistics(loss: Loss) -> Tensor:
     """Those of _call/loss_rows.py. Whatever is made of them must depend on peak and total only through their sum."""
-    return _Statistics.apply(*_inputs(loss))
+    options = loss.product.options
+    settings = arguments_of(loss)[TENSORS : -len(options)]
+    return _Statistics.apply(*tensors_of(loss), lambda tensors, *own: (*tensors, *settings, *own, *options))
 
 
-def total(loss: Loss) -> Tensor:
-    """The sum of the losses. Under a transform, a tensor does not tell whether it needs a gradient."""
+def total(loss: Loss, count: int = 1) -> Tensor:
+    """The sum of the losses, over `count`. Under a transform, a tensor does not tell whether it needs a gradient."""
     if has_transforms():
-        return losses_of(statistics(loss)).sum()
+        return _over(losses_of(statistics(loss)).sum(), count)
     if torch.is_grad_enabled() or forward_state._current_level >= 0:  # a tangent is refused there
-        return _Sum.apply(*_inputs(loss))
-    return _compute(_inputs(loss), [False] * 3)[1]  # type: ignore[no-any-return]
+        return _Sum.apply(loss, count, *differentiable(loss.product))[0]  # type: ignore[no-any-return]
+    return _compute(loss, _NONE_WANTED, count)[1]
 
 
 def mean(total: Tensor, count: Tensor) -> Tensor:

@@ -20,11 +20,13 @@ def checked_settings(reduction: Any, ignore_index: Any, label_smoothing: Any, so
     if not (isinstance(reduction, str) and reduction in REDUCTIONS):
         error = ValueError if isinstance(reduction, str) else TypeError
         raise error(f"reduction is {reduction!r}, but must be 'mean', 'sum' or 'none'")
-    if isinstance(ignore_index, bool) or not isinstance(ignore_index, (Integral, torch.SymInt)):
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, (int, Integral, torch.SymInt)):
         raise TypeError(f"ignore_index is a {type(ignore_index).__name__}, but must be a whole number")
     if not -(2**63) <= (ignore_index := int(ignore_index)) < 2**63:
         raise ValueError(f"ignore_index is {ignore_index}, but must fit into int64")
-    if not 0 <= (label_smoothing := number("label_smoothing", label_smoothing)) <= 1:
+    if type(label_smoothing) is not float:
+        label_smoothing = number("label_smoothing", label_smoothing)
+    if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
     if softcap is not None and not 2.0**-64 <= (softcap := number("softcap", softcap)) <= 2.0**64:
         rule = "from 2^-64 to 2^64" if 0 < softcap < math.inf else "positive and finite"

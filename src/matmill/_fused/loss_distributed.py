@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from matmill._call.call import names
+from matmill._call.loss_rows import losses_of
 from matmill._fused import loss_autograd
-from matmill._fused.loss_autograd import Loss
+from matmill._fused.loss_operators import Loss, differentiable
 from matmill._ops import distributed
 from matmill._ops.distributed import Crossing
 from matmill._ops.fake import Axis, is_one
@@ -51,7 +52,7 @@ def reduced(loss: Loss, reduction: str) -> Any:
     product, target, criterion = loss
     if product.format is not None:
         raise NotImplementedError("a packed weight takes no DTensors; pass x.to_local() and target.to_local()")
-    if not any(isinstance(each, DTensor) for each in loss_autograd.differentiable(product)):
+    if not any(isinstance(each, DTensor) for each in differentiable(product)):
         raise TypeError("target is a DTensor and x is not; distribute x and weight over the same mesh")
     distributed.check_mesh(zip(names(product), product, strict=False))
     mesh, shape = product.a.device_mesh, target.shape
@@ -78,7 +79,7 @@ def reduced(loss: Loss, reduction: str) -> Any:
         powers, picked = _joined(sums, _crossing(mesh, (2, *shape), ["k", *tokens], splits), of_classes).unbind()
         losses = ((highest - picked) + powers.log()).where(is_counted, 0)
     elif reduction == "none":
-        losses = loss_autograd.losses_of(loss_autograd.statistics(local)).view(own.shape)
+        losses = losses_of(loss_autograd.statistics(local)).view(own.shape)
     else:
         losses = loss_autograd.total(local)
     if reduction == "none":

@@ -33,11 +33,7 @@ def before_k(key: Any, rank: int, k: int, transposed: bool) -> list[Any]:
     return entries
 
 
-def select(x: Tensor, entries: list[Any]) -> Tensor:
-    return x[tuple(entries)]
-
-
 def select_broadcast(x: Tensor, entries: list[Any]) -> Tensor:
     """Of a tensor that broadcasts to (..., N, 1), and still does afterwards."""
     own = entries[len(entries) + 1 - x.dim() :]
-    return select(x, [e if size != 1 else 0 if _is_one(e) else _WHOLE for e, size in zip(own, x.shape, strict=False)])
+    return x[tuple([e if size != 1 else 0 if _is_one(e) else _WHOLE for e, size in zip(own, x.shape, strict=False)])]

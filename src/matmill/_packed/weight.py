@@ -144,7 +144,7 @@ class PackedWeight(Packed):
         """An expert, or some experts or rows. Numbers and slices give views."""
         codes, scales, zeros, global_scale = self._tensors
         entries = indexing.before_k(key, codes.dim(), self._in_features, self._transposed)
-        selected = _each(lambda x: indexing.select(x, entries), (codes, scales, zeros, None))
+        selected = _each(lambda x: x[tuple(entries)], (codes, scales, zeros, None))
         if global_scale is not None:
             global_scale = indexing.select_broadcast(global_scale, entries)
         return self._with((selected[0], selected[1], selected[2], global_scale))

@@ -10,15 +10,12 @@ from torch import Tensor
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._plan.operands import CODE_VALUES
 from matmill._plan.problem import ceil_div
-from matmill.nn._formats.format import Format, Settings, Stored, as_bytes, setting
+from matmill.nn._formats.format import Format, Settings, Stored, setting
+from matmill.nn._formats.reordering import as_bytes, swap_nibbles
 from matmill.nn._formats.rows import Rows, spread
 
 _STATE = ".quant_state.bitsandbytes__nf4"
 _FLOAT32 = (torch.float32,)
-
-
-def _swapped(codes: Tensor) -> Tensor:
-    return (codes >> 4).add_(codes, alpha=16)
 
 
 def _table() -> Tensor:
@@ -48,6 +45,12 @@ def _scales(stored: Stored, state: dict[str, Any], count: int) -> Tensor:
     return (values * spread(peaks, size, count, 0)).add_(state["nested_offset"])
 
 
+def _narrowed(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """In that type if they all fit it, as the largest values of a 16-bit weight do."""
+    narrow = scales.to(dtype)
+    return narrow if torch.equal(narrow.float(), scales) else scales
+
+
 class Bitsandbytes(Format):
     NAME, PARTS = "bitsandbytes' NF4", (".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", _STATE)
 
@@ -68,9 +71,10 @@ class Bitsandbytes(Format):
         storage = stored.get("", (torch.uint8, torch.int8, *WIDE_FLOATS))
         words = stored.get("", (storage.dtype,), (count := n * k // 2 // storage.itemsize, 1), (1, count), (count,))
         scales = _scales(stored, state, n * k // size).view(n, -1)
-        if state["nested_offset"] is None and stored.dtype.itemsize == 2 and scales.to(stored.dtype).eq(scales).all():
-            scales = scales.to(stored.dtype)  # as they were the largest values of a 16-bit weight
-        return stored.rows("nf4", size, stored.rewritten(_swapped, as_bytes(words.flatten()).view(n, -1), 0, n), scales)
+        if state["nested_offset"] is None and stored.dtype.itemsize == 2:
+            scales = _narrowed(scales, stored.dtype)
+        codes = swap_nibbles(as_bytes(words.flatten()).view(n, -1).to(stored.device))
+        return stored.rows("nf4", size, codes, scales)
 
 
 def tensors(rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -78,7 +82,7 @@ def tensors(rows: Rows, dtype: torch.dtype) -> dict[str, Tensor]:
     state = {"quant_type": "nf4", "blocksize": rows.encoding.group_size, "shape": rows.shape}
     text = json.dumps(state | {"dtype": str(dtype).removeprefix("torch.")})
     return {
-        "": _swapped(rows.codes).reshape(-1, 1),
+        "": swap_nibbles(rows.codes).reshape(-1, 1),
         ".absmax": rows.scales.float().flatten(),
         ".quant_map": _table(),
         _STATE: torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu"),

@@ -10,16 +10,8 @@ from torch import Tensor, nn
 from matmill._call import decoding
 from matmill._call.decoding import WIDE_FLOATS
 from matmill._plan.problem import ceil_div
-from matmill.nn._formats.format import (
-    Format,
-    Settings,
-    Stored,
-    as_bytes,
-    block_setting,
-    check_order,
-    setting,
-    unpacked,
-)
+from matmill.nn._formats.format import Format, Settings, Stored, block_setting, check_order, setting
+from matmill.nn._formats.reordering import as_bytes, unpacked
 from matmill.nn._formats.rows import Rows, divides, group_sizes, spread
 
 Block = tuple[int | None, int | None]  # the rows and the columns that share a scale; None is all
@@ -76,7 +68,7 @@ def _zeros(stored: Stored, weights: Settings, n: int, block: Block) -> Tensor | 
     else:
         k, rows = stored.in_features, ceil_div(n, block[0] or n)
         words = stored.get(part, (torch.int32,), (ceil_div(rows * bits, 32), ceil_div(k, block[1] or k)))
-        zeros = spread(unpacked(words.T, bits, rows).T, block[0] or n, n, 0)
+        zeros = spread(unpacked(words, bits, rows), block[0] or n, n, 0)
     if is_symmetric and not (zeros == 1 << bits - 1).all():
         stored.refuse("has zero points, but its config says that it is symmetric")
     return None if is_symmetric else zeros

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from matmill._call.decoding import WIDE_FLOATS, scale_values
-from matmill.nn._formats.format import Format, Settings, Stored, as_bytes, block_setting, setting
+from matmill.nn._formats.format import Format, Settings, Stored, block_setting, setting
+from matmill.nn._formats.reordering import as_bytes
 from matmill.nn._formats.rows import Rows
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)

@@ -1,14 +1,13 @@
 """What the readers of all formats share: checked access to the settings and the tensors of a checkpoint."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from matmill._call import decoding
 from matmill._packed.checks import one_of
 from matmill._plan.problem import ceil_div
 from matmill.nn._eight_bit import DTYPES
@@ -19,7 +18,6 @@ Shape = Sequence[int | None]  # None is any size
 Settings = Mapping[str, Any]
 # Tensors for quantizing activations and the KV cache, in any format.
 PASSED_OVER = re.compile(r"\.((input|output|activation)|q|k|v|kv|kv_cache|prob)_(global_scale|scale|zero_point)$")
-_PIECE_BYTES = 2**21
 
 
 def setting(settings: Any, name: str, default: Any, *allowed: Any) -> Any:
@@ -41,7 +39,7 @@ def block_setting(settings: Settings, name: str, default: Any) -> tuple[int, int
 
 
 def key_of(weight_key: str, part: str) -> str:
-    """A part that begins with a letter lies beside the weight. Any other continues the weight's name."""
+    """Of "up.weight", the part "scales" is "up.scales", and one like "_scale" is "up.weight_scale"."""
     return weight_key.removesuffix("weight") + part if part[:1].isalpha() else weight_key + part
 
 
@@ -78,23 +76,9 @@ class Stored(NamedTuple):
         (*experts, n), k = rows, self.in_features
         height, width = block[0] or n, block[1] or k
         shape = (*experts, ceil_div(n, height), ceil_div(k, width))
-        x = self.get(part, dtypes, shape, *([shape[:-1], shape[:-2]][: 1 + (shape[-2] == 1)] if shape[-1] == 1 else ()))
+        squeezed = [shape[:-axes] for axes in (1, 2) if set(shape[-axes:]) == {1}]  # as some writers store them
+        x = self.get(part, dtypes, shape, *squeezed)
         return spread(x.reshape(shape), height, n, -2)
-
-    def rewritten(self, function: Callable[[Tensor], Tensor], source: Tensor, axis: int, n: int) -> Tensor:
-        """The n rows of bytes that `function` makes, on the device. They follow that axis of the source.
-
-        On a CPU most of the time would go to page faults. So it works in pieces, and takes NumPy's huge pages.
-        """
-        if (source := source.to(self.device)).device.type != "cpu" or source.nbytes <= _PIECE_BYTES:
-            return function(source)
-        step = ceil_div(source.shape[axis], 32 * ceil_div(source.nbytes, _PIECE_BYTES)) * 32
-        codes, start = None, 0
-        for piece in map(function, source.split(step, axis)):
-            codes = torch.from_numpy(numpy.empty((n, piece.shape[1]), numpy.uint8)) if codes is None else codes
-            codes[start : (start := start + len(piece))] = piece
-        assert codes is not None
-        return codes
 
     def rows(self, scheme: str, group_size: int | None, *tensors: Any) -> Rows:
         """In groups that our kernels take. None is the row."""
@@ -107,16 +91,6 @@ class Stored(NamedTuple):
 
 def _fits(found: Sequence[int], wanted: Shape) -> bool:
     return len(found) == len(wanted) and all(b in (None, a) for a, b in zip(found, wanted, strict=True))
-
-
-def as_bytes(words: Tensor) -> Tensor:
-    """The last dimension grows. torch checks its stride even where its size is 1."""
-    return words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
-
-
-def unpacked(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first fields of int32 words along the last dimension, from the low bits up, as uint8."""
-    return decoding.unstored(as_bytes(words), f"int{bits}", count)[..., :count]
 
 
 def check_order(stored: Stored, part: str, group_size: int) -> None:

@@ -3,6 +3,7 @@
 Each tensor has a row for each of the weight's, so weights are stacked, joined and split just as their tensors are.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,20 @@ class Rows(NamedTuple):
     def kind(self) -> tuple[Any, ...]:
         """The same for weights that can be joined."""
         return self.encoding, *(None if x is None else x.dtype for x in self.tensors)
+
+
+def _is_finite(scales: Tensor) -> bool:
+    """It reads them once. The codes of NaN in the 8-bit types are the largest of a signed or an unsigned byte."""
+    if scales.itemsize > 1:
+        return all(map(math.isfinite, scales.aminmax()))
+    kinds = (torch.uint8,) if scales.dtype is torch.uint8 else (torch.uint8, torch.int8)
+    return all(int(scales.view(kind).max()) < torch.iinfo(kind).max for kind in kinds)
+
+
+def has_finite_scales(rows: Rows) -> bool:
+    """The global scale divides."""
+    factors = rows.scales, *(() if rows.global_scale is None else (rows.global_scale.reciprocal(),))
+    return all(_is_finite(x) for x in factors if x.numel())
 
 
 def spread(x: Tensor, times: int, size: int, axis: int) -> Tensor:

@@ -169,10 +169,10 @@ def _load_base(name: Any, quantize: Scheme | None, skip: Any, group_size: int | 
 
 
 def _finish(model: Any, order: Order) -> None:
-    """Converts the wide layers, and moves them to where they belong. A quantized weight is buffers."""
-    (quantize, skip, group_size, *_), devices = order.request, set((order.device_map or {}).values())
+    """Converts the wide layers, and moves them to where they belong. Quantized weights are offloaded as buffers."""
+    request, devices = order.request, set((order.device_map or {}).values())
     if len(devices) == 1 and devices != {"disk"}:
         model.to(devices.pop())
-    convert(model, quantize=quantize, skip=skip, group_size=group_size)  # type: ignore[arg-type]
+    convert(model, quantize=request.quantize, skip=request.skip, group_size=request.group_size)  # type: ignore[arg-type]
     if devices:
-        accelerate_dispatch(model, None, order.device_map, order.request.offload_folder, None, True)
+        accelerate_dispatch(model, None, order.device_map, request.offload_folder, None, True)

@@ -5,89 +5,29 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
-from transformers.quantizers.quantizers_utils import should_convert_module
 
-from matmill._call.arrays import ORDINARY_TENSORS
-from matmill.nn._experts.interface import follows_interface
-from matmill.nn._experts.weights import taken_apart
 from matmill.nn._formats import bitsandbytes, compressed_writer, gpt_oss
 from matmill.nn._formats.compressed_writer import Scheme, scheme_of
-from matmill.nn._formats.rows import REGROUPED, SHORT_GROUPS, Rows, gathered, in_groups_of, rows_of
-from matmill.nn._inputs import place_of
-from matmill.nn._layers import is_conv1d, loaded_class, plain_class
-from matmill.nn._libraries import HoldsCodes
+from matmill.nn._formats.rows import REGROUPED, SHORT_GROUPS, Rows, in_groups_of
 from matmill.nn._pretrained.contents import is_transposed, owner_of
+from matmill.nn._pretrained.inventory import (
+    Inventory,
+    Tensors,
+    check_bitsandbytes,
+    check_compressed,
+    inventory_of,
+    refuse,
+)
 from matmill.nn._pretrained.routes import Routes
 
-Tensors = dict[str, Tensor]
 _ALL_EXPERTS = r"re:.*experts\.\d+\..*"  # transformers knows the experts' group by such a pattern
 _HEADS = ("lm_head", "score", "classifier", "qa_outputs")
-
-
-def _refuse(name: str, reason: str) -> NoReturn:
-    raise ValueError(
-        f"save_pretrained cannot write {name.removesuffix('.weight')}, as {reason}. Nothing has been written. Save "
-        "model.state_dict() instead, with torch.save or safetensors, or keep that weight wide with `skip`"
-    )
-
-
-class _Model(NamedTuple):
-    """Its weights have the keys that they would have if they were wide."""
-
-    model: Any
-    weights: dict[str, Rows]
-    wide: Tensors
-
-    def experts(self) -> dict[str, Rows]:
-        return {key: rows for key, rows in self.weights.items() if len(rows.shape) == 3}
-
-    def layers(self) -> dict[str, Rows]:
-        return {key: rows for key, rows in self.weights.items() if len(rows.shape) == 2}
-
-    def wide_layers(self) -> list[str]:
-        """The names of all that some reader takes for a linear layer, which a router may be."""
-        modules = ((name, each) for name, each in self.model.named_modules() if not isinstance(each, nn.Embedding))
-        return [name for name, each in modules if (x := each._parameters.get("weight")) is not None and x.dim() == 2]
-
-    def wide_experts(self) -> list[str]:
-        return [
-            name for name, x in self.model.named_modules() if follows_interface(x) and not isinstance(x, HoldsCodes)
-        ]
-
-
-def _taken_apart(model: Any, state: Tensors) -> _Model:
-    weights, owners = {}, dict[Any, str]()
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, loaded_class("peft.tuners.tuners_utils", "BaseTunerLayer")):
-            _refuse(name, "it has an adapter, which PEFT's own save_pretrained writes and its merge_and_unload merges")
-        if vars(module).get("hf_quantizer") is not None:
-            _refuse(name or "the model", "transformers' quantizer still has some of its layers, and matmill others")
-        if not isinstance(module, HoldsCodes):
-            continue
-        try:
-            found = module.take_from(state, f"{name}.")
-        except KeyError as error:
-            _refuse(name, f"the given state_dict lacks {error}")
-        for own_name, weight in found.items():
-            key, codes = f"{name}.{own_name}", taken_apart(weight)[1][0]
-            if type(codes) not in ORDINARY_TENSORS or codes.is_meta:
-                _refuse(key, "it is sharded, or on the meta device")
-            if (other := owners.setdefault(place_of(codes), name)) != name:
-                _refuse(key, f"it is tied to {other}, and no public format ties quantized weights")
-            weights[key] = rows_of(weight)
-            _, size, k = weights[key].encoding
-            if k % size:
-                _refuse(key, f"its groups of {size} do not divide its {k} inputs")
-    for key in model._keys_to_ignore_on_save or ():
-        state.pop(key, None)
-    return _Model(model, weights, remove_tied_weights_from_state_dict(state, model))
 
 
 @contextlib.contextmanager
@@ -101,7 +41,7 @@ def _usual_names(model: Any) -> Iterator[None]:
             model._weight_conversions = own
 
 
-def _renamings(whole: _Model) -> dict[str, str] | None:
+def _renamings(whole: Inventory) -> dict[str, str] | None:
     """The key that each layer's weight has on the hub. None if some are joined or split there."""
     names = [*(key.removesuffix(".weight") for key in whole.layers()), *whole.wide_layers()]
     probes = {
@@ -112,7 +52,7 @@ def _renamings(whole: _Model) -> dict[str, str] | None:
     return found if found.keys() >= whole.layers().keys() else None
 
 
-def _renamed_wide(whole: _Model) -> Tensors:
+def _renamed_wide(whole: Inventory) -> Tensors:
     """Wide experts stay stacked, as transformers 5.17 would silently drop single ones in a quantized checkpoint."""
     modules = tuple(f"{name}." for name in whole.wide_experts())
     stacked = {key: x for key, x in whole.wide.items() if key.startswith(modules)}
@@ -124,7 +64,7 @@ def _are_linear_layers(experts: nn.Module) -> bool:
     return not is_transposed(experts) and not experts.has_bias
 
 
-def _one_by_one(whole: _Model) -> dict[str, Rows]:
+def _one_by_one(whole: Inventory) -> dict[str, Rows]:
     """Each expert's matrices, by the keys that they have on the hub.
 
     Each conversion walks the whole model, so one takes the codes of all the layers, another their scales, and so on.
@@ -141,37 +81,11 @@ def _one_by_one(whole: _Model) -> dict[str, Rows]:
             pieces[way.key].append(each)
     for key, rows in whole.experts().items():
         if not pieces[key] or sum(parts[0][each].numel() for each in pieces[key]) != rows.codes.numel():
-            _refuse(key, "the checkpoints of this model do not hold its experts as linear layers")
+            refuse(key, "the checkpoints of this model do not hold its experts as linear layers")
         for each in pieces[key]:  # transformers 5.17 drops every axis of size 1
             own: Any = (part[each].reshape(len(parts[0][each]), -1) if each in part else None for part in parts)
             found[each] = Rows(rows.encoding, *own)
     return found
-
-
-def _check_bitsandbytes(whole: _Model, wide: list[str]) -> None:
-    passed_over = [*wide, *(whole.model._keep_in_fp32_modules or ())]
-    for key, rows in whole.weights.items():
-        if rows.encoding.scheme != "nf4":
-            _refuse(key, f"it is {rows.encoding.scheme!r} and others are 'nf4', which no one format holds together")
-        if rows.encoding.group_size not in (64, 128):
-            _refuse(key, f"its {rows.shape[-1]} inputs are fewer than a block of bitsandbytes has")
-    for key in whole.layers():
-        cls: Any = plain_class(type(owner_of(whole.model, key)[0]))
-        if not (cls is nn.Linear or is_conv1d(cls or type)) or not should_convert_module(key[:-7], passed_over):
-            _refuse(key, "transformers would not load it as a layer of bitsandbytes")
-
-
-def _check_compressed(whole: _Model) -> None:
-    for key, rows in whole.weights.items():
-        scheme, size, k = rows.encoding
-        if is_conv1d(type(owner_of(whole.model, key)[0])):
-            _refuse(key, "compressed-tensors has no Conv1D layers")
-        if scheme in ("mxfp4", "nvfp4") and k % (size := scheme_of(rows).group_size or k):
-            _refuse(key, f"its groups of {size} do not divide its {k} inputs")
-        if scheme == "nvfp4" and len(rows.shape) == 3:
-            _refuse(key, "transformers would silently misread experts in NVFP4")
-        if rows.global_scale is not None and gathered(rows.global_scale, rows.shape[0], 0) is None:
-            _refuse(key, "its rows have several global scales")
 
 
 def _in_like_groups(weights: dict[str, Rows]) -> tuple[dict[str, Rows], dict[str, Scheme]]:
@@ -187,7 +101,7 @@ def _in_like_groups(weights: dict[str, Rows]) -> tuple[dict[str, Rows], dict[str
     return found, schemes
 
 
-def _needs_wide_weights(whole: _Model) -> bool:
+def _needs_wide_weights(whole: Inventory) -> bool:
     """Whether transformers would fail while it loads packed layers, as it initializes them through their parents."""
     try:
         with torch.device("meta"):
@@ -200,7 +114,7 @@ def _needs_wide_weights(whole: _Model) -> bool:
     return False
 
 
-def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, list[str]], wide: list[str]) -> Any:
+def _as_compressed(whole: Inventory, matrices: dict[str, Rows], names: dict[str, list[str]], wide: list[str]) -> Any:
     """`names` has those by which a config may call each layer."""
     matrices, schemes = _in_like_groups(matrices)
     layers: dict[Scheme, list[str]] = defaultdict(list)
@@ -211,7 +125,7 @@ def _as_compressed(whole: _Model, matrices: dict[str, Rows], names: dict[str, li
         targets[first] = ["Linear"]
     of_experts = {scheme: key for key, scheme in schemes.items() if key not in names}
     if len(of_experts) > 1:
-        _refuse(list(of_experts.values())[1], "transformers would silently read all experts with one scheme")
+        refuse(list(of_experts.values())[1], "transformers would silently read all experts with one scheme")
     groups = [*targets.items(), *((each, [_ALL_EXPERTS]) for each in of_experts if list(targets) != [each])]
     tensors = {
         key + part: x
@@ -236,20 +150,20 @@ def _for_other_heads(prefix: str, wide: list[str], names: dict[str, list[str]]) 
     return both_ways(wide) + heads, {key: both_ways(some) for key, some in names.items()}
 
 
-def _untying(whole: _Model) -> dict[str, Any]:
+def _untying(whole: Inventory) -> dict[str, Any]:
     """A head that was given a weight of its own, to be quantized, must not be tied again."""
     ties = whole.model.get_expanded_tied_weights_keys(all_submodels=True)
     if not (untied := [key for key in (*ties, *ties.values()) if key in whole.weights]):
         return {}
     if not ties.keys() <= whole.weights.keys() or whole.model.config.sub_configs:
-        _refuse(untied[0], "its config ties it to another weight")
+        refuse(untied[0], "its config ties it to another weight")
     return {"tie_word_embeddings": False}
 
 
 def published(model: Any, state: Tensors, wants_usual_names: bool) -> tuple[Tensors, dict[str, Any]]:
     """The tensors to write, and what to change in the config. It empties `state` of the quantized weights."""
     with _usual_names(model), torch.no_grad():
-        whole = _taken_apart(model, state)
+        whole = inventory_of(model, state)
         settings, schemes = _untying(whole), {rows.encoding.scheme for rows in whole.weights.values()}
         renamings = _renamings(whole) if wants_usual_names else None
         tensors = whole.wide if renamings is None else _renamed_wide(whole)
@@ -261,13 +175,13 @@ def published(model: Any, state: Tensors, wants_usual_names: bool) -> tuple[Tens
         names = {f"{own[-1]}.weight": own for own in (aliases(key.removesuffix(".weight")) for key in whole.layers())}
         wide, names = _for_other_heads(model.base_model_prefix, wide, names)
         if model.config.model_type == "gpt_oss" and schemes == {"mxfp4"} and not names and not whole.wide_experts():
-            _check_compressed(whole)
+            check_compressed(whole)
             own = {key + part: x for key, rows in whole.weights.items() for part, x in gpt_oss.tensors(rows).items()}
             return tensors | own, settings | {"quantization_config": gpt_oss.config(wide)}
         if "nf4" in schemes:
-            _check_bitsandbytes(whole, wide)
+            check_bitsandbytes(whole, wide)
         else:
-            _check_compressed(whole)
+            check_compressed(whole)
         matrices = dict(zip(names, whole.layers().values(), strict=True)) | _one_by_one(whole)
         if "nf4" in schemes:
             parts = {key: bitsandbytes.tensors(rows, model.dtype) for key, rows in matrices.items()}
