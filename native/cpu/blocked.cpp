@@ -23,6 +23,10 @@ namespace {
 // A matrix unit that has so few columns waits for memory alone. It reads a where it lies, in runs of this length.
 constexpr int STREAMING_COLUMNS = 64, STREAMING_BYTES = 8 << 10;
 
+// Beside a matrix unit, a thread keeps a packed b of this size. Its tasks can then be small, so none waits long for a
+// slow one.
+constexpr int KEPT_BYTES = 1 << 20, ROWS_BESIDE_KEPT = 64;
+
 // Where the rows of a are not contiguous, whole strips that have a multiple of this many rows are packed together.
 constexpr int TRANSPOSED_ROWS = 16;
 
@@ -33,8 +37,11 @@ struct Blocking {
   bool shares_a;            // between two sides, which otherwise share b
   bool carries;
   bool streams, reads_a_in_place;
+  bool keeps_b;              // for all of K, from one task of a thread to the next
+  bool sums_in_out, rounds;  // two shorter ways to a result that is just the sums
   bool turns;  // the sums of a strip are transposed before the epilogue, as the result has contiguous columns
-  i64 a_pitch, acc_pitch, side_bytes, a_offset, acc_offset, totals_offset, block_offset, turned_offset, scratch_bytes;
+  i64 b_pitch, a_pitch, acc_pitch, side_bytes, a_offset, acc_offset, totals_offset, block_offset, turned_offset,
+      scratch_bytes;
 };
 
 Blocking blocking_of(const Job& job) {
@@ -45,32 +52,44 @@ Blocking blocking_of(const Job& job) {
   const int columns_each = x.shares_a ? 2 : 1;  // of b, for a column of the result
   i64 parts_m = ceil_div(job.m, round_up(micro.block_rows, micro.tile_m)),
       parts_n = ceil_div(job.sides() * job.n * word, micro.block_row_bytes);
+  // A matrix unit that decodes its weight is faster with two tasks for each thread: by a quarter or more at 128 rows.
+  const int fewest_each = micro.is_matrix_unit && is_packed(job.matrices) && job.team.workers > 1 ? 2 : 1;
   for (;;) {  // split the longer side, until the threads have even shares or many tasks each
     x.block_m = round_up(ceil_div(job.m, parts_m), micro.tile_m);
     x.block_n = round_up(ceil_div(job.n, parts_n), micro.tile_n);
     const i64 tasks = job.batches() * parts_m * parts_n;
-    const bool is_even = tasks % job.team.workers == 0 && (!job.symmetric || job.team.workers == 1);
+    const bool is_even = tasks % job.team.workers == 0 && tasks >= fewest_each * job.team.workers &&
+                         (!job.symmetric || job.team.workers == 1);
     if (is_even || tasks >= (job.symmetric ? 8 : 6) * job.team.workers) break;
     ++(x.block_m > columns_each * x.block_n || x.block_n == micro.tile_n ? parts_m : parts_n);
   }
-  x.blocks_m = ceil_div(job.m, x.block_m);
   x.blocks_n = ceil_div(job.n, x.block_n);
   x.streams =
       micro.is_matrix_unit && x.block_n <= STREAMING_COLUMNS && job.a_is_words(micro) && !is_packed(job.matrices);
   x.slice_k = (x.streams ? STREAMING_BYTES : micro.depth_bytes) / word * micro.per_word;
   const i64 depth_bytes = micro.words(std::clamp<i64>(job.k, 1, x.slice_k)) * word;
   x.panels_n = std::min(x.block_n, micro.panel_bytes / depth_bytes / micro.tile_n * micro.tile_n);
+  const i64 panel_bytes = x.panels_n * depth_bytes, slices = ceil_div(job.k, x.slice_k);
+  x.keeps_b = micro.is_matrix_unit && job.team.workers > 1 && !job.team.seat && job.batches() == 1 &&
+              job.n <= x.panels_n && !x.shares_a && !job.symmetric && !is_packed(job.matrices) &&
+              slices * panel_bytes <= KEPT_BYTES;
+  if (x.keeps_b) x.block_m = std::min<i64>(x.block_m, ROWS_BESIDE_KEPT);
+  x.blocks_m = ceil_div(job.m, x.block_m);
+  x.b_pitch = x.keeps_b ? panel_bytes : 0;
   x.transposed_rows = std::lcm(micro.tile_m, TRANSPOSED_ROWS);
   x.keeps_a = x.block_n > x.panels_n || x.shares_a;
   x.keeps_acc = job.k > x.slice_k || job.sides() > 1;
   x.carries = job.carries(SECTION_K);
   x.reads_a_in_place = job.a_is_words(micro) && (micro.is_matrix_unit ? x.streams : !x.keeps_a);
   x.turns = micro.transpose_sums && job.matrices[OUT].row == 1 && job.matrices[OUT].column != 1 && !job.weave;
+  x.sums_in_out =
+      !x.keeps_acc && !micro.is_matrix_unit && job.only_writes(micro.accumulator) && job.n % micro.lanes == 0;
+  x.rounds = micro.round_sums && job.only_writes(DType::bfloat16);
   x.a_pitch = pitch_for(depth_bytes);
   x.acc_pitch = micro.is_matrix_unit ? pitch_for(x.panels_n * word) : round_up(x.panels_n * word, CACHE_LINE);
-  const i64 panel_bytes = x.panels_n * depth_bytes;
   const bool has_factors = job.packer(B, micro.packed).multiply_factored;
-  x.a_offset = round_up(panel_bytes + (has_factors ? factor_bytes(panel_bytes) : 0), CACHE_LINE);
+  x.a_offset =
+      round_up(std::max(panel_bytes, slices * x.b_pitch) + (has_factors ? factor_bytes(panel_bytes) : 0), CACHE_LINE);
   x.acc_offset = x.a_offset + (x.keeps_a ? x.block_m : x.transposed_rows) * x.a_pitch;
   x.side_bytes = (x.keeps_acc ? ceil_div(x.block_n, x.panels_n) * x.block_m : micro.tile_m) * x.acc_pitch;
   const i64 acc_bytes = job.sides() * x.side_bytes;
@@ -110,7 +129,7 @@ void finish_turned(const Job& job, const Blocking& x, Product product, i64 row, 
 
 // One slice of K for one side of a task's block. The last of them all finishes each strip while it is in the cache.
 void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int side, i64 row, i64 column, i64 k,
-                    char* scratch) {
+                    bool has_kept_b, char* scratch) {
   const MicroKernel& micro = job.micro();
   const Packer &a_packer = job.packer(A, micro.packed), &b_packer = job.packer(B, micro.packed);
   const Product product = whole.side(side);
@@ -120,6 +139,7 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
   const bool contiguous = product.matrices[A].column == 1;
   const int rows_per_pack = contiguous ? micro.tile_m : x.transposed_rows;
   const int source_step = CACHE_LINE / micro.word_bytes * micro.per_word * bytes_of(product.matrices[A].dtype);
+  char* const panels = scratch + k / x.slice_k * x.b_pitch;
   const Rows<char> packed_a = {scratch + x.a_offset, x.a_pitch};
   const auto acc_at = [&](i64 offset) { return Accumulators{scratch + offset, x.acc_pitch}; };
   const Accumulators all_acc = acc_at(x.acc_offset + side * x.side_bytes);
@@ -137,13 +157,14 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
     const int first = job.symmetric ? std::max<i64>(diagonal, 0) / rows_per_pack * rows_per_pack : 0;
     const int width = std::min(x.panels_n, columns - j);
     const i64 run_pitch = round_up(width, micro.tile_n) * (run / micro.per_word) * micro.word_bytes;
-    const bool has_a = j > 0 || (side > 0 && x.shares_a), has_b = side > 0 && !x.shares_a && width == columns;
+    const bool has_a = j > 0 || (side > 0 && x.shares_a),
+               has_b = has_kept_b || (side > 0 && !x.shares_a && width == columns);
     if (is_packed(product.matrices)) {
-      b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), scratch);
+      b_packer.decode_panels(packed_columns_of_b(product, column + j, k, width, depth), panels);
     } else if (!has_b) {
       for (int done = 0; done < depth; done += run)
         b_packer.pack_panels(columns_of_b(product, column + j, k + done, width, std::min(run, depth - done)),
-                             scratch + done / run * run_pitch);
+                             panels + done / run * run_pitch);
     }
     for (int i = first; i < rows; i += micro.tile_m) {
       const int height = std::min(micro.tile_m, rows - i);
@@ -160,21 +181,24 @@ void multiply_slice(const Job& job, const Blocking& x, const Product& whole, int
                           : Ahead{source_rows.from(micro.tile_m), contiguous ? source_step : 0};
       if (x.streams) {
         ahead = {{}, 0, in_place};
-      } else if (micro.is_matrix_unit && i + height == rows && j + width == columns) {  // on to the next slice
-        ahead = {{rows_of_a(product, row, k + depth, 0, 0).data, source.stride}, contiguous && !last ? source_step : 0};
+      } else if (micro.is_matrix_unit && i + height == rows && j + width == columns) {  // on to the next slice or task
+        const Slice next = last ? rows_of_a(whole, row + rows, 0, 0, 0) : rows_of_a(product, row, k + depth, 0, 0);
+        ahead = {{next.data, next.stride}, contiguous && (!last || x.keeps_b) ? source_step : 0};
       }
       const i64 acc_row = x.keeps_acc ? j / x.panels_n * x.block_m + i : 0;
-      const Accumulators acc = all_acc.from(acc_row);
+      const Accumulators acc = x.sums_in_out ? rows_of_out(whole, row + i, column + j) : all_acc.from(acc_row);
       if (scaled) {
-        multiply_scaled(job, height, width, words, a, {scratch, run_pitch},
+        multiply_scaled(job, height, width, words, a, {panels, run_pitch},
                         block_scales(product, row + i, column + j, k), acc_at(x.block_offset), acc, k > 0, ahead);
       } else {
-        multiply(height, used, words, a, scratch, acc, k > 0, ahead);
+        multiply(height, used, words, a, panels, acc, k > 0, ahead);
       }
       if (carries) job.sums().carry(height, used, acc, all_totals.from(acc_row), k >= SECTION_K);
       if (finishes && x.turns) {
         finish_turned(job, x, whole, row + i, column + j, height, used, sums.from(acc_row), scratch);
-      } else if (finishes) {
+      } else if (finishes && x.rounds) {
+        micro.round_sums(height, used, sums.from(acc_row), rows_of_out(whole, row + i, column + j));
+      } else if (finishes && !x.sums_in_out) {
         finish(whole, row + i, column + j, height, used, sums.from(acc_row), x.side_bytes);
       }
     }
@@ -187,14 +211,21 @@ void multiply_blocked(const Job& job) {
   const MicroKernel& micro = job.micro();
   const Blocking x = blocking_of(job);
   const i64 blocks = x.blocks_m * x.blocks_n;
-  run_tasks(job.batches() * blocks, job.team, x.scratch_bytes, [&](i64 task, char* scratch) {
-    const Product product = job.product(task / blocks);
-    const i64 block = task % blocks, row = block % x.blocks_m * x.block_m, column = block / x.blocks_m * x.block_n;
+  const auto tasks = [&](Range range, char* scratch) {
     if (micro.begin) micro.begin();
-    for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k)
-      for (int side = 0; side < job.sides(); ++side) multiply_slice(job, x, product, side, row, column, k, scratch);
+    for (i64 task = range.begin; task < range.end; ++task) {
+      const Product product = job.product(task / blocks);
+      const i64 block = task % blocks, row = block % x.blocks_m * x.block_m, column = block / x.blocks_m * x.block_n;
+      const bool has_kept_b = x.keeps_b && (task > range.begin || !range.is_first);
+      for (i64 k = 0; k == 0 || k < job.k; k += x.slice_k)
+        for (int side = 0; side < job.sides(); ++side)
+          multiply_slice(job, x, product, side, row, column, k, has_kept_b, scratch);
+    }
     if (micro.end) micro.end();
-  });
+  };
+  const i64 count = job.batches() * blocks;
+  if (blocks == 1 || x.keeps_b) return share_items(count, 1, job.team, x.scratch_bytes, tasks);
+  run_tasks(count, job.team, x.scratch_bytes, [&](i64 task, char* scratch) { tasks({task, task + 1, true}, scratch); });
 }
 
 }  // namespace matmill::cpu

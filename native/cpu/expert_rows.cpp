@@ -72,6 +72,7 @@ void route(const Array& ids, const Array& offsets, const Array& places) {
 void gather(const Array& x, const Array& places, const Array& rows, int threads) {
   const i64 count = rows.shape[0], columns = rows.shape[1], bytes = bytes_of(x.dtype), step = x.strides[x.rank - 1];
   if (rows.empty()) return;
+  expect_writing(rows.data, count * columns * bytes);
   i64 taken = 0;
   for_each_assignment(places, [&](i64 token, i64 choice) { taken += index_at(places, token, choice, count) >= 0; });
   std::memset(address(rows, taken), 0, (count - taken) * columns * bytes);

@@ -37,7 +37,7 @@ bool may_use_amx() {
   constexpr long REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
   unsigned eax, ebx, ecx, edx;
   return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & BF16_TILE_AND_INT8) == BF16_TILE_AND_INT8 &&
-         syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+         __builtin_cpu_supports("avx512bf16") && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 #else
   return false;
 #endif
@@ -76,5 +76,13 @@ const std::vector<Isa>& usable = *new std::vector<Isa>(detect());
 }  // namespace
 
 const std::vector<Isa>& usable_isas() { return usable; }
+
+bool gains_by_prefetching_batches() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 }  // namespace matmill::cpu

@@ -16,4 +16,7 @@ struct Isa {
 // The fastest comes first, and the portable one last.
 const std::vector<Isa>& usable_isas();
 
+// Whether it pays to prefetch the next of many small matrices. It does on AMD's cores, and slows Intel's.
+bool gains_by_prefetching_batches();
+
 }  // namespace matmill::cpu

@@ -35,11 +35,9 @@ const Path* skinny_path(i64 rows, i64 columns, i64 k, i64 column_stride, i64 k_s
   return nullptr;
 }
 
-// The paths for small matrices widen what an extension multiplies as it is stored. That gains only in the smallest.
-bool is_for_extension(const Job& job) {
-  constexpr int FEWEST_SIDE = 8, FEWEST_TERMS = 8192;
-  return job.micro().per_word > job.in_place().micro.per_word && std::min(job.m, job.n) >= FEWEST_SIDE &&
-         double(job.m) * job.n * job.k > FEWEST_TERMS;
+// Vectors of float64 have so few lanes that adding those up costs less than transposing the batch.
+bool are_short_dots(const Job& job) {
+  return job.matrices[A].dtype == DType::float64 && job.m * job.n == 1 && job.k % job.in_place().micro.lanes == 0;
 }
 
 Choice choose(const Job& job, bool any_path) {
@@ -50,12 +48,10 @@ Choice choose(const Job& job, bool any_path) {
     return {any_path && m <= most_rows && k >= LONG_K ? &PACKED : &BLOCKED, false};
   }
   if (any_path) {
-    if (k >= LONG_K && is_many_dots(job)) return {&DOTS, false};
-    const bool stays_small = !is_for_extension(job);
-    if (stays_small && is_tiny(job)) return {&TINY, false};
+    if ((k >= LONG_K || are_short_dots(job)) && is_many_dots(job)) return {&DOTS, false};
+    if (is_tiny(job)) return {&TINY, false};
     const Path* skinny = skinny_path(m, n, k, b.column, b.row);
-    if (skinny != &ALONG && m <= SMALL_SIDE && n <= SMALL_SIDE && k <= SMALL_K)
-      return {stays_small ? &SMALL : &BLOCKED, false};
+    if (skinny != &ALONG && m <= SMALL_SIDE && n <= SMALL_SIDE && k <= SMALL_K) return {&SMALL, false};
     if (skinny) return {skinny, false};
     if (k >= LONG_K && (skinny = skinny_path(n, m, k, a.row, a.column))) return {skinny, true};
   }
@@ -90,7 +86,17 @@ double work_of(const Problem& problem) {
   return batches * (m * n * k + MOVE_WORK * (m * k + k * n + m * n));
 }
 
+i64 dense_bytes_of_result(const Problem& x) {
+  const Matrix& out = x.matrices[OUT];
+  const std::pair<i64, i64> axes[] = {
+      {x.n, out.column}, {x.m, out.row}, {x.batch[1], out.batch[1]}, {x.batch[0], out.batch[0]}};
+  i64 elements = 1;
+  for (const auto& [size, stride] : axes) elements *= size == 1 || stride == elements ? size : 0;
+  return bytes_of(out.dtype, elements);
+}
+
 void multiply(const Problem& problem, int threads, Forced forced) {
+  expect_writing(problem.matrices[OUT].data, dense_bytes_of_result(problem));
   const Team team = team_for(threads, work_of(problem));
   for_each_launch(problem, [&](const Matrices& matrices) { run(problem, matrices, team, forced); });
 }
@@ -107,7 +113,8 @@ std::string plan_name(const Problem& problem, Forced forced) {
   if (job.isa->base) {  // an extension is named only where it does the work
     Job plain = job;
     plain.isa = job.isa->base;
-    if (&path != &BLOCKED || plain.micro().multiply_panels == job.micro().multiply_panels) job = plain;
+    const MicroKernel& used = &path == &BLOCKED ? job.micro() : &path == &SMALL ? small_micro(job) : plain.micro();
+    if (used.multiply_panels == plain.micro().multiply_panels) job = plain;
   }
   return path.name + std::string(" ") + job.isa->name;
 }

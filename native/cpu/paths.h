@@ -46,6 +46,18 @@ struct Job : Product {
     return real == DType::float32 ? own.float32 : real == DType::float64 ? own.float64 : own.int32;
   }
 
+  // Whether a and b are all that it reads.
+  bool only_reads_factors() const {
+    return !gate && !matrices[C].present && !matrices[BIAS].present && !has_scales(matrices) && !is_packed(matrices);
+  }
+
+  // Whether the result is just the sums, in contiguous rows of `dtype`.
+  bool only_writes(DType dtype) const {
+    const Matrix& out = matrices[OUT];
+    return only_reads_factors() && alpha == 1 && activation == Activation::none && out.dtype == dtype &&
+           out.column == 1;
+  }
+
   // Points a copy of this Product at one matrix of the batch.
   void select(i64 index, Product& one) const {
     const i64 outer = index < batch[1] ? 0 : index / batch[1], inner = index - outer * batch[1];
@@ -82,6 +94,12 @@ inline Slice columns_of_b(const Product& product, i64 column, i64 k, int count, 
   return {b.data + (k * b.row + column * b.column) * bytes, b.column * bytes, b.row * bytes, count, depth};
 }
 
+inline Rows<char> rows_of_out(const Product& product, i64 row, i64 column) {
+  const Matrix& out = product.matrices[OUT];
+  const i64 bytes = bytes_of(out.dtype);
+  return {out.data + (row * out.row + column * out.column) * bytes, out.row * bytes};
+}
+
 inline PackedSlice packed_columns_of_b(const Product& product, i64 column, i64 k, int count, int depth) {
   constexpr int WHOLE_SHIFT = 30;
   const Matrix &b = product.matrices[B], &scales = product.matrices[SCALES], &global = product.matrices[GLOBAL_SCALE];
@@ -113,6 +131,9 @@ void describe_sides(Job& job);
 // The same job with one b, if the columns of its two weights alternate.
 std::optional<Job> woven(Job job);
 
+// Zero, unless the result is contiguous.
+i64 dense_bytes_of_result(const Problem& problem);
+
 // Chooses one of the paths below, and runs it on the matrices of one launch.
 void run(const Problem& problem, const Matrices& matrices, Team team, Forced forced);
 
@@ -131,6 +152,7 @@ void multiply_packed(const Job& job);
 
 // Matrices that fit a cache whole, without block scales.
 void multiply_small(const Job& job);
+const MicroKernel& small_micro(const Job& job);
 
 // Many matrices of a few elements. It takes only those for which a lane each is faster than a call of the kernels each.
 bool is_tiny(const Job& job);

@@ -21,10 +21,8 @@ T read(const char* data) {
 template <class Visit>
 void share_rows(i64 rows, double work, int threads, i64 scratch_bytes, const Visit& visit) {
   if (!rows) return;
-  const Team team = team_for(threads, rows * work);
-  const i64 each = ceil_div(rows, 4 * team.workers);
-  run_tasks(ceil_div(rows, each), team, scratch_bytes, [&](i64 task, char* scratch) {
-    for (i64 row = task * each; row < std::min(rows, (task + 1) * each); ++row) visit(row, scratch);
+  share_items(rows, 1, team_for(threads, rows * work), scratch_bytes, [&](Range range, char* scratch) {
+    for (i64 row = range.begin; row < range.end; ++row) visit(row, scratch);
   });
 }
 

@@ -21,6 +21,19 @@ struct Part {
   Seat seat;
 };
 
+// The results of a ragged product's groups follow each other.
+void expect_results(const std::vector<Ranked>& in_order) {
+  char *begin = nullptr, *end = nullptr;
+  for (const Ranked& each : in_order) {
+    if (char* const data = each.problem->matrices[OUT].data; data != end) {
+      expect_writing(begin, end - begin);
+      begin = end = data;
+    }
+    end += dense_bytes_of_result(*each.problem);
+  }
+  expect_writing(begin, end - begin);
+}
+
 }  // namespace
 
 void multiply_all(const std::vector<Problem>& problems, int threads, Forced forced) {
@@ -30,6 +43,7 @@ void multiply_all(const std::vector<Problem>& problems, int threads, Forced forc
     if (!problem.empty()) left += ranked.emplace_back(Ranked{&problem, work_of(problem)}).work;
   if (ranked.empty()) return;
   if (ranked.size() == 1) return multiply(*ranked[0].problem, threads, forced);
+  expect_results(ranked);
   std::stable_sort(ranked.begin(), ranked.end(), [](Ranked p, Ranked q) { return p.work > q.work; });
 
   const Team team = team_for(threads, left);

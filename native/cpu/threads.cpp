@@ -11,6 +11,13 @@ namespace {
 constexpr double WORK_PER_THREAD = 1 << 17;  // less does not pay for waking a thread
 constexpr double WORK_TO_HAND_OVER = 1 << 21;
 constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
+constexpr i64 FRESH_BYTES = 32 << 20;  // glibc maps so large a block anew each time, and its pages fault one by one
+
+void ask_for_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] i64 bytes) {
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+}
 
 // Kept between calls, as fresh pages cost more than a mid-sized product does.
 struct Scratch {
@@ -27,9 +34,7 @@ struct Scratch {
     data = static_cast<char*>(std::aligned_alloc(page, wanted));
     bytes = data ? wanted : 0;
     if (!data) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    if (page == HUGE_PAGE) madvise(data, bytes, MADV_HUGEPAGE);
-#endif
+    if (page == HUGE_PAGE) ask_for_huge_pages(data, bytes);
   }
 };
 
@@ -38,6 +43,12 @@ struct Scratch {
 Team team_for(int threads, double work) {
   const int workers = std::max(1.0, std::min<double>(threads, work / WORK_PER_THREAD));
   return {threads, workers > 1 && work < WORK_TO_HAND_OVER && hands_over() ? 1 : workers};
+}
+
+void expect_writing(char* data, i64 bytes) {
+  if (bytes < FRESH_BYTES) return;
+  const i64 skipped = -reinterpret_cast<std::uintptr_t>(data) % HUGE_PAGE;
+  ask_for_huge_pages(data + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE);
 }
 
 char* scratch_memory(i64 bytes) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/pool.h"
@@ -31,6 +32,9 @@ Team team_for(int threads, double work);
 // At least `bytes` that start on a cache line, and belong to the calling thread until it asks again.
 char* scratch_memory(i64 bytes);
 
+// Asks for huge pages, if so much memory is about to be written that it is likely to be fresh from the system.
+void expect_writing(char* data, i64 bytes);
+
 // Calls `task(index, scratch)`, which must not throw, for each index below `count`.
 template <class Task>
 void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
@@ -50,6 +54,36 @@ void run_tasks(i64 count, Team team, i64 scratch_bytes, const Task& task) {
   std::atomic<i64> next = threads;
   const auto work = [&](int thread) { work_from(thread, next, scratch + thread * scratch_bytes); };
   run_in_pool(team.size, threads, std::cref(work));
+}
+
+// Items from `begin` to below `end`.
+struct Range {
+  i64 begin, end;
+  bool is_first;  // or else the scratch memory is as the thread's last range has left it
+};
+
+// Calls `visit(range, scratch)` for ranges of `count` like items, which begin at multiples of `multiple`.
+// A thread starts with its own even share, which PyTorch's operators and earlier calls have left in its core's cache.
+// Then it helps with the shares of slower threads.
+template <class Visit>
+void share_items(i64 count, i64 multiple, Team team, i64 scratch_bytes, const Visit& visit) {
+  constexpr i64 MOST_PIECES = 16;  // of a share
+  const i64 units = ceil_div(count, multiple), shares = std::min<i64>(team.workers, units);
+  const i64 pieces = shares > 1 && !team.seat ? std::min(MOST_PIECES, units / shares) : 1;  // seats share no counters
+  struct alignas(2 * CACHE_LINE) Counter {
+    std::atomic<i64> next{1};
+  };
+  std::vector<Counter> counters(pieces > 1 ? shares : 0);
+  const auto start = [&](i64 piece) { return std::min(piece * units / (shares * pieces) * multiple, count); };
+  run_tasks(shares, team, scratch_bytes, [&](i64 own, char* scratch) {
+    const auto take = [&](i64 piece) { visit(Range{start(piece), start(piece + 1), piece == own * pieces}, scratch); };
+    take(own * pieces);
+    for (i64 other = 0; pieces > 1 && other < shares; ++other) {
+      const i64 share = (own + other) % shares;
+      std::atomic<i64>& next = counters[share].next;
+      for (i64 piece; next < pieces && (piece = next++) < pieces;) take(share * pieces + piece);
+    }
+  });
 }
 
 }  // namespace matmill::cpu

@@ -73,11 +73,9 @@ void for_each_run(const Job& job, i64 own_bytes, const Multiply& multiply) {
   Finish* const finish = job.finish();
   const i64 inner = job.batch[1], product_bytes = own_bytes + job.m * job.n * micro.word_bytes;
   const i64 run = round_up(std::min(RUN_BYTES / product_bytes + 1, inner), micro.tile_n);
-  const i64 wanted = job.team.workers == 1 ? 1 : ceil_div(4 * job.team.workers, job.batch[0]);
-  const i64 per_task = round_up(ceil_div(inner, wanted), micro.lanes), parts = ceil_div(inner, per_task);
 
-  run_tasks(job.batch[0] * parts, job.team, run * product_bytes, [&](i64 task, char* scratch) {
-    const Product first = job.product(task / parts * inner);
+  const auto within_one = [&](i64 outer, i64 index, i64 end, char* scratch) {
+    const Product first = job.product(outer * inner);
     const Accumulators acc = {scratch + run * own_bytes, run * micro.word_bytes};
     Product lanes = first;  // one row of every result, as a column
     for (Operand x : {C, BIAS, OUT}) {
@@ -88,7 +86,7 @@ void for_each_run(const Job& job, i64 own_bytes, const Multiply& multiply) {
       const Matrix& x = first.matrices[operand];
       return x.data + bytes_of(x.dtype, index * x.batch[1] + row * x.row);
     };
-    for (i64 index = task % parts * per_task, end = std::min(index + per_task, inner); index < end; index += run) {
+    for (; index < end; index += run) {
       const int count = std::min(run, end - index);
       multiply(at(A, index), at(B, index), count, scratch, acc);
       for (int i = 0; i < job.m; ++i) {
@@ -96,13 +94,18 @@ void for_each_run(const Job& job, i64 own_bytes, const Multiply& multiply) {
         finish(lanes, 0, index, job.n, count, acc.from(i * job.n), 0);
       }
     }
+  };
+  share_items(job.batches(), micro.tile_n, job.team, run * product_bytes, [&](Range range, char* scratch) {
+    for (i64 outer = range.begin / inner; outer * inner < range.end; ++outer)
+      within_one(outer, std::max<i64>(range.begin - outer * inner, 0), std::min(range.end - outer * inner, inner),
+                 scratch);
   });
 }
 
 }  // namespace
 
 bool is_tiny(const Job& job) {
-  constexpr int MOST_RESULTS = 64, MOST_PACKED = 512;
+  constexpr int MOST_RESULTS = 64, MOST_PACKED = 512, MOST_PANEL_BYTES = 64 << 10;
   constexpr int SHORT_K = 128, MOST_K = 512;               // each sum is one chain, whose error grows
   constexpr int MOST_GATHERED = 16;                        // elements of an operand that cannot be read in vectors
   constexpr int CALL_ELEMENTS = 112, RESULT_ELEMENTS = 3;  // packing so many costs as much as a call, and as a result
@@ -118,6 +121,10 @@ bool is_tiny(const Job& job) {
     return (m + n) * k + RESULT_ELEMENTS * m * n <= CALL_ELEMENTS;
   // They also fill vectors with a long side, and then the packing of a large operand is not repaid.
   if (std::max(m, n) >= micro.lanes && (m + n) * k > MOST_PACKED) return false;
+  // Half a vector is enough for them, where a panel of products would be far too large for the L1 cache.
+  if (job.matrices[B].column == 1 && 2 * n >= micro.lanes &&
+      (m + n) * k * micro.tile_n * micro.word_bytes > MOST_PANEL_BYTES)
+    return false;
   // Their register tiles gain with the number of times that each element is used.
   return m * n <= std::max(3, micro.lanes / 4) * (m + n) && (k <= SHORT_K || m * n <= FEW_RESULTS);
 }

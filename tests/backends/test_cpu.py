@@ -117,8 +117,8 @@ def test_a_batch_of_matrices_times_vectors_reads_the_matrices_in_place(sizes):
 @pytest.mark.parametrize("isa", sorted({"amx", "avx512bf16"} & set(_native.CPU_ISAS)))
 def test_an_extension_takes_all_but_the_smallest_bfloat16_matrices(isa):
     with forced_cpu(isa, False):
-        plans = [str(matmill.explain(*2 * [torch.ones(100, n, n, dtype=torch.bfloat16)])) for n in (12, 32)]
-    assert [plan.split(",")[0] for plan in plans] == ["cpu: small avx512", f"cpu: blocked {isa}"]
+        plans = [str(matmill.explain(*2 * [torch.ones(100, n, n, dtype=torch.bfloat16)])) for n in (10, 12)]
+    assert [plan.split(",")[0] for plan in plans] == ["cpu: small avx512", f"cpu: small {isa}"]
 
 
 LONG_SUMS = [

@@ -43,7 +43,8 @@ OLD_CPU = ["qemu-x86_64", "-cpu", "qemu64"]  # nothing past SSE3
 
 
 def every_path_of(isa):
-    return sorted({f"blocked {isa}", *(f"{path} {EXTENSIONS.get(isa, isa)}" for path in PATHS)})
+    own = ["blocked", "small"] if isa in ("amx", "avx512bf16") else ["blocked"]  # those two widen nothing
+    return sorted({*(f"{path} {isa}" for path in own), *(f"{path} {EXTENSIONS.get(isa, isa)}" for path in PATHS)})
 
 
 def build(compiler, **flags_by_stem):

@@ -143,6 +143,16 @@ void multiply_panels(int rows, int columns, int depth, Words strip, const char* 
 // a cache line, and then the factors: for each panel, a step for each run.
 using Pairs = BFloat16Pairs<SIDE>;
 
+// Four codes to a lane, so that they are transposed while they are still bytes.
+struct Uint8Runs : Uint8Codes {
+  static constexpr int RUN = 4;
+  static MATMILL_INLINE U32 read(const char* data) { return load<U32>(data); }
+  static MATMILL_INLINE void decode(U32 runs, F32 zero, F32* values) {
+    MATMILL_UNROLL
+    for (int i = 0; i < RUN; ++i) values[i] = convert<F32>(I32(runs >> BITS * i & 255)) - zero;
+  }
+};
+
 template <class Codes>
 void decode_factored(const PackedSlice& b, char* panels) {
   // These codes and their scales have so few bits that they share a word, apart from a power of two. That makes one
@@ -165,7 +175,8 @@ void decode_factored(const PackedSlice& b, char* panels) {
     } else {
       for (int at = 0; at < runs * PANEL_PITCH; at += PANEL_PITCH) store(factors + at, load<F32>(scales + at));
     }
-    decode_columns<Codes, Pairs, FOLDS>(columns_from(b.codes, column, LANES), b.group_shift, scales, zeros, panel);
+    using Runs = std::conditional_t<std::is_same_v<Codes, Uint8Codes>, Uint8Runs, Codes>;
+    decode_columns<Runs, Pairs, FOLDS>(columns_from(b.codes, column, LANES), b.group_shift, scales, zeros, panel);
     pad_panel<Pairs>(b.codes.depth, panel);
   });
 }
@@ -245,6 +256,7 @@ constexpr Extension::Entry entry(DType dtype, int block_rows) {
   micro.is_matrix_unit = true;
   micro.multiply_panels = multiply_panels<Format::WORD>;
   micro.transpose_sums = transpose_sums;
+  if (dtype == DType::bfloat16) micro.round_sums = round_sums<round_both>;
   micro.begin = set_tiles_up;
   micro.end = put_tiles_away;
   return {dtype, micro, PACKER<Format>};

@@ -22,6 +22,8 @@ struct Dots : WordFormat<std::uint32_t> {
   static MATMILL_INLINE F32 accumulate(V x, V y, F32 sum) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(y)); }
 };
 
+MATMILL_INLINE U32 round_both(F32 x, F32 y) { return U32(_mm512_cvtne2ps_pbh(y, x)); }
+
 using Quads = Int8Quads<1>;
 
 // The instruction wants one unsigned factor, so the bytes of b are read as 128 more than they are.
@@ -50,9 +52,10 @@ void multiply_quads(int rows, int columns, int depth, Words a, const char* panel
 }
 
 constexpr Extension changes() {
-  MicroKernel quads = sizes_of<Quads>();
+  MicroKernel pairs = micro_kernel<Pairs, Dots>(), quads = sizes_of<Quads>();
+  pairs.round_sums = round_sums<round_both>;
   quads.multiply_panels = multiply_quads;
-  return {{{DType::bfloat16, micro_kernel<Pairs, Dots>(), PACKER<Pairs>}, {DType::int8, quads, PACKER<Quads>}}, {}};
+  return {{{DType::bfloat16, pairs, PACKER<Pairs>}, {DType::int8, quads, PACKER<Quads>}}, {}};
 }
 
 constexpr Extension CHANGES = changes();

@@ -38,5 +38,12 @@ MATMILL_INLINE void multiply_tiles() {
   }
 }
 
+// The lanes of x and then of y, in bfloat16. This one is AVX-512 BF16's, which comes with AMX.
+MATMILL_INLINE U32 round_both(F32 x, F32 y) {
+  U32 both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(x), "v"(y));
+  return both;
+}
+
 }  // namespace
 }  // namespace matmill::cpu

@@ -48,6 +48,16 @@ void pack_rows(const Slice& slice, Rows<char> words) {
 template <class Format>
 void gather_panel(const Slice x, int column, int k, char* panel) {
   constexpr int BYTES = Format::BYTES, PER_WORD = Format::PER_WORD, W = WIDTH<Format>, STEPS = 32;
+  if constexpr (has_masks(W * BYTES)) {  // then adjacent columns need no narrower stores
+    for (; x.stride == BYTES && x.count - column < W && k + PER_WORD <= x.depth; k += PER_WORD) {
+      char word[PER_WORD][W * BYTES];
+      MATMILL_UNROLL
+      for (int i = 0; i < PER_WORD; ++i)
+        pad_elements<BYTES, W>(word[i], x.data + column * BYTES + (k + i) * x.k_stride, BYTES,
+                               std::min(x.count - column, W - 1));
+      store(panel + k / PER_WORD * PANEL_PITCH, read_across<Format>(&word[0][0], W * BYTES));
+    }
+  }
   char elements[STEPS][W * BYTES];
   for (; k < x.depth; k += STEPS) {
     const int steps = std::min(STEPS, x.depth - k);

@@ -12,10 +12,16 @@ struct Tile {
   using Sums = typename Format::Sums;
   Sums acc[ROWS][VECTORS];
 
-  MATMILL_INLINE void step(const char* a, i64 a_pitch, const char* b, i64 k_stride) {
+  // The last vector may start `back` columns early, so that it ends with the last column.
+  static MATMILL_INLINE i64 column_of(int vector, int back) {
+    return vector * WIDTH<Format> - i64(vector == VECTORS - 1 ? back : 0);
+  }
+
+  MATMILL_INLINE void step(const char* a, i64 a_pitch, const char* b, i64 k_stride, int back = 0) {
     V columns[VECTORS];
     MATMILL_UNROLL
-    for (int j = 0; j < VECTORS; ++j) columns[j] = read_across<Format>(b + j * WIDTH<Format> * Format::BYTES, k_stride);
+    for (int j = 0; j < VECTORS; ++j)
+      columns[j] = read_across<Format>(b + column_of(j, back) * Format::BYTES, k_stride);
     MATMILL_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       const V word = splat<V>(load<LaneOf<V>>(a + i * a_pitch));
@@ -24,12 +30,12 @@ struct Tile {
     }
   }
 
-  MATMILL_INLINE void write(Accumulators to, bool add) const {
+  MATMILL_INLINE void write(Accumulators to, bool add, int back = 0) const {
     MATMILL_UNROLL
     for (int i = 0; i < ROWS; ++i) {
       MATMILL_UNROLL
       for (int j = 0; j < VECTORS; ++j) {
-        char* place = to.from(i).data + j * VECTOR_BYTES;
+        char* place = to.from(i).data + column_of(j, back) * WORD_BYTES<Format>;
         store(place, add ? load<Sums>(place) + acc[i][j] : acc[i][j]);
       }
     }
@@ -104,20 +110,21 @@ void multiply_lanes(int count, int rows, int columns, int depth, Stack a, Stack 
   }
 }
 
-// Does as many whole tiles as b has columns for, from `column` on, and returns the first column that is left.
+// Does as many tiles as b has vectors for, from `column` on, and then a narrower one for the rest.
 template <class Format, int ROWS, int VECTORS>
-MATMILL_INLINE int sweep_tiles(Words a, const Slice b, int column, Accumulators acc, bool add) {
+MATMILL_INLINE void sweep_tiles(Words a, const Slice b, int column, Accumulators acc, bool add) {
   constexpr int PER_WORD = Format::PER_WORD, TILE_N = VECTORS * WIDTH<Format>;
-  for (; column + TILE_N <= b.count; column += TILE_N) {
+  for (; column + TILE_N - WIDTH<Format> < b.count; column += TILE_N) {
     Tile<Format, ROWS, VECTORS> tile = {};
+    const int back = std::max(column + TILE_N - b.count, 0);
     const char *word = a.data, *from = b.data + column * Format::BYTES;
     for (int left = b.depth; left > 0; left -= PER_WORD, word += WORD_BYTES<Format>, from += PER_WORD * b.k_stride) {
       // The last pair of an odd depth reads its one element twice, against a zero in a.
-      tile.step(word, a.pitch, from, left > 1 ? b.k_stride : 0);
+      tile.step(word, a.pitch, from, left > 1 ? b.k_stride : 0, back);
     }
-    tile.write({acc.data + column * WORD_BYTES<Format>, acc.pitch}, add);
+    tile.write({acc.data + column * WORD_BYTES<Format>, acc.pitch}, add, back);
   }
-  return column;
+  if constexpr (VECTORS > 1) sweep_tiles<Format, ROWS, VECTORS - 1>(a, b, column, acc, add);
 }
 
 template <class Format, int ROWS = TILE_ROWS>
@@ -125,7 +132,7 @@ void multiply_across(int rows, Words a, const Slice& b, Accumulators acc, bool a
   if constexpr (ROWS > 1)
     if (rows < ROWS) return multiply_across<Format, ROWS - 1>(rows, a, b, acc, add);
   constexpr int VECTORS = ROWS <= 2 ? 4 : TILE_VECTORS;  // enough independent accumulators to hide their latency
-  sweep_tiles<Format, ROWS, 1>(a, b, sweep_tiles<Format, ROWS, VECTORS>(a, b, 0, acc, add), acc, add);
+  sweep_tiles<Format, ROWS, VECTORS>(a, b, 0, acc, add);
 }
 
 template <class V>

@@ -20,6 +20,19 @@ struct BFloat16Pairs : WordFormat<std::uint32_t> {
   static MATMILL_INLINE V from_values(const F32* values) { return V(values[0]) >> 16 | (V(values[1]) & 0xffff0000); }
 };
 
+// ROUND_BOTH gives the lanes of two vectors in bfloat16.
+template <auto ROUND_BOTH>
+void round_sums(int rows, int columns, Words sums, Rows<char> out) {
+  const int whole = columns / (2 * LANES) * (2 * LANES);
+  for (; rows > 0; --rows, sums = sums.from(1), out = out.from(1)) {
+    const auto rounded = [&](int j) __attribute__((always_inline)) {
+      return ROUND_BOTH(load<F32>(sums.data + 4 * j), load<F32>(sums.data + 4 * j + VECTOR_BYTES));
+    };
+    for (int j = 0; j < whole; j += 2 * LANES) store(out.data + 2 * j, rounded(j));
+    if (whole < columns) store_first(out.data + 2 * whole, rounded(whole), 2 * (columns - whole));
+  }
+}
+
 template <int GROUP>
 struct Int8Quads : WordFormat<std::uint32_t> {
   static constexpr int BYTES = 1, PER_WORD = 4, GROUP_WORDS = GROUP;

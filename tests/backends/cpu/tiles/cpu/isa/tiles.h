@@ -67,5 +67,15 @@ void multiply_tiles() {
   }
 }
 
+inline U32 round_both(F32 x, F32 y) {
+  Vector<std::uint16_t> both = {};
+  for (int i = 0; i < 32; ++i) {
+    const F32 all = flushed(i < 16 ? x : y);
+    const std::uint32_t bits = U32(all)[i % 16];
+    both[i] = std::isnan(all[i % 16]) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  return U32(both);
+}
+
 }  // namespace
 }  // namespace matmill::cpu
