@@ -19,8 +19,9 @@ BARS = {
     ("Eager ratio", "matmill"): ("#9ecae1", "matmill against PyTorch, both eager"),
     ("Compiled ratio", "matmill"): ("#08519c", "matmill against PyTorch, both compiled"),
     ("Eager ratio", "bitsandbytes"): ("#fdae6b", "bitsandbytes against PyTorch, both eager"),
+    ("Compiled ratio", "torchao"): ("#a63603", "torchao against PyTorch, both compiled"),
 }
-HEIGHT = 0.4  # of a bar, where a step has 1
+HEIGHT = 0.3  # of a bar, where a step has 1
 
 Row = dict[str, str]
 
@@ -63,7 +64,7 @@ def _draw(axes: Axes, steps: dict[str, list[Row]]) -> None:
 def main() -> None:
     text = table()
     panels = {title: _grouped(rows, "Step") for title, rows in _grouped(_rows(text), "Measured on").items()}
-    figure = Figure(figsize=(8, 6.4), layout="constrained")
+    figure = Figure(figsize=(8, 10), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, height_ratios=[len(steps) for steps in panels.values()])
     for axes, (title, steps) in zip(grid, panels.items(), strict=True):
         _draw(axes, steps)
