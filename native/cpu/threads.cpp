@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <new>
+#include <vector>
 
 namespace matmill::cpu {
 namespace {
@@ -55,6 +56,13 @@ char* scratch_memory(i64 bytes) {
   thread_local Scratch scratch;
   if (scratch.bytes < bytes) scratch.grow(bytes);
   return scratch.data;
+}
+
+Counter* fresh_counters(i64 count) {
+  thread_local std::vector<Counter> counters;
+  if (i64(counters.size()) < count) counters = std::vector<Counter>(count);
+  for (i64 i = 0; i < count; ++i) counters[i].next = 1;
+  return counters.data();
 }
 
 }  // namespace matmill::cpu

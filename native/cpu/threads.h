@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/pool.h"
@@ -62,6 +61,14 @@ struct Range {
   bool is_first;  // or else the scratch memory is as the thread's last range has left it
 };
 
+// The next piece of a share. Its owner has taken the first.
+struct alignas(2 * CACHE_LINE) Counter {
+  std::atomic<i64> next{1};
+};
+
+// They belong to the calling thread until it asks again, and are allocated only when it needs more than before.
+Counter* fresh_counters(i64 count);
+
 // Calls `visit(range, scratch)` for ranges of `count` like items, which begin at multiples of `multiple`.
 // A thread starts with its own even share, which PyTorch's operators and earlier calls have left in its core's cache.
 // Then it helps with the shares of slower threads.
@@ -70,10 +77,7 @@ void share_items(i64 count, i64 multiple, Team team, i64 scratch_bytes, const Vi
   constexpr i64 MOST_PIECES = 16;  // of a share
   const i64 units = ceil_div(count, multiple), shares = std::min<i64>(team.workers, units);
   const i64 pieces = shares > 1 && !team.seat ? std::min(MOST_PIECES, units / shares) : 1;  // seats share no counters
-  struct alignas(2 * CACHE_LINE) Counter {
-    std::atomic<i64> next{1};
-  };
-  std::vector<Counter> counters(pieces > 1 ? shares : 0);
+  Counter* const counters = pieces > 1 ? fresh_counters(shares) : nullptr;
   const auto start = [&](i64 piece) { return std::min(piece * units / (shares * pieces) * multiple, count); };
   run_tasks(shares, team, scratch_bytes, [&](i64 own, char* scratch) {
     const auto take = [&](i64 piece) { visit(Range{start(piece), start(piece + 1), piece == own * pieces}, scratch); };

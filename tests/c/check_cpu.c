@@ -141,6 +141,27 @@ static void* work(void* plan) {
   return NULL;
 }
 
+/* Threads share a batch through counters, which are kept like the packing buffers. */
+static void check_a_batch_on_threads(void) {
+  enum { BATCH = 1000, SIDE = 16, SIZE = BATCH * SIDE * SIDE };
+  static float ones[SIZE], sums[SIZE];
+  for (int i = 0; i < SIZE; ++i) ones[i] = 1;
+  matmill_product* product;
+  matmill_plan* plan;
+  SUCCEEDS(matmill_product_create(&product));
+  SUCCEEDS(matmill_product_set_tensor(product, MATMILL_A, MATMILL_FLOAT32, SHAPE(BATCH, SIDE, SIDE), NULL));
+  SUCCEEDS(matmill_product_set_tensor(product, MATMILL_B, MATMILL_FLOAT32, SHAPE(BATCH, SIDE, SIDE), NULL));
+  SUCCEEDS(matmill_product_set_tensor(product, MATMILL_OUT, MATMILL_FLOAT32, SHAPE(BATCH, SIDE, SIDE), NULL));
+  SUCCEEDS(create(product, MATMILL_CPU, &plan));
+  for (int alpha = 1; alpha <= 3; ++alpha) {
+    const long before = allocations;
+    SUCCEEDS(matmill_plan_execute(plan, sums, ones, ones, NULL, NULL, NULL, NULL, alpha, 0, NULL, 0, NULL));
+    REQUIRE(alpha == 1 || allocations == before);
+    for (int i = 0; i < SIZE; ++i) REQUIRE(sums[i] == alpha * SIDE);
+  }
+  matmill_plan_destroy(plan);
+}
+
 int main(void) {
   for (int i = 0; i < M * K; ++i) a[i] = rand() % 7 - 3;
   for (int i = 0; i < N * K; ++i) b[i] = rand() % 7 - 3;
@@ -157,6 +178,7 @@ int main(void) {
   check_empty_sizes();
 
   SUCCEEDS(matmill_set_threads(2));
+  check_a_batch_on_threads();
   pthread_t threads[THREADS];
   for (int i = 0; i < THREADS; ++i) pthread_create(threads + i, NULL, work, plan);
   for (int i = 0; i < THREADS; ++i) pthread_join(threads[i], NULL);
