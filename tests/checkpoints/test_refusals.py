@@ -172,6 +172,7 @@ def test_a_wide_checkpoint_is_checked_too(tmp_path, key, quantize, is_missing):
         (WRITERS["nvfp4"], "weight_scale", math.nan),
         (WRITERS["nvfp4"], "weight_scale", -math.nan),
         (WRITERS["nvfp4"], "weight_global_scale", 0),
+        (WRITERS["nvfp4"], "weight_global_scale", math.inf),
         (functools.partial(write_compressed, scheme="MXFP4A16"), "weight_scale", 255),
     ],
 )

@@ -52,8 +52,8 @@ def _is_finite(scales: Tensor) -> bool:
 
 
 def has_finite_scales(rows: Rows) -> bool:
-    """The global scale divides."""
-    factors = rows.scales, *(() if rows.global_scale is None else (rows.global_scale.reciprocal(),))
+    """The global scale divides, so it must not be zero either."""
+    factors = rows.scales, *(() if rows.global_scale is None else (rows.global_scale, rows.global_scale.reciprocal()))
     return all(_is_finite(x) for x in factors if x.numel())
 
 
