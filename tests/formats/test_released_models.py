@@ -14,6 +14,7 @@ Nor is pretrained-v2/, which has a folder in each public format that `save_pretr
 import functools
 import io
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,16 @@ def check_folder(folder, name):
 def test_a_released_pretrained_folder_loads():
     model = check_folder(folder := DATA / "pretrained-int8-v1", "pretrained-int8")
     assert_close(dict(model.state_dict()), safetensors.load_file(folder / "model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_released_folder_loads_whatever_its_scales_are(value, tmp_path):
+    """A row that held NaN or infinity got that as its scale."""
+    folder = shutil.copytree(DATA / "pretrained-int8-v1", tmp_path / "model")
+    state = {key: x.clone() for key, x in safetensors.load_file(folder / "model.safetensors").items()}
+    state[min(key for key in state if key.endswith("weight_scale"))][0] = value
+    safetensors.save_file(state, folder / "model.safetensors", {"format": "pt"})
+    assert_close(dict(matmill.nn.from_pretrained(folder).state_dict()), state, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.filterwarnings("ignore:matmill.nn.convert")

@@ -12,7 +12,7 @@ from matmill._packed.checks import one_of
 from matmill._plan.problem import ceil_div
 from matmill.nn._eight_bit import DTYPES
 from matmill.nn._experts.weights import Encoding
-from matmill.nn._formats.rows import Rows, divides, group_sizes, in_groups_of, spread
+from matmill.nn._formats.rows import Rows, divides, group_sizes, has_finite_scales, in_groups_of, spread
 
 Shape = Sequence[int | None]  # None is any size
 Settings = Mapping[str, Any]
@@ -111,6 +111,7 @@ class Format:
     NAME: ClassVar[str]
     PARTS: ClassVar[tuple[str, ...]]  # as `key_of` takes them. One that ends with another comes before it.
     TRANSPOSES: ClassVar[bool] = True  # whether it stores (N, K) even for a layer that holds (K, N)
+    NEEDS_FINITE_SCALES: ClassVar[bool] = True
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -140,6 +141,8 @@ class Format:
     def weight(self, stored: Stored) -> Rows:
         """Reads it, and takes note of what becomes of its input."""
         scheme, group_size, k = (rows := self.read(stored)).encoding
+        if self.NEEDS_FINITE_SCALES and not has_finite_scales(rows):  # which are still on the CPU
+            stored.refuse("has a scale that is NaN or infinite")
         if scheme in DTYPES:
             self.note(f"8-bit activations get dynamic scales, {'by row' if group_size == k else 'by 128'}.")
         return rows

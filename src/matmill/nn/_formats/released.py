@@ -11,6 +11,7 @@ from matmill.nn._formats.rows import Rows
 
 class Released(Format):
     NAME = "a checkpoint whose config.json has no quantization_config"
+    NEEDS_FINITE_SCALES = False  # whatever that release stored must open
 
     def __init__(self, keys: Container[str]) -> None:
         super().__init__({})

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import dot_natural_key
 
 from matmill.nn._formats.format import PASSED_OVER, Format, Stored
-from matmill.nn._formats.rows import Rows, has_finite_scales, in_largest_groups
+from matmill.nn._formats.rows import Rows, in_largest_groups
 from matmill.nn._inputs import FLOATS
 from matmill.nn._layers import is_conv1d
 from matmill.nn._pretrained.routes import Route, Routes
@@ -153,9 +153,7 @@ class Contents:
         layer_class = type(module) if isinstance(module, nn.Linear | nn.Embedding) else nn.Linear
         k, dtype = _shape_of(self._model, source.route.key)[-1], getattr(module, name).dtype
         stored = Stored(self._tensors, source.key, self._names(source.key), layer_class, k, dtype, device)
-        if not has_finite_scales(rows := self._format.weight(stored)):  # which are still on the CPU
-            stored.refuse("has a scale that is NaN or infinite")
-        return rows
+        return self._format.weight(stored)
 
     def read(self, sources: list[Source], device: Any) -> dict[str, Rows]:
         """The model's weights by their keys."""
