@@ -8,7 +8,6 @@ namespace {
 using Bits = std::uint32_t;
 using Lanes = Bits __attribute__((vector_size(16)));
 
-constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
 constexpr int DEPTH = 32, WIDTH = 512;  // of a tile, in words along K and in rows of the weight
 constexpr int NIBBLES = 8, SQUARES = WIDTH / NIBBLES;
 constexpr int ROWS_AHEAD = 8;                          // of the result, that are prefetched

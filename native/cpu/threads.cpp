@@ -11,7 +11,6 @@ namespace {
 
 constexpr double WORK_PER_THREAD = 1 << 17;  // less does not pay for waking a thread
 constexpr double WORK_TO_HAND_OVER = 1 << 21;
-constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
 constexpr i64 FRESH_BYTES = 32 << 20;  // glibc maps so large a block anew each time, and its pages fault one by one
 
 void ask_for_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] i64 bytes) {

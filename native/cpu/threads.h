@@ -9,6 +9,8 @@
 
 namespace matmill::cpu {
 
+constexpr i64 PAGE = 4 << 10, HUGE_PAGE = 2 << 20;
+
 // One of the workers of a product, on a thread that is running already. They need not come at the same time.
 struct Seat {
   int number;
