@@ -1,6 +1,7 @@
 """A list like a recent one is spared its checks, and a tensor of a known kind DLPack. No change may go unseen."""
 
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -81,6 +82,20 @@ def test_a_kept_list_holds_no_tensor_and_no_more_than_64_are_kept(way, place):
     storage = weakref.ref(out.untyped_storage())
     del out
     assert storage() is None
+
+
+def test_threads_keep_and_drop_lists_while_others_run_them():
+    x = whole_numbers((96, 16), F16, "cpu")
+
+    def work(start):
+        given = {"a": [x[start : start + 16]] * 2, "b": [x[:16]] * 2, "out": list(x.new_empty(2, 16, 16))}
+        for _ in range(5):
+            torch._foreach_zero_(given["out"])
+            check(**given)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [*range(80)] * 2))
+    assert _native.kept_lists() <= 64
 
 
 @pytest.mark.gpu
