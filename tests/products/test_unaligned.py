@@ -42,17 +42,22 @@ def between_nans(shape, is_transposed, start, gap, dtype):
     return x.mT if is_transposed else x
 
 
-def check_its_plans(a, b, **keywords):
-    call, expected = call_of(a, b, **keywords), reference(a, b, **keywords)
+def its_results(a, b, **keywords):
+    call = call_of(a, b, **keywords)
     problem, machine = problem_of_call(call), loading.machine_of(0)
     plans = [each.plan(problem, machine) for each in Unaligned.candidates(problem, machine)]
     assert plans
     loading.load_kernels(plans, 0)
     for plan in plans:
         keywords["out"].fill_(torch.nan)
-        out = runtime.multiply(call, loading.load(plan, 0))
-        assert_right(out, expected, keywords.get("activation"), plan._configuration)
-        assert surroundings_intact(out), plan._configuration
+        yield plan._configuration, runtime.multiply(call, loading.load(plan, 0))
+
+
+def check_its_plans(a, b, **keywords):
+    expected = reference(a, b, **keywords)
+    for name, out in its_results(a, b, **keywords):
+        assert_right(out, expected, keywords.get("activation"), name)
+        assert surroundings_intact(out), name
 
 
 @pytest.mark.gpu
@@ -60,7 +65,6 @@ def check_its_plans(a, b, **keywords):
 @pytest.mark.parametrize(("a_is_transposed", "b_is_transposed"), list(itertools.product([False, True], repeat=2)))
 @pytest.mark.parametrize("thins", [(2, 31), (33, 64), (96, 97, 129)], ids=str)
 def test_every_start_and_gap(thins, a_is_transposed, b_is_transposed, is_tall):
-    torch.manual_seed(0)
     lengths = itertools.cycle([(257, 2), (255, 63), (384, 64), (131, 65), (193, 129), (263, 391), (135, 7)])
     for thin, gap in itertools.product(thins, range(8)):
         long, k = next(lengths)
@@ -73,8 +77,43 @@ def test_every_start_and_gap(thins, a_is_transposed, b_is_transposed, is_tall):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layouts", "m", "n"), [("Tu N", 391, 96), ("N Tu", 40, 264), ("T Nu", 24, 264)])
 def test_an_aligned_thin_factor_broadcasting_and_an_epilogue(layouts, m, n):
-    torch.manual_seed(0)
     dtype, (of_a, of_b) = torch.float16, layouts.split()
     a, b = whole_numbers((2, 1, m, 333), dtype, "cuda", of_a), whole_numbers((3, 333, n), dtype, "cuda", of_b)
     c, bias = whole_numbers((2, 3, m, n), dtype, "cuda"), whole_numbers((n,), dtype, "cuda")
     check_its_plans(a, b, c=c, bias=bias, alpha=0.5, beta=-2, activation="relu", out=blank(c.shape, dtype, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_strides_past_2_to_the_31(is_transposed):
+    memory = torch.empty(2**32 + 2**16, dtype=BF16, device="cuda")
+    large, thin = (memory.as_strided((3, length), (2**31 + 3, 1), start) for length, start in ((135, 1), (133, 201)))
+    for x in (large, thin):
+        x.copy_(whole_numbers(x.shape, BF16, "cuda"))
+    a, b = (large.mT, thin[:, :24]) if is_transposed else (large[:, :133], thin[:2].mT)
+    check_its_plans(a, b, out=blank((len(a), b.shape[1]), BF16, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_factor_and_a_result_past_2_to_the_31_elements(is_transposed):
+    rows, k, n = 2**26 + 131, 35, 32
+    a = torch.ones((k, rows) if is_transposed else (rows, k), dtype=BF16, device="cuda")
+    a, b = a.mT if is_transposed else a, whole_numbers((k, n), BF16, "cuda", "Tu")
+    ends = [slice(300), slice(2**31 // k - 150, 2**31 // k + 150), slice(-300, None)]
+    for end in ends:
+        a[end] = whole_numbers((300, k), BF16, "cuda")
+    for name, out in its_results(a, b, out=a.new_empty(rows, n)):
+        for end in ends:
+            assert_right(out[end], reference(a[end], b), label=name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layouts", ["Nu Tu", "Tu Nu"])
+def test_a_long_sum_keeps_the_accuracy_of_float32(layouts):
+    (m, n, k), (of_a, of_b) = (131, 23, 65537), layouts.split()
+    a, b = whole_numbers((m, k), BF16, "cuda", of_a), whole_numbers((k, n), BF16, "cuda", of_b)
+    out = blank((m, n), torch.float32, "cuda")
+    check_its_plans(a.abs_(), b.abs_(), out=out)
+    for name, result in its_results(a.uniform_(), b.uniform_(), out=out):
+        assert ((result / reference(a, b) - 1).abs() < 5e-4).all(), name  # the tensor cores cut off, and do not round

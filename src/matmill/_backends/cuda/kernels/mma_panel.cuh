@@ -15,13 +15,17 @@ DEVICE u32 swizzle_of(u32 line) { return line % 4 * 32 + line / 4 % 2 * 16; }
 // the instruction.
 DEVICE u32 joined(u32 place, u32 other) { return (place ^ other % 128) + other / 128 * 128; }
 
+// copy_async(), which also brings the rest of the cache line into the L2 cache.
+DEVICE void copy_with_line(u32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 // Copies BYTES, or writes zeros and reads nothing.
 template <int BYTES>
 DEVICE void copy_async_if(bool exists, u32 target, const void* source) {
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(exists ? 16 : 0)
-                 : "memory");
+    copy_with_line(target, source, exists ? 16 : 0);
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES),
                  "r"(exists ? BYTES : 0)

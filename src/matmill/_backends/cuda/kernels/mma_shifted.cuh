@@ -3,10 +3,12 @@
 
 #include "mma_panel.cuh"
 
-// copy_async(), which also brings the rest of the cache line into the L2 cache.
-DEVICE void copy_with_line(u32 target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
+// copy_async() for a vector that may reach past the end of a tensor. compute-sanitizer takes cp.async to read all 16
+// bytes, however few it is asked for, and would stop the program.
+DEVICE void copy_by_elements(u32 target, const char* source, int bytes) {
+#pragma unroll 1
+  for (int byte = 0; byte < 16; byte += 2)
+    shared_at<u16>(target + byte) = byte < bytes ? *reinterpret_cast<const u16*>(source + byte) : 0;
 }
 
 // A Panel for a 16-bit factor whose contiguous rows or columns, its lines, may start anywhere. It copies the aligned
@@ -52,14 +54,20 @@ struct ShiftedPanel {
     const int first = lead_of(line) + byte, lines = (ALONG_K ? rows : terms) - line;
     const int bytes = min(max(2 * min(ALONG_K ? terms : rows, LINE_BYTES) - first, 0), 16);
     const char* source = corner + line * pitch + first;
-    if (ALONG_K || terms >= TILE_K) {  // along K, a row that does not exist may hold anything
+    if (terms >= TILE_K + 8 || (ALONG_K && rows >= ROWS + 8)) {  // the matrix goes on for at least a vector
 #pragma unroll
       for (int turn = 0; turn < LINES; turn += APART, source += APART * pitch)
-        if (!ALONG_K || turn < lines) copy_with_line(group_of(target, turn), source, bytes);
+        if (!ALONG_K || turn < lines) copy_with_line(group_of(target, turn), source, bytes);  // other rows are dropped
     } else {
 #pragma unroll 1
-      for (int turn = 0; turn < LINES; turn += APART, source += APART * pitch)
-        copy_with_line(group_of(target, turn), source, turn < lines ? bytes : 0);
+      for (int turn = 0; turn < LINES; turn += APART, source += APART * pitch) {
+        const int existing = turn < lines ? bytes : 0;
+        if (existing % 16 && turn + 8 >= lines) {
+          copy_by_elements(group_of(target, turn), source, existing);
+        } else {
+          copy_with_line(group_of(target, turn), source, existing);
+        }
+      }
     }
   }
 
