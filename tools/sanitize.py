@@ -6,6 +6,10 @@
 The other tools are racecheck and synccheck. With words, only the cases whose names have one of them run. Every tensor
 has an allocation of its own, which ends with its last element. Values and references are made on the CPU, so that
 hardly any kernel runs but matmill's.
+
+racecheck holds a thread at barrier.cluster.wait until the others wait there too, where the GPU only needs them to have
+arrived. A producer waits there after its loads. So racecheck hangs if a cluster's slice of K has more steps than the
+ring has stages, and the cases with such clusters are short.
 """
 
 import argparse
@@ -286,7 +290,7 @@ CASES: list[Case] = [
     PackedProduct("packed_rows cluster", "decode-rows-16x64-slabs2-by2-split2", (13, 67, 1040), "fp8"),
     PackedProduct("packed_rows ragged", "decode-rows-16x48-by1", (29, 67, 416), "mxfp4", is_ragged=True),
     PackedProduct("packed_tile", "decode-tile-256x128-by1-pairs", (259, 328, 672), "nvfp4", sm_limit=2),
-    PackedProduct("packed_tile cluster", "decode-tile-64x64-ways2-by1-split2", (61, 67, 2080), "nf4"),
+    PackedProduct("packed_tile cluster", "decode-tile-64x64-ways2-by1-split2", (61, 67, 2016), "nf4"),
     PackedProduct("packed_tile ragged", "decode-tile-64x64-by1", (159, 72, 203), "int8", is_ragged=True, sm_limit=3),
     PackedProduct("packed plain", "plain", (33, 35, 137)),
     PackedProduct("dequantize", "dequantize", (1, 35, 160)),
