@@ -132,6 +132,11 @@ def test_a_small_operand_that_is_slow_to_read_may_be_packed():
     assert not may_pack(256) and not may_pack(4104)
 
 
+@pytest.mark.parametrize(("n", "k", "packs"), [(12000, 1000, True), (20000, 2560, True), (1000, 1000, False)])
+def test_a_few_transposed_rows_are_packed_if_many_tiles_read_them(n, k, packs):
+    assert default_plan(meta(k, 8).mT, meta(n, k).mT)._configuration.endswith("packed") == packs
+
+
 def test_only_what_the_copy_engine_cannot_address_is_copied():
     def steps(a, b):
         return str(default_plan(a, b))

@@ -5,13 +5,20 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from matmill._backends.cuda.builder import Builder
-from matmill._backends.cuda.costs import copy_us
+from matmill._backends.cuda.costs import Costs, copy_us
 from matmill._backends.cuda.family import Family
 from matmill._backends.hopper.tile_persistent import Persistent
 from matmill._backends.hopper.tile_ring import is_k_major
 from matmill._backends.hopper.tile_split import Split
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Layout, Problem
+
+
+@dataclass(frozen=True)
+class CopyFirstCosts(Costs):
+    """The constant of the copy."""
+
+    exposed: float  # The share of its time that counts, as the next kernel prefetches the larger factor meanwhile.
 
 
 def _smaller_factor(problem: Problem) -> tuple[Layout, int]:
@@ -48,7 +55,7 @@ class CopyFirst(Family):
         return self.rest.accumulates_in_order()
 
     def microseconds(self, problem: Problem, machine: Machine) -> float:
-        copy = copy_us(problem, *_smaller_factor(problem), machine)
+        copy = CopyFirstCosts.on(machine).exposed * copy_us(problem, *_smaller_factor(problem), machine)
         return copy + self.rest.microseconds(_after_copy(problem), machine)
 
     def add_steps(self, builder: Builder) -> None:

@@ -29,6 +29,7 @@ class TileCosts(Costs):
     across: float  # The rows that it counts for if it runs across K.
     straddling_across: float  # The rows that it counts for if it does both, even through the width of the tiles.
     overhang: float  # The rows that each column of a box counts for, where that column lies outside the matrix.
+    empty_box: float  # The rows that a whole box would count for outside a matrix that is narrower than 64 columns.
     narrow_box: float  # The rows that a box of 16 or 32 columns adds.
     idle_memory: float  # The share by which memory is slower when no multiprocessor is at work than when all are.
     shared_reads: float  # The share that a byte costs more if several clusters wait for it.
@@ -51,7 +52,8 @@ def rows_of_step(x: Layout, length: int, k: int, tile_size: int, used: int, fit:
     rows: float = (tiles - 1) * tile_size + ceil_div(last, box) * box
     rows *= fit.straddling_across if not on_cache_lines or used % box else fit.across
     rows += tiles * fit.narrow_box if box < 64 else 0
-    return (rows + fit.overhang * (-last % box) * (1 if length < 64 else min(1, 128 / k))) / tiles
+    overhang = fit.empty_box / box if length < 64 else fit.overhang * min(1, 128 / k)
+    return (rows + overhang * (-last % box)) / tiles
 
 
 def step_us(
