@@ -45,9 +45,11 @@ Tensors = dict[str, Tensor]
 
 
 def whole_numbers(shape: tuple[int, ...], dtype: torch.dtype, layout: str = "N") -> Tensor:
-    """`layout` is "N" for rows or "T" for columns. They start on 16 elements, unless it ends with "u"."""
+    """`layout` is "N" for rows or "T" for columns, which start on 16 elements unless it has "u". "e" repeats one."""
     if "T" in layout:
         return whole_numbers((*shape[:-2], shape[-1], shape[-2]), dtype, layout.replace("T", "N")).mT
+    if "e" in layout:
+        return whole_numbers((1, shape[-1]), dtype, layout.replace("e", "")).expand(shape)
     pitch = shape[-1] + (0 if "u" in layout else -shape[-1] % 16)
     return torch.randint(-3, 4, (*shape[:-1], pitch)).to(dtype)[..., : shape[-1]]
 
@@ -285,6 +287,8 @@ CASES: list[Case] = [
     Product("mma_tile ragged", "mma-64x64", (77, 36, 38), dtype=F64, form="rows"),
     Product("mma_tile unaligned along", "unaligned-128x64", (131, 37, 395), "Nu Tu Nu", addends=BOTH),
     Product("mma_tile unaligned across", "unaligned-128x128-padded", (83, 139, 267), "Tu Nu Nu"),
+    Product("mma_tile unaligned repeated row", "unaligned-128x64", (267, 40, 301), "Nue N N"),
+    Product("mma_tile unaligned repeated column", "unaligned-128x64", (267, 40, 301), "Tue N N"),
     Product("mma_tile list", "mma-128x64", (131, 67, 139), "Nu Tu Nu", form="list", sm_limit=3),
     PackedProduct("packed_rows", "decode-rows-8x32-by2", (3, 67, 4131)),
     PackedProduct("packed_rows cluster", "decode-rows-16x64-slabs2-by2-split2", (13, 67, 1040), "fp8"),

@@ -84,6 +84,13 @@ def test_an_aligned_thin_factor_broadcasting_and_an_epilogue(layouts, m, n):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "layout"), [((1, 301), "Nu"), ((391, 1), "Tu")], ids=["row", "column"])
+def test_an_expanded_factor(shape, layout):
+    a, b = whole_numbers(shape, BF16, "cuda", layout).expand(391, 301), whole_numbers((301, 40), BF16, "cuda")
+    check_its_plans(a, b, out=blank((391, 40), BF16, "cuda"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_strides_past_2_to_the_31(is_transposed):
     memory = torch.empty(2**32 + 2**16, dtype=BF16, device="cuda")

@@ -48,13 +48,20 @@ struct ShiftedPanel {
   static DEVICE u32 in_head(u32 group, u32 line, int byte) { return group + 8 * LINE_BYTES + 16 * (line + 1) + byte; }
   static DEVICE u32 group_of(u32 panel, u32 line) { return panel + line / 8 * GROUP_BYTES; }
 
+  // Whether memory goes on for a vector after each line of the stage, either in that line or in later ones.
+  DEVICE bool is_inside(int terms) const {
+    const bool has_more_terms = terms >= TILE_K + 8, has_more_rows = rows >= ROWS + 8;
+    if (ALONG_K) return has_more_terms || (has_more_rows && pitch > 0);
+    return has_more_terms && (has_more_rows || pitch > 0);
+  }
+
   // Copies the vector at `byte` of a line, and of every APART-th after it. What does not exist becomes zero.
   template <int APART>
   DEVICE void copy(u32 target, u32 line, int byte, int terms) const {
     const int first = lead_of(line) + byte, lines = (ALONG_K ? rows : terms) - line;
     const int bytes = min(max(2 * min(ALONG_K ? terms : rows, LINE_BYTES) - first, 0), 16);
     const char* source = corner + line * pitch + first;
-    if (terms >= TILE_K + 8 || (ALONG_K && rows >= ROWS + 8)) {  // the matrix goes on for at least a vector
+    if (is_inside(terms)) {
 #pragma unroll
       for (int turn = 0; turn < LINES; turn += APART, source += APART * pitch)
         if (!ALONG_K || turn < lines) copy_with_line(group_of(target, turn), source, bytes);  // other rows are dropped
@@ -62,7 +69,7 @@ struct ShiftedPanel {
 #pragma unroll 1
       for (int turn = 0; turn < LINES; turn += APART, source += APART * pitch) {
         const int existing = turn < lines ? bytes : 0;
-        if (existing % 16 && turn + 8 >= lines) {
+        if (existing % 16 && (turn + 8 >= lines || pitch <= 0)) {
           copy_by_elements(group_of(target, turn), source, existing);
         } else {
           copy_with_line(group_of(target, turn), source, existing);
