@@ -59,6 +59,9 @@ _LONG_US = 80
 _FILLER_BYTES_PER_US = 10**6  # reading and writing them takes 0.7 of the product's time, as in a training step
 _ROTATION_BYTES = 5 * 10**8
 _NUDGE = 1e-4
+# The models and constants that a fit leaves alone. docs/architecture.md says where they come from.
+_KEPT = {"PlainCosts", "Float32Costs", "MmaCosts", "UnalignedCosts", "CopyFirstCosts", "empty_box"}
+_KEPT |= {"drift", "lone_triangle", "mma_columns", "narrow_energy", "narrow_ragged", "pingpong_writes"}
 _KINDS = {"format": Packed, "part": Experts}  # by the field that tells a stored case of that class
 
 Constants = dict[tuple[str, str], Any]  # by the names of a class of `Costs` and of its field
@@ -236,7 +239,8 @@ def fit(steps: int = 15, packed: bool = False) -> None:
     models = [x for x in Costs.__subclasses__() if issubclass(x, RingCosts) == packed]
     trials = {"before": {(x.__name__, name): value for x in models for name, value in asdict(x.on(machine)).items()}}
     if steps:
-        trials["after"] = _fitted(list(files.values()), trials["before"], steps)
+        free = {key: value for key, value in trials["before"].items() if _KEPT.isdisjoint(key)}
+        trials["after"] = _fitted(list(files.values()), free, steps)
         print(json.dumps(_with_constants(machine, trials["after"]).chip.fitted, indent=2))
     for (name, values), (path, samples) in itertools.product(trials.items(), files.items()):
         found = losses(samples, values)
