@@ -8,10 +8,10 @@ from matmill._backends.cuda.builder import Builder
 from matmill._backends.cuda.costs import Costs, copy_us
 from matmill._backends.cuda.family import Family
 from matmill._backends.hopper.tile_persistent import Persistent
-from matmill._backends.hopper.tile_ring import is_k_major
+from matmill._backends.hopper.tile_ring import factors_by_size, is_k_major
 from matmill._backends.hopper.tile_split import Split
 from matmill._plan.machine import Machine
-from matmill._plan.problem import Layout, Problem
+from matmill._plan.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,9 @@ class CopyFirstCosts(Costs):
     exposed: float  # The share of its time that counts, as the next kernel prefetches the larger factor meanwhile.
 
 
-def _smaller_factor(problem: Problem) -> tuple[Layout, int]:
-    """Its layout, with K as its columns, and the number of its rows."""
-    return (problem.a, problem.m) if problem.m < problem.n else (problem.b.transposed(), problem.n)
-
-
 def _after_copy(problem: Problem) -> Problem:
-    x = replace(_smaller_factor(problem)[0], order="row_major", aligned=True, on_cache_lines=True)
+    x, _ = factors_by_size(problem)[1]
+    x = replace(x, order="row_major", aligned=True, on_cache_lines=True)
     return problem.with_operands(a=x) if problem.m < problem.n else problem.with_operands(b=x.transposed())
 
 
@@ -42,7 +38,7 @@ class CopyFirst(Family):
     @classmethod
     def candidates(cls, problem: Problem, machine: Machine) -> Iterator[Self]:
         """It may pay where runs across K straddle cache lines, or are short, and many tiles read each of them."""
-        x, rows = _smaller_factor(problem)
+        x, rows = factors_by_size(problem)[1]
         is_slow = not is_k_major(x) and (not x.on_cache_lines or rows < 64)
         if problem.form == "dense" and not problem.gate and is_slow and 4 * rows <= max(problem.m, problem.n):
             for family in (Split, Persistent):
@@ -55,7 +51,7 @@ class CopyFirst(Family):
         return self.rest.accumulates_in_order()
 
     def microseconds(self, problem: Problem, machine: Machine) -> float:
-        copy = CopyFirstCosts.on(machine).exposed * copy_us(problem, *_smaller_factor(problem), machine)
+        copy = CopyFirstCosts.on(machine).exposed * copy_us(problem, *factors_by_size(problem)[1], machine)
         return copy + self.rest.microseconds(_after_copy(problem), machine)
 
     def add_steps(self, builder: Builder) -> None:

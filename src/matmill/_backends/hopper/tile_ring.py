@@ -33,6 +33,12 @@ def fits_32_bits(problem: Problem) -> bool:
     return max(problem.m, problem.n, problem.k, most_tiles) <= MOST_INDEX
 
 
+def factors_by_size(problem: Problem) -> list[tuple[Layout, int]]:
+    """The larger factor and the smaller one, each with K as its columns, and with the number of its rows."""
+    a, b = (problem.a, problem.m), (problem.b.transposed(), problem.n)
+    return [b, a] if problem.m < problem.n else [a, b]
+
+
 def tile_k(problem: Problem) -> int:
     """The terms in a stage."""
     return 8 * ROW_BYTES // problem.multiply_bits

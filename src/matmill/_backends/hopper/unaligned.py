@@ -9,11 +9,9 @@ from matmill._backends.cuda.costs import Costs, copy_us, least_traffic, smooth_m
 from matmill._backends.cuda.family import MOST_INDEX, needs_no_decoding
 from matmill._backends.cuda.matrix import Matrix
 from matmill._backends.hopper.mma_tile import MmaTile
-from matmill._backends.hopper.tile_ring import ROW_BYTES
+from matmill._backends.hopper.tile_ring import ROW_BYTES, factors_by_size, tile_k
 from matmill._plan.machine import Machine
 from matmill._plan.problem import Layout, Problem, ceil_div
-
-_TILE_K = 64
 
 # Up to each thin side: the tile's long and thin sides, its warps along those, the stages, and the blocks that fit a
 # multiprocessor. Where all the warps lie along the long side, each element of the large factor is picked out once.
@@ -44,12 +42,6 @@ class UnalignedCosts(Costs):
     sharpness: float  # How well all that overlaps with memory: see `smooth_max`.
 
 
-def _factors(problem: Problem) -> list[tuple[Layout, int]]:
-    """The large factor and the thin one, each with K as its columns, and with the number of its rows."""
-    a, b = (problem.a, problem.m), (problem.b.transposed(), problem.n)
-    return [b, a] if problem.m < problem.n else [a, b]
-
-
 def _padded(builder: Builder, x: Matrix, rows: int, columns: int) -> Matrix:
     """A copy that lies the same way."""
     if x.layout.order == "row_major":
@@ -69,7 +61,7 @@ class Unaligned(MmaTile):
         is_plain = problem.form == "dense" and not (problem.gate or problem.symmetric or problem.sm_limit)
         if not (is_plain and problem.multiply_bits == 16 and needs_no_decoding(problem)):
             return
-        (large, length), (thin, width) = _factors(problem)
+        (large, length), (thin, width) = factors_by_size(problem)
         if large.aligned or "strided" in (large.order, thin.order) or max(length, problem.k) > MOST_INDEX:
             return
         shapes = next((shapes for most, shapes in _SHAPES.items() if width <= most), [])
@@ -96,14 +88,15 @@ class Unaligned(MmaTile):
             step += fit.line_us * (rows / 64 if along_k else 1)
             bringing, picking = (fit.along_us, fit.pick_along_us) if along_k else (fit.across_us, fit.pick_across_us)
             step += 0 if x.aligned else rows / 64 * (bringing + readers * picking)
-        steps, store = ceil_div(problem.k, _TILE_K), fit.store_us * area
+        steps, store = ceil_div(problem.k, tile_k(problem)), fit.store_us * area
         store *= 1 if problem.out.has_whole_rows else fit.by_elements
         busy = each * (steps * step + store) + waves * (steps * fit.step_us + fit.tile_us)
-        copy = fit.padding * copy_us(problem, *_factors(problem)[1], machine) if self.pads else 0
+        copy = fit.padding * copy_us(problem, *factors_by_size(problem)[1], machine) if self.pads else 0
         return fit.launch_us + copy + smooth_max(fit.sharpness, busy, transfer_us(least_traffic(problem), machine))
 
     def _ring_bytes(self, problem: Problem) -> int:
-        heads = sum(rows if x.order == "row_major" else _TILE_K for x, rows in self._sides(problem) if not x.aligned)
+        unaligned = [(x, rows) for x, rows in self._sides(problem) if not x.aligned]
+        heads = sum(rows if x.order == "row_major" else tile_k(problem) for x, rows in unaligned)
         return self.stages * ((self.tile_m + self.tile_n) * ROW_BYTES + 16 * heads)
 
     def _panels(self, problem: Problem) -> dict[str, int]:
