@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -25,10 +26,12 @@ from safetensors.torch import save_file
 
 import matmill
 
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that a forked process may still use the GPU
+# A forked process can use the GPU only if this one has not. transformers would import torchao, which starts CUDA.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+sys.modules["torchao"] = None  # type: ignore[assignment]
 
-from model_steps import DEVICE, hardware, llama, milliseconds, twin
-from transformers import LlamaForCausalLM, logging
+from model_steps import DEVICE, hardware, llama, milliseconds, twin  # noqa: E402
+from transformers import LlamaForCausalLM, logging  # noqa: E402
 
 ROUNDS = 3
 
