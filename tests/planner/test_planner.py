@@ -137,6 +137,16 @@ def test_a_few_transposed_rows_are_packed_if_many_tiles_read_them(n, k, packs):
     assert default_plan(meta(k, 8).mT, meta(n, k).mT)._configuration.endswith("packed") == packs
 
 
+def test_small_float32_tiles_of_triton_are_favoured_only_for_aligned_operands():
+    def chosen(a, b):
+        return default_plan(a, b)._configuration
+
+    a, b = (meta(8, 128, columns, dtype=torch.float32) for columns in (128, 96))
+    assert chosen(a.mT, b).startswith("triton-float32")
+    a, b = (meta(12, 501, columns, dtype=torch.float32) for columns in (501, 64))
+    assert not chosen(a.mT, b).startswith("triton-bf16x6")  # which takes three times as long on such rows
+
+
 def test_only_what_the_copy_engine_cannot_address_is_copied():
     def steps(a, b):
         return str(default_plan(a, b))

@@ -110,6 +110,9 @@ class Tiling(Configuration):
         # The latency of a lone block's step.
         alone = 1.0 if self._precision == "bf16x6" else 0.5 if problem.scales else 0.2 if self.mapped else 0.3
         busy = count * max(each * step, alone)
+        is_small = self.method in ("float32", "bf16x6") and self.tile_m <= 64 and each <= 2
+        if is_small and problem.a.aligned and problem.b.aligned:  # it starts sooner than `count` supposes
+            busy -= 2.5 * max(step, alone)
         return _LAUNCH_US + math.hypot(busy, size / machine.bandwidth * 1e6) + reduce_us(problem, self.slices, machine)
 
     def add_steps(self, builder: Builder) -> None:
