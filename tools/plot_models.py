@@ -64,7 +64,7 @@ def _draw(axes: Axes, steps: dict[str, list[Row]]) -> None:
 def main() -> None:
     text = table()
     panels = {title: _grouped(rows, "Step") for title, rows in _grouped(_rows(text), "Measured on").items()}
-    figure = Figure(figsize=(8, 10), layout="constrained")
+    figure = Figure(figsize=(8, 11), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, height_ratios=[len(steps) for steps in panels.values()])
     for axes, (title, steps) in zip(grid, panels.items(), strict=True):
         _draw(axes, steps)
@@ -73,7 +73,7 @@ def main() -> None:
     grid[-1].set_xlabel("Speed relative to the same model in bfloat16 on PyTorch (higher is better)", size=9)
     grid[0].margins(x=0.1)
     handles = [Patch(color=colour, label=label) for colour, label in BARS.values()]
-    grid[0].legend(handles=handles, loc="center right", fontsize=8, frameon=False)
+    figure.legend(handles=handles, loc="outside upper right", ncols=2, fontsize=8, frameon=False)
     figure.savefig(PLOT, dpi=110, metadata={"Description": text})
 
 
